@@ -1,0 +1,1 @@
+"""Small values and services that every part uses. Imports nothing else of ours."""

@@ -1,0 +1,133 @@
+"""The state folder: small versioned JSON documents, written atomically, off the event loop.
+
+Trouble with the folder is reported and never raised, because the node must run without it. A file that
+can't be understood is moved aside, not overwritten.
+"""
+
+import fcntl
+import json
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from criproxy.core.errors import UserError
+
+T = TypeVar("T")
+CLOSE_SECONDS = 2.0
+
+
+class UnreadableState(Exception):
+    pass
+
+
+def read_document(path: Path, version: int, decode: Callable[[Any], T]) -> T | None:
+    """The decoded content, or None if there is no file. Changes nothing on disk."""
+    try:
+        envelope = json.loads(path.read_bytes())
+        if envelope["version"] != version:
+            raise UnreadableState(f"it has format version {envelope['version']!r}, and we read {version}")
+        return decode(envelope["data"])
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise UnreadableState(f"it is damaged ({type(error).__name__}: {error})") from error
+
+
+def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
+    temporary = path.with_name(f".{path.name}.new")
+    try:
+        with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            os.fchmod(file.fileno(), mode)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except OSError:
+        with suppress(OSError):
+            temporary.unlink()
+        raise
+
+
+class StateFolder:
+    def __init__(self, path: Path, report: Callable[[str], None]) -> None:
+        """`report` hears of each new problem, possibly on another thread."""
+        self.path = path
+        self._report = report
+        self._problems: dict[str, str] = {}
+        self._lock_fd: int | None = None
+        self._writer = ThreadPoolExecutor(1, "state")
+        self._mutex = threading.Lock()
+        self._unwritten: dict[str, tuple[bytes, Future[None]]] = {}
+
+    @property
+    def problems(self) -> list[str]:
+        return list(self._problems.values())
+
+    def lock(self) -> None:
+        """Make the folder and own it until `close`. Only a second daemon is an error."""
+        try:
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            # Locking the folder itself needs no write, so it holds on a full or read-only disk.
+            self._lock_fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+            fcntl.flock(self._lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.close()
+            raise UserError(
+                f"another criproxy owns the state folder {self.path}; stop it, or choose another --state-dir"
+            ) from None
+        except OSError as error:
+            self._trouble("", f"can't use the state folder {self.path}: {error.strerror}")
+
+    def load(self, name: str, version: int, decode: Callable[[Any], T]) -> T | None:
+        """Read a document at start-up. `decode` raises ValueError or the like if the shape is wrong."""
+        path = self.path / f"{name}.json"
+        try:
+            return read_document(path, version, decode)
+        except UnreadableState as error:
+            aside = path.with_suffix(".unreadable")
+            with suppress(OSError):
+                path.replace(aside)
+            self._trouble(name, f"{path} was set aside as {aside.name}: {error}")
+            return None
+
+    def save(self, name: str, version: int, data: object) -> Future[None]:
+        """Write soon; of several waiting writes only the newest happens. The future never fails."""
+        text = json.dumps({"version": version, "data": data}).encode()
+        with self._mutex:
+            waiting = self._unwritten.get(name)
+            if waiting is None:
+                written = self._writer.submit(self._write, name)
+            else:
+                written = waiting[1]
+            self._unwritten[name] = (text, written)
+        # Each caller gets a future of its own, so that giving up on it can't cancel the write.
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()
+        written.add_done_callback(lambda _: done.set_result(None))
+        return done
+
+    def close(self) -> None:
+        wait([self._writer.submit(lambda: None)], CLOSE_SECONDS)
+        if self._lock_fd is not None:
+            os.close(self._lock_fd)
+            self._lock_fd = None
+
+    def _write(self, name: str) -> None:
+        with self._mutex:
+            text, _ = self._unwritten.pop(name)
+        path = self.path / f"{name}.json"
+        try:
+            write_atomically(path, text)
+        except OSError as error:
+            self._trouble(name, f"can't write {path}: {error.strerror}")
+        else:
+            self._problems.pop(name, None)
+
+    def _trouble(self, name: str, problem: str) -> None:
+        if self._problems.get(name) != problem:
+            self._problems[name] = problem
+            self._report(problem)

@@ -1,0 +1,34 @@
+"""The CRI's methods. Others are relayed too; being listed here only buys a faster path and a metric label."""
+
+from criproxy.relay.call import Method, Shape
+
+RUNTIME_SERVICE = "runtime.v1.RuntimeService"
+IMAGE_SERVICE = "runtime.v1.ImageService"
+
+_NAMES = {
+    (RUNTIME_SERVICE, Shape.UNARY): """
+        Version Status RuntimeConfig UpdateRuntimeConfig
+        RunPodSandbox StopPodSandbox RemovePodSandbox PodSandboxStatus ListPodSandbox
+        CreateContainer StartContainer StopContainer RemoveContainer ContainerStatus ListContainers
+        UpdateContainerResources UpdatePodSandboxResources ReopenContainerLog CheckpointContainer
+        ExecSync Exec Attach PortForward
+        ContainerStats ListContainerStats PodSandboxStats ListPodSandboxStats
+        ListMetricDescriptors ListPodSandboxMetrics""",
+    (RUNTIME_SERVICE, Shape.STREAM): """
+        GetContainerEvents StreamPodSandboxes StreamContainers
+        StreamContainerStats StreamPodSandboxStats StreamPodSandboxMetrics""",
+    (IMAGE_SERVICE, Shape.UNARY): "ListImages ImageStatus PullImage RemoveImage ImageFsInfo",
+    (IMAGE_SERVICE, Shape.STREAM): "StreamImages",
+}
+
+#: By short name, such as `PullImage`.
+METHODS: dict[str, Method] = {
+    name: Method(f"/{service}/{name}", name, shape)
+    for (service, shape), names in _NAMES.items()
+    for name in names.split()
+}
+
+
+def is_image_call(path: str) -> bool:
+    """Whether a call belongs at the image endpoint, in this or any other version of the CRI."""
+    return path.rpartition("/")[0].endswith(".ImageService")

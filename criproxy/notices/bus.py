@@ -1,0 +1,87 @@
+"""Notices are frozen values. Logs, metrics, the admin API and Kubernetes Events all derive from them."""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self, TypeVar
+
+from criproxy.core.subject import Subject
+
+Level = Literal["debug", "info", "warning", "error"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Notice:
+    """Every field is logged, so none may hold a request or a credential."""
+
+    #: The log line's `event`, such as `pull.started`.
+    name: ClassVar[str]
+    #: None is not logged.
+    level: ClassVar[Level | None] = "info"
+
+    @property
+    def log_level(self) -> Level | None:
+        """Override where the level depends on the fields."""
+        return self.level
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeedNotice(Notice):
+    """A notice that also shows in `criproxy events`, with `name` as its type."""
+
+    subject: Subject
+
+    def summary(self) -> str:
+        """One line for a person."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeatureCrashed(Notice):
+    """A bug of ours. Whatever it interrupted went on without the feature."""
+
+    name = "feature.crashed"
+    level = "error"
+
+    feature: str
+    during: str
+    error: str
+    frames: tuple[str, ...]
+
+    @classmethod
+    def of(cls, feature: str, during: str, error: BaseException) -> Self:
+        # An exception's own text may quote a request, so only its type and place are kept.
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        frames = traceback.extract_tb(error.__traceback__)[-8:]
+        return cls(
+            feature=feature,
+            during=during,
+            error=type(error).__name__,
+            frames=tuple(f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in frames),
+        )
+
+
+N = TypeVar("N", bound=Notice)
+
+
+class Notices:
+    """Delivers each notice at once, on the event loop. Listeners must not wait, and can't fail a publisher."""
+
+    def __init__(self) -> None:
+        self._listeners: dict[type, list[Callable[[Any], None]]] = {}
+
+    def subscribe(self, kind: type[N], listener: Callable[[N], None]) -> Callable[[], None]:
+        """Hear `kind` and its subclasses. Returns the function that unsubscribes."""
+        listeners = self._listeners.setdefault(kind, [])
+        listeners.append(listener)
+        return lambda: listeners.remove(listener)
+
+    def publish(self, notice: Notice) -> None:
+        for kind in reversed(type(notice).__mro__):
+            for listener in tuple(self._listeners.get(kind, ())):
+                try:
+                    listener(notice)
+                except Exception as error:
+                    if not isinstance(notice, FeatureCrashed):
+                        self.publish(FeatureCrashed.of("notices", notice.name, error))

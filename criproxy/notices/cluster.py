@@ -1,0 +1,35 @@
+"""What features ask the API-server link to show. Without the link, nobody listens."""
+
+from dataclasses import dataclass
+
+from criproxy.core.subject import Pod
+from criproxy.notices.bus import Notice
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterEvent(Notice):
+    """A Kubernetes Event. A later one with the same pod and key updates it and raises its count."""
+
+    name = "cluster.event"
+    level = None
+
+    #: None is the node itself.
+    pod: Pod | None
+    key: str
+    reason: str
+    message: str
+    warning: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class PodCondition(Notice):
+    """A condition on a pod's status. Only the newest for a pod and type matters."""
+
+    name = "cluster.condition"
+    level = None
+
+    pod: Pod
+    type: str
+    status: bool
+    reason: str
+    message: str
