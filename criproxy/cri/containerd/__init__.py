@@ -1,0 +1,1 @@
+"""Views of the messages of containerd's own API."""
