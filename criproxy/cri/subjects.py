@@ -1,0 +1,90 @@
+"""Reads whom a call is about from its request, without I/O."""
+
+from collections.abc import Callable
+
+from criproxy.core.subject import NOBODY, Pod, Subject
+from criproxy.cri.client import decode
+from criproxy.cri.images import is_image_id, spellings
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.relay.call import Call
+
+SANDBOX_ID_METHODS = frozenset(
+    {"StopPodSandbox", "RemovePodSandbox", "PodSandboxStatus", "PodSandboxStats"}
+    | {"UpdatePodSandboxResources", "PortForward"}
+)
+CONTAINER_ID_METHODS = frozenset(
+    {"StartContainer", "StopContainer", "RemoveContainer", "ContainerStatus", "ContainerStats"}
+    | {"UpdateContainerResources", "ReopenContainerLog", "CheckpointContainer", "ExecSync", "Exec", "Attach"}
+)
+_ID_METHODS = SANDBOX_ID_METHODS | CONTAINER_ID_METHODS
+_MAX_ID_LENGTH = 256
+
+# The kubelet adds these to a sandbox. They aren't among the pod's labels.
+_KUBELET_LABELS = frozenset(
+    {"io.kubernetes.pod.name", "io.kubernetes.pod.namespace", "io.kubernetes.pod.uid"}
+)
+_SOURCE_ANNOTATION = "kubernetes.io/config.source"
+
+
+def pod_of(sandbox: cri.PodSandboxConfig | cri.PodSandboxStatus | cri.PodSandbox) -> Pod | None:
+    if not sandbox.metadata.name:
+        return None
+    return Pod(
+        sandbox.metadata.namespace,
+        sandbox.metadata.name,
+        sandbox.metadata.uid,
+        {key: value for key, value in sandbox.labels.items() if key not in _KUBELET_LABELS},
+        static=sandbox.annotations.get(_SOURCE_ANNOTATION, "api") != "api",
+    )
+
+
+def images_of(*specs: cri.ImageSpec) -> tuple[str, ...]:
+    """An ID comes last: the kubelet creates containers by ID, but people know the name."""
+    names = [spec.user_specified_image for spec in specs] + [spec.image for spec in specs]
+    return tuple(sorted(spellings(*names), key=is_image_id))
+
+
+def id_in(call: Call) -> str | None:
+    """The sandbox or container that the call names, if it names one by ID alone."""
+    if call.method.name not in _ID_METHODS:
+        return None
+    request = decode(cri.IdRequest, call.request)
+    return None if request is None else request.id[:_MAX_ID_LENGTH] or None
+
+
+def subject_in(call: Call) -> Subject:
+    """What the request itself says."""
+    read = _READERS.get(call.method.name)
+    return read(call.request) if read else NOBODY
+
+
+def _run_sandbox(data: bytes) -> Subject:
+    request = decode(cri.RunPodSandboxRequest, data)
+    return NOBODY if request is None else Subject(pod_of(request.config))
+
+
+def _create_container(data: bytes) -> Subject:
+    if (request := decode(cri.CreateContainerRequest, data)) is None:
+        return NOBODY
+    config = request.config
+    return Subject(pod_of(request.sandbox_config), config.metadata.name or None, images_of(config.image))
+
+
+def _pull(data: bytes) -> Subject:
+    if (request := decode(cri.PullImageRequest, data)) is None:
+        return NOBODY
+    return Subject(pod_of(request.sandbox_config), images=images_of(request.image))
+
+
+def _image(data: bytes) -> Subject:
+    request = decode(cri.ImageStatusRequest, data)
+    return NOBODY if request is None else Subject(images=images_of(request.image))
+
+
+_READERS: dict[str, Callable[[bytes], Subject]] = {
+    "RunPodSandbox": _run_sandbox,
+    "CreateContainer": _create_container,
+    "PullImage": _pull,
+    "ImageStatus": _image,
+    "RemoveImage": _image,
+}
