@@ -1,0 +1,1 @@
+"""Read, validate and reload YAML policies."""

@@ -1,0 +1,136 @@
+"""Which pods, containers and images a policy is about."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from criproxy.core.subject import Subject
+from criproxy.cri.images import normalise, spellings
+from criproxy.policy.model import Invalid, Model
+
+MAX_PATTERN = 512
+
+
+class Globs:
+    """`*` is any text, slashes included, and `?` is one character. Nothing else is special."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        patterns = set(patterns)
+        wild = sorted(pattern for pattern in patterns if "*" in pattern or "?" in pattern)
+        self._exact = patterns.difference(wild)
+        # fnmatch makes each `*` an atomic group, so no pattern backtracks exponentially.
+        expressions = [fnmatch.translate(pattern.replace("[", "[[]")) for pattern in wild]
+        self._wild = re.compile("|".join(expressions)) if wild else None
+
+    def matches(self, text: str) -> bool:
+        return text in self._exact or (self._wild is not None and self._wild.match(text) is not None)
+
+
+def _check_pattern(pattern: str) -> str:
+    # No name holds these, except that a registry's IPv6 address is in brackets.
+    if odd := re.search(r"[^A-Za-z0-9*?._:/@-]", re.sub(r"^\[[0-9a-fA-F:*]+\]", "", pattern)):
+        cure = "only * and ? are special; give each alternative as an item of the list"
+        raise Invalid(f"would never match, because no name holds {odd[0]!r}", cure)
+    return pattern
+
+
+def _check_patterns(patterns: tuple[str, ...]) -> tuple[str, ...]:
+    if not patterns:
+        raise Invalid("an empty list would match nothing", "add an item, or leave the key out to match all")
+    return patterns
+
+
+Pattern = Annotated[str, Field(min_length=1, max_length=MAX_PATTERN), AfterValidator(_check_pattern)]
+Patterns = Annotated[tuple[Pattern, ...], AfterValidator(_check_patterns)]
+
+
+class Requirement(Model):
+    key: str = Field(min_length=1, description="The label's key.")
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist"] = Field(
+        description="`NotIn` also holds for a pod without the label."
+    )
+    values: tuple[str, ...] = Field(default=(), description="For `In` and `NotIn` only.")
+
+    @model_validator(mode="after")
+    def _values_suit_the_operator(self) -> Self:
+        if self.operator in ("In", "NotIn"):
+            if not self.values:
+                raise Invalid(f"{self.operator} needs values", "list at least one", at=("values",))
+        elif self.values:
+            raise Invalid(
+                f"{self.operator} takes no values", "remove them, or use In or NotIn", at=("values",)
+            )
+        return self
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        found = labels.get(self.key) in self.values if self.values else self.key in labels
+        return found == (self.operator in ("In", "Exists"))
+
+
+class Selector(Model):
+    match_labels: dict[str, str] = Field(default={}, description="Labels that the pod must have.")
+    match_expressions: tuple[Requirement, ...] = Field(
+        default=(), description="Requirements that the pod's labels must all meet."
+    )
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.match_labels or self.match_expressions)
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        return all(labels.get(key) == value for key, value in self.match_labels.items()) and all(
+            requirement.matches(labels) for requirement in self.match_expressions
+        )
+
+
+class Match(Model):
+    """All the given keys must match, and any item of a list may. What a call doesn't tell doesn't match."""
+
+    namespaces: Patterns | None = Field(default=None, description="Patterns for the pod's namespace.")
+    pods: Patterns | None = Field(default=None, description="Patterns for the pod's name.")
+    containers: Patterns | None = Field(default=None, description="Patterns for the container's name.")
+    images: Patterns | None = Field(
+        default=None, description="Patterns for the image, as written in the pod or normalised."
+    )
+    selector: Selector | None = Field(default=None, description="A Kubernetes selector for the pod's labels.")
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it matches every subject, so that nobody need find out who the subject is."""
+        return not self._tests
+
+    def matches(self, subject: Subject) -> bool:
+        return all(test(subject) for test in self._tests)
+
+    @model_validator(mode="after")
+    def _compile_while_loading(self) -> Self:
+        _ = self._tests
+        return self
+
+    @cached_property
+    def _tests(self) -> list[Callable[[Subject], bool]]:
+        tests: list[Callable[[Subject], bool]] = []
+        if self.namespaces:
+            namespaces = Globs(self.namespaces)
+            tests.append(lambda s: s.pod is not None and namespaces.matches(s.pod.namespace))
+        if self.pods:
+            pods = Globs(self.pods)
+            tests.append(lambda s: s.pod is not None and pods.matches(s.pod.name))
+        if self.containers:
+            containers = Globs(self.containers)
+            tests.append(lambda s: s.container is not None and containers.matches(s.container))
+        if (selector := self.selector) and not selector.is_empty:
+            tests.append(lambda s: s.pod is not None and selector.matches(s.pod.labels))
+        if self.images:
+            images = Globs((*self.images, *map(_normalise_pattern, self.images)))
+            tests.append(lambda s: any(map(images.matches, spellings(*s.images))))
+        return tests
+
+
+def _normalise_pattern(pattern: str) -> str:
+    """So that `nginx:*` finds `docker.io/library/nginx:1.27`. A final `*` covers the tag too."""
+    return normalise(pattern).removesuffix(":latest") if pattern.endswith("*") else normalise(pattern)

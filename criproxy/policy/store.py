@@ -1,0 +1,191 @@
+"""The policies in force, and their replacement: all or nothing, and never by a bad set.
+
+Policies have two origins, the files and an optional external one. Each has accepted sources, and the
+accepted sources together are always valid. What an origin offers is judged with what the other has had
+accepted, so a bad state of one never blocks the other.
+"""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from criproxy.core.state import StateFolder, UnreadableState, read_document
+from criproxy.notices.bus import FeatureCrashed, Notices
+from criproxy.notices.policy import LastGoodPoliciesUsed, PoliciesLoaded, PoliciesRejected, PolicyWarning
+from criproxy.policy.lastgood import STATE_NAME, STATE_VERSION, Inputs, Start, choose_start, read_files
+from criproxy.policy.load import PolicyError, PolicySet, Source
+from criproxy.policy.watch import Watch
+
+LOOK_SECONDS = 0.5
+
+_Origin = Literal["files", "offered"]
+
+
+@dataclass(frozen=True)
+class _Refusal:
+    error: str
+    #: None if they couldn't be read.
+    sources: tuple[Source, ...] | None
+
+
+class PolicyStore:
+    def __init__(
+        self,
+        path: Path,
+        state: StateFolder,
+        notices: Notices,
+        *,
+        faults_enabled: bool,
+        external: str | None = None,
+    ) -> None:
+        self.path = path
+        self.current = PolicySet()
+        #: Whether the files have been bad ever since the start, so that the state folder's copy is in force.
+        self.from_last_good = False
+        self._state = state
+        self._notices = notices
+        self._faults_enabled = faults_enabled
+        self._accepted = Inputs(os.path.abspath(path), external=external)
+        self._refused: dict[_Origin, _Refusal] = {}
+        self._listeners: list[Callable[[PolicySet], None]] = []
+        self._lock = asyncio.Lock()
+
+    @property
+    def error(self) -> str | None:
+        """Why the newest state of an origin is not in force."""
+        return "\n".join(dict.fromkeys(refusal.error for refusal in self._refused.values())) or None
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self.current.warnings
+
+    def subscribe(self, listener: Callable[[PolicySet], None]) -> None:
+        """Hear of each set that comes into force from now on. It may equal the one before."""
+        self._listeners.append(listener)
+
+    def start(self) -> None:
+        """Load the files, or else the last good set. With neither, raises PolicyError."""
+        external = self._accepted.external
+        last = self._state.load(STATE_NAME, STATE_VERSION, Inputs.decode)
+        start = choose_start(self.path, last, faults_enabled=self._faults_enabled, external=external)
+        if start.error is not None:
+            self.from_last_good = True
+            self._refused["files"] = _Refusal(str(start.error), start.files)
+            self._notices.publish(LastGoodPoliciesUsed(origin=str(self.path), error=str(start.error)))
+        if start.dropped_external:
+            message = f"the kept copy of {external} is no longer valid, and is not in force"
+            self._notices.publish(PolicyWarning(message=message))
+        if start.inputs != last:
+            self._state.save(STATE_NAME, STATE_VERSION, start.inputs.encode())
+        self._enforce(start.inputs, start.policies, "last good set" if start.error else str(self.path))
+
+    async def reload(self) -> PolicySet:
+        """Read the files now. Raises PolicyError, and then the old set stays."""
+        async with self._lock:
+            return await self._propose("files", await asyncio.to_thread(self._read))
+
+    async def offer(self, sources: Iterable[Source]) -> PolicySet:
+        """Replace the external origin's sources. Raises PolicyError, and then the old set stays."""
+        offered = tuple(sources)
+        async with self._lock:
+            return (
+                await self._propose("offered", offered) if self._is_news("offered", offered) else self.current
+            )
+
+    async def run(self) -> None:
+        """Reload when the files change, until cancelled."""
+        watch = Watch(self.path)
+        while True:
+            await asyncio.sleep(LOOK_SECONDS)
+            try:
+                if await asyncio.to_thread(watch.look):
+                    await self._follow(watch)
+            except PolicyError:
+                pass  # Reported already.
+            except Exception as error:
+                self._notices.publish(FeatureCrashed.of("policies", "watch", error))
+
+    async def _follow(self, watch: Watch) -> None:
+        async with self._lock:
+            files = await asyncio.to_thread(self._read)
+            if not await asyncio.to_thread(watch.take) or not self._is_news("files", files):
+                return
+            refusal = self._refused.get("files")
+            if refusal is None or (str(files) != refusal.error and files != refusal.sources):
+                await self._propose("files", files)
+
+    def _read(self) -> tuple[Source, ...] | PolicyError:
+        try:
+            return read_files(self.path, self._accepted)
+        except PolicyError as error:
+            return error
+
+    def _is_news(self, origin: _Origin, sources: tuple[Source, ...] | PolicyError) -> bool:
+        return origin in self._refused or sources != getattr(self._accepted, origin)
+
+    async def _propose(self, origin: _Origin, sources: tuple[Source, ...] | PolicyError) -> PolicySet:
+        if isinstance(sources, PolicyError):
+            self._refuse(origin, sources, None)
+            raise sources
+        # The other origin may have been refused only for a clash that this change resolves.
+        waiting = {
+            name: r.sources for name, r in self._refused.items() if name != origin and r.sources is not None
+        }
+        if waiting:
+            with suppress(PolicyError):
+                return await self._accept(origin, {**waiting, origin: sources})
+        try:
+            return await self._accept(origin, {origin: sources})
+        except PolicyError as error:
+            self._refuse(origin, error, sources)
+            raise
+
+    async def _accept(self, origin: _Origin, changes: dict[_Origin, tuple[Source, ...]]) -> PolicySet:
+        inputs = replace(self._accepted, offered=changes.get("offered", self._accepted.offered))
+        if "files" in changes:
+            inputs = replace(inputs, path=os.path.abspath(self.path), files=changes["files"])
+        policies = await asyncio.to_thread(inputs.parse, self._faults_enabled)
+        for changed in changes:
+            self._refused.pop(changed, None)
+        self.from_last_good &= "files" not in changes
+        self._state.save(STATE_NAME, STATE_VERSION, inputs.encode())
+        self._enforce(inputs, policies, self._describe(origin))
+        return policies
+
+    def _refuse(self, origin: _Origin, error: PolicyError, sources: tuple[Source, ...] | None) -> None:
+        self._refused[origin] = _Refusal(str(error), sources)
+        self._notices.publish(PoliciesRejected(origin=self._describe(origin), error=str(error)))
+
+    def _enforce(self, inputs: Inputs, policies: PolicySet, origin: str) -> None:
+        self._accepted, self.current = inputs, policies
+        for listener in self._listeners:
+            try:
+                listener(policies)
+            except Exception as error:
+                self._notices.publish(FeatureCrashed.of("policies", "reload", error))
+        self._notices.publish(
+            PoliciesLoaded(
+                origin=origin,
+                counts=policies.counts,
+                digest=policies.digest,
+                up_to_date=not self._refused,
+            )
+        )
+        for warning in policies.warnings:
+            self._notices.publish(PolicyWarning(message=warning))
+
+    def _describe(self, origin: _Origin) -> str:
+        return str(self.path) if origin == "files" else self._accepted.external or "external"
+
+
+def check_start(path: Path, state_dir: Path, *, faults_enabled: bool, external: str | None = None) -> Start:
+    """What a daemon would start with, or the PolicyError that would stop it. No lock, and no write."""
+    try:
+        last = read_document(state_dir / f"{STATE_NAME}.json", STATE_VERSION, Inputs.decode)
+    except UnreadableState:
+        last = None
+    return choose_start(path, last, faults_enabled=faults_enabled, external=external)
