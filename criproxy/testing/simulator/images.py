@@ -1,0 +1,150 @@
+"""The image service. Pulls take time, share layers, and resume from the bytes that a lease kept."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from weakref import WeakValueDictionary
+
+from criproxy.cri.containerd.v1 import content_pb2, leases_pb2
+from criproxy.cri.images import normalise
+from criproxy.cri.v1 import cri_pb2 as pb
+from criproxy.relay.call import CallError, Code
+from criproxy.testing.simulator.content import ContentStore
+from criproxy.testing.simulator.registry import DEFAULT_LAYER_BYTES, Blob, Image, Link, Offer
+from criproxy.testing.simulator.routes import Routes, Unary, cri, headers
+
+
+class Images:
+    def __init__(self, store: ContentStore, link: Link, *, leases: bool, max_downloads: int | None) -> None:
+        #: By normalised reference.
+        self.offers: dict[str, Offer] = {}
+        self.in_flight: list[str] = []
+        self.peak_in_flight = 0
+        self._store = store
+        self._link = link
+        self._adopts_leases = leases
+        self._writers: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._download_slots: AbstractAsyncContextManager[None] = (
+            nullcontext() if max_downloads is None else asyncio.Semaphore(max_downloads)
+        )
+
+    def routes(self) -> Routes:
+        return cri(
+            PullImage=Unary(pb.PullImageRequest, self._pull),
+            ImageStatus=Unary(
+                pb.ImageStatusRequest, lambda r: pb.ImageStatusResponse(image=self.find(r.image.image))
+            ),
+            ListImages=Unary(pb.Empty, self._list),
+            RemoveImage=Unary(pb.RemoveImageRequest, self._remove),
+            ImageFsInfo=Unary(pb.Empty, self._filesystem),
+        )
+
+    def find(self, name: str) -> pb.Image | None:
+        """A present image, by reference, by `repository@digest` or by ID."""
+        name = normalise(name)
+        for reference, image in self._store.images.items():
+            if name in (reference, image.id, _repo_digest(reference, image)):
+                return _view(reference, image)
+        return None
+
+    def _list(self, request: pb.Empty) -> pb.ListImagesResponse:
+        return pb.ListImagesResponse(images=[_view(*item) for item in self._store.images.items()])
+
+    def _remove(self, request: pb.RemoveImageRequest) -> None:
+        if found := self.find(request.image.image):
+            self._store.images = {
+                name: image for name, image in self._store.images.items() if image.id != found.id
+            }
+            self._store.collect()
+
+    def _filesystem(self, request: pb.Empty) -> pb.ImageFsInfoResponse:
+        usage = pb.FilesystemUsage(timestamp=time.time_ns(), fs_id=pb.FilesystemIdentifier(mountpoint="/"))
+        usage.used_bytes.value = sum(blob.size for blob in self._store.blobs.values())
+        return pb.ImageFsInfoResponse(image_filesystems=[usage])
+
+    async def _pull(self, request: pb.PullImageRequest) -> pb.PullImageResponse:
+        reference = normalise(request.image.image)
+        if not reference or " " in reference:
+            raise CallError(Code.UNKNOWN, f'failed to parse image reference "{request.image.image}"')
+        offer = self.offers.get(reference) or Offer(
+            Image.build(reference, [Blob.layer(reference, DEFAULT_LAYER_BYTES)])
+        )
+        with self._counted(request.image.image), self._lease() as lease_id:
+            await asyncio.sleep(offer.resolve_seconds)
+            if offer.error:
+                raise CallError(offer.error.code, offer.error.message)
+            if offer.credentials not in (None, (request.auth.username, request.auth.password)):
+                raise CallError(Code.UNKNOWN, f'failed to resolve reference "{reference}": 401 Unauthorized')
+            await self._fetch_image(offer, lease_id)
+            await asyncio.sleep(offer.unpack_seconds)
+            self._store.add_image(reference, offer.image)
+        return pb.PullImageResponse(image_ref=offer.image.id)
+
+    @contextmanager
+    def _counted(self, image: str) -> Iterator[None]:
+        self.in_flight.append(image)
+        self.peak_in_flight = max(self.peak_in_flight, len(self.in_flight))
+        try:
+            yield
+        finally:
+            self.in_flight.remove(image)
+
+    @contextmanager
+    def _lease(self) -> Iterator[str]:
+        """The caller's lease, or one that ends with the pull and takes its partial bytes along."""
+        if self._adopts_leases and (named := headers.get().get("containerd-lease")):
+            yield str(named)
+            return
+        lease_id = self._store.create_lease(leases_pb2.CreateRequest()).lease.id
+        try:
+            yield lease_id
+        finally:
+            self._store.leases.pop(lease_id, None)
+            self._store.collect()
+
+    async def _fetch_image(self, offer: Offer, lease_id: str) -> None:
+        for document in offer.image.documents:
+            async with self._download_slots:
+                self._store.lease(lease_id).digests.add(document.digest)
+                self._store.blobs[document.digest] = document
+        try:
+            async with asyncio.TaskGroup() as group:
+                for layer, chain_id in zip(offer.image.layers, offer.image.chain_ids, strict=True):
+                    if not self._store.is_unpacked(chain_id):
+                        group.create_task(self._fetch_layer(layer, lease_id, offer.resumable))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _fetch_layer(self, layer: Blob, lease_id: str, resumable: bool) -> None:
+        store, digest = self._store, layer.digest
+        # One pull writes a layer. The others wait in silence, and their leases don't show it.
+        async with self._writers.setdefault(digest, asyncio.Lock()), self._download_slots:
+            store.lease(lease_id).digests.add(digest)
+            if digest in store.blobs:
+                return
+            if digest not in store.partial or not resumable:
+                store.partial[digest] = content_pb2.Status(
+                    ref=f"layer-{digest}", total=layer.size, expected=digest
+                )
+            status = store.partial[digest]
+            with self._link.download():
+                while status.offset < layer.size:
+                    status.offset += await self._link.carry(layer.size - status.offset)
+                    store.lease(lease_id)  # the pull fails if its lease is gone
+            store.partial.pop(digest, None)
+            store.blobs[digest] = layer
+
+
+def _repo_digest(reference: str, image: Image) -> str:
+    repository = reference.partition("@")[0] if "@" in reference else reference.rpartition(":")[0]
+    return f"{repository}@{image.documents[0].digest}"
+
+
+def _view(reference: str, image: Image) -> pb.Image:
+    return pb.Image(
+        id=image.id,
+        repo_tags=[] if "@" in reference else [reference],
+        repo_digests=[_repo_digest(reference, image)],
+        size=sum(blob.size for blob in image.blobs),
+    )
