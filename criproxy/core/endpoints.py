@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
@@ -10,6 +11,12 @@ from criproxy.core.errors import UserError
 MAX_PATH_BYTES = 107
 DEFAULT_LISTEN = Path("/run/criproxy/criproxy.sock")
 DEFAULT_ADMIN_SOCKET = Path("/run/criproxy/admin.sock")
+RUNTIME_SOCKETS = (
+    Path("/run/containerd/containerd.sock"),
+    Path("/run/crio/crio.sock"),
+    Path("/run/k3s/containerd/containerd.sock"),
+    Path("/run/cri-dockerd.sock"),
+)
 
 
 def socket_path(endpoint: str | os.PathLike[str]) -> Path:
@@ -42,3 +49,13 @@ def is_live(path: Path) -> bool:
         except BlockingIOError:  # its backlog is full
             pass
     return True
+
+
+def find_runtime(listen: Path, candidates: Sequence[Path] = RUNTIME_SOCKETS) -> Path:
+    """The one runtime socket on this node. It never guesses between two."""
+    found = [path for path in candidates if os.path.exists(path) and path.is_socket()]
+    found = [path for path in found if path != listen] or found
+    if len(found) == 1:
+        return found[0]
+    problem = "several runtime sockets exist:" if found else "no runtime socket was found at"
+    raise UserError(f"{problem} {', '.join(map(str, found or candidates))}; name one with --runtime-endpoint")

@@ -99,10 +99,7 @@ class StateFolder:
         text = json.dumps({"version": version, "data": data}).encode()
         with self._mutex:
             waiting = self._unwritten.get(name)
-            if waiting is None:
-                written = self._writer.submit(self._write, name)
-            else:
-                written = waiting[1]
+            written = waiting[1] if waiting else self._writer.submit(self._write, name)
             self._unwritten[name] = (text, written)
         # Each caller gets a future of its own, so that giving up on it can't cancel the write.
         done: Future[None] = Future()

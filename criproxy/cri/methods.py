@@ -1,5 +1,8 @@
 """The CRI's methods. Others are relayed too; being listed here only buys a faster path and a metric label."""
 
+import difflib
+import re
+
 from criproxy.relay.call import Method, Shape
 
 RUNTIME_SERVICE = "runtime.v1.RuntimeService"
@@ -32,3 +35,16 @@ METHODS: dict[str, Method] = {
 def is_image_call(path: str) -> bool:
     """Whether a call belongs at the image endpoint, in this or any other version of the CRI."""
     return path.rpartition("/")[0].endswith(".ImageService")
+
+
+def check_method_name(text: str) -> str:
+    """The `Method.name` for a short name or a full path. Raises ValueError, suggesting the nearest."""
+    if text in METHODS:
+        return text
+    if re.fullmatch(r"/[^/\s]+/[^/\s]+", text):
+        known = METHODS.get(text.rpartition("/")[2])
+        return known.name if known and known.path == text else text
+    by_lower_case = {name.lower(): name for name in METHODS}
+    nearest = difflib.get_close_matches(text.lower()[:100], by_lower_case, 1, 0.5)
+    cure = f"did you mean {by_lower_case[nearest[0]]}?" if nearest else "write a name such as PullImage."
+    raise ValueError(f"{text!r} is no CRI method; {cure} Any other can be given as /service/Method")

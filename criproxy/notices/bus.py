@@ -66,7 +66,7 @@ N = TypeVar("N", bound=Notice)
 
 
 class Notices:
-    """Delivers each notice at once, on the event loop. Listeners must not wait, and can't fail a publisher."""
+    """Delivers each notice at once, on the event loop. Listeners mustn't wait, and can't fail a publisher."""
 
     def __init__(self) -> None:
         self._listeners: dict[type, list[Callable[[Any], None]]] = {}

@@ -51,13 +51,10 @@ class Upstream:
         return Reply(body, _pairs(await rpc.initial_metadata()), _pairs(await rpc.trailing_metadata()))
 
     async def stream(self, call: Call, sink: Sink) -> Metadata:
-        path, timeout = call.method.path, call.seconds_left()
-        rpc: grpc.aio.UnaryStreamCall[bytes, bytes] | grpc.aio.StreamStreamCall[bytes, bytes]
-        if call.requests is None:
-            # With stream_stream, the write would race an early answer and turn it into Internal.
-            rpc = self._channel.unary_stream(path)(call.request, timeout=timeout, metadata=call.metadata)
-        else:
-            rpc = self._channel.stream_stream(path)(call.requests, timeout=timeout, metadata=call.metadata)
+        # With stream_stream for a single request, the write would race an early answer into Internal.
+        shape: Any = self._channel.unary_stream if call.requests is None else self._channel.stream_stream
+        invoke = shape(call.method.path)
+        rpc = invoke(call.requests or call.request, timeout=call.seconds_left(), metadata=call.metadata)
         try:
             await sink.start(_pairs(await rpc.initial_metadata()))
             async for message in rpc:

@@ -1,0 +1,3 @@
+from criproxy.cli.main import main
+
+main()

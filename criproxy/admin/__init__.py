@@ -1,0 +1,1 @@
+"""The admin API: its services, their server and their clients."""

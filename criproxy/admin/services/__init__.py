@@ -1,0 +1,1 @@
+"""One gRPC service for the daemon and one for each feature."""

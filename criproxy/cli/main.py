@@ -1,0 +1,52 @@
+"""The entry point."""
+
+import os
+import sys
+
+import click
+
+from criproxy import __version__
+from criproxy.cli.lazy import LazyGroup
+from criproxy.core.errors import UserError
+from criproxy.core.text import inert
+
+COMMANDS = {
+    "serve": ("criproxy.cli.serve:serve", "Run the proxy."),
+    "demo": ("criproxy.cli.demo:demo", "Show every feature on a simulated runtime."),
+    "simulate": ("criproxy.cli.simulate:simulate", "Serve the simulated runtime alone."),
+    "status": ("criproxy.cli.status:status", "Show the runtime, the policies in force and the queues."),
+    "calls": ("criproxy.cli.calls:calls", "List recent calls."),
+    "pulls": ("criproxy.cli.pulls:pulls", "List, watch or cancel pulls."),
+    "pull": ("criproxy.cli.pull:pull", "Pull images ahead of need."),
+    "resizes": ("criproxy.cli.resizes:resizes", "List recent verdicts on resizes."),
+    "events": ("criproxy.cli.events:events", "Follow container events."),
+    "fault": ("criproxy.cli.fault:fault", "Arm, await and release faults."),
+    "policy": ("criproxy.cli.policy:policy", "Check and test policies offline."),
+    "reload": ("criproxy.cli.reload:reload", "Make the daemon read its policies now."),
+    "doctor": ("criproxy.cli.doctor:doctor", "Check this node's set-up."),
+    "install": ("criproxy.cli.install:install", "Write the systemd units and the kubelet drop-in."),
+    "upgrade": ("criproxy.cli.install:upgrade", "Check this version, then restart the service on it."),
+    "uninstall": ("criproxy.cli.install:uninstall", "Restore what `install` changed."),
+}
+
+
+@click.group(
+    "criproxy",
+    cls=LazyGroup,
+    commands=COMMANDS,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(__version__, prog_name="criproxy")
+def criproxy() -> None:
+    """A proxy between the kubelet and the container runtime."""
+
+
+def main() -> None:
+    # grpcio's core writes straight to standard error, and would block there if nobody reads it.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    try:
+        criproxy(prog_name="criproxy")
+    except UserError as error:
+        click.echo("Error: " + "\n".join(map(inert, str(error).split("\n"))), err=True)
+        sys.exit(1)

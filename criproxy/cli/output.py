@@ -1,0 +1,96 @@
+"""What the commands that talk to the daemon share: their options, and tables, JSON and YAML."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC
+from typing import Any, TypeVar
+
+import click
+from google.protobuf import json_format
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from criproxy.core.endpoints import DEFAULT_ADMIN_SOCKET
+from criproxy.core.text import inert
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+admin_socket_option = click.option(
+    "--admin-socket",
+    envvar="CRIPROXY_ADMIN_SOCKET",
+    default=str(DEFAULT_ADMIN_SOCKET),
+    show_default=True,
+    metavar="PATH",
+    help="The daemon's admin socket.",
+)
+output_option = click.option(
+    "-o",
+    "--output",
+    type=click.Choice(["table", "json", "yaml"]),
+    default="table",
+    show_default=True,
+    help="How to print the result.",
+)
+
+
+def daemon_options(command: F) -> F:
+    """Adds the parameters `admin_socket` and `output`."""
+    return admin_socket_option(output_option(command))
+
+
+def plain(value: Any) -> Any:
+    """Messages as JSON values: every field, camelCase, all numbers as numbers, null for what is absent."""
+    if isinstance(value, Message):
+        if value.DESCRIPTOR.full_name.startswith("google.protobuf."):
+            return plain(json_format.MessageToDict(value))
+        return {field.json_name: _field(value, field) for field in value.DESCRIPTOR.fields}
+    if isinstance(value, float):
+        return None if not math.isfinite(value) else int(value) if value.is_integer() else value
+    if hasattr(value, "items"):
+        return {key: plain(item) for key, item in sorted(value.items())}
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        return [plain(item) for item in value]
+    return value
+
+
+def _field(message: Message, field: Any) -> Any:
+    if field.has_presence and not message.HasField(field.name):
+        return None
+    value = getattr(message, field.name)
+    if field.type == FieldDescriptor.TYPE_ENUM and not field.is_repeated:
+        known = field.enum_type.values_by_number.get(value)
+        return known.name if known else value
+    return plain(value)
+
+
+def print_data(value: Any, output: str, *, streaming: bool = False) -> None:
+    """As `json` or `yaml`. In a stream, each item is one line of JSON or one YAML document."""
+    if output == "json":
+        click.echo(json.dumps(plain(value), indent=None if streaming else 2))
+    else:
+        import yaml
+
+        click.echo(yaml.safe_dump(plain(value), sort_keys=False, explicit_start=streaming), nl=False)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], empty: str = "") -> None:
+    """Aligned columns of inert text. With no rows, `empty` goes to standard error instead."""
+    lines = [[inert(str(cell)) or "-" for cell in row] for row in rows]
+    if not lines:
+        click.echo(empty, err=True)
+        return
+    lines.insert(0, [title.upper() for title in header])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def clock_time(moment: Timestamp) -> str:
+    """Local time of day, to the millisecond."""
+    return moment.ToDatetime(UTC).astimezone().strftime("%H:%M:%S.%f")[:-3]
+
+
+def pod_name(namespace: str, pod: str) -> str:
+    return f"{namespace}/{pod}" if pod else ""

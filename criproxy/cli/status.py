@@ -1,0 +1,52 @@
+"""`criproxy status`."""
+
+import time
+from typing import Any
+
+import click
+
+from criproxy.admin.v1.daemon_pb2 import Status
+from criproxy.cli.output import daemon_options, plain, print_data
+from criproxy.client import Client
+from criproxy.core.text import format_seconds, inert
+
+
+@click.command()
+@daemon_options
+def status(admin_socket: str, output: str) -> None:
+    """Show the runtime, the policies in force and the queues."""
+    with Client(admin_socket) as client:
+        report = client.status()
+    if output != "table":
+        print_data(report, output)
+        return
+    for title, lines in _sections(report):
+        for line in lines:
+            click.echo(f"{title:<10}{inert(line)}")
+            title = ""
+    for warning in report.warnings:
+        click.secho("Warning: " + "\n  ".join(map(inert, warning.split("\n"))), fg="yellow")
+
+
+def _sections(report: Status) -> list[tuple[str, list[str]]]:
+    runtime = report.runtime
+    uptime = format_seconds(round(time.time() - report.started_at.seconds))
+    who = f"{runtime.name} {runtime.version}".strip() or "answering" if runtime.reachable else "UNREACHABLE"
+    policies = [f"{item.kind}/{item.name} ({item.source})" for item in report.policies.in_force]
+    return [
+        ("criproxy", [f"{report.version}, pid {report.pid}, up {uptime}, at {report.listen}"]),
+        ("runtime", [f"{who} at {runtime.endpoint}"]),
+        ("images", [f"at {runtime.image_endpoint}"] if runtime.image_endpoint != runtime.endpoint else []),
+        ("metrics", [f"http://{report.metrics_address}/metrics" if report.metrics_address else "off"]),
+        ("calls", [f"{report.last_call} so far, {report.calls_in_flight} in flight"]),
+        ("policies", policies or ["none; the defaults hold"]),
+        *((name, [_words(facts)]) for name, facts in plain(report.features).items() if facts),
+    ]
+
+
+def _words(value: Any) -> str:
+    if isinstance(value, dict):
+        return " ".join(f"{key}={_words(item)}" for key, item in value.items())
+    if isinstance(value, list):
+        return f"[{', '.join(map(_words, value))}]"
+    return "-" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,177 @@
+"""Recent calls and their totals. Bodies and error texts are never kept, since either can hold a secret.
+
+This runs for every call, so it keeps plain counters and leaves all formatting to whoever asks.
+"""
+
+import asyncio
+import time
+from bisect import bisect_left
+from collections import Counter, defaultdict, deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import chain
+from operator import attrgetter
+
+from criproxy.core.subject import NOBODY, Subject
+from criproxy.cri.client import LookupFailed
+from criproxy.cri.directory import Directory
+from criproxy.cri.subjects import id_in, subject_in
+from criproxy.notices.bus import Notice, Notices
+from criproxy.relay.call import (
+    Call,
+    CallError,
+    Code,
+    Forward,
+    ForwardStream,
+    Interceptor,
+    Metadata,
+    Method,
+    Reply,
+    Shape,
+    Sink,
+)
+
+#: Kept of successful polls, and as many again of all other calls, so that polling can't flush those out.
+MAX_ENTRIES = 2048
+DURATION_BUCKETS_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0, 300.0)
+#: The metric label of every method that we don't know.
+OTHER_METHOD = "other"
+MAX_METHOD_LENGTH = 256
+# A caller's deadline reaches us rounded, so its cancellation can arrive a moment early.
+_DEADLINE_SLACK_SECONDS = 0.02
+_SURVEY_SECONDS = 1.0
+
+
+@dataclass(slots=True)
+class Entry:
+    sequence: int
+    method: str
+    subject: Subject
+    target_id: str | None
+    started_unix: float
+    started_monotonic: float
+    #: Calls of this method in flight when it arrived, itself included.
+    concurrent: int
+    notes: dict[str, str]
+    #: None while in flight.
+    code: Code | None = None
+    duration_seconds: float = 0.0
+
+
+@dataclass(slots=True)
+class Totals:
+    in_flight: int = 0
+    seconds: float = 0.0
+    codes: Counter[Code] = field(default_factory=Counter)
+    buckets: list[int] = field(default_factory=lambda: [0] * (len(DURATION_BUCKETS_SECONDS) + 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallFinished(Notice):
+    name = "call.finished"
+    level = "debug"
+
+    method: str
+    subject: Subject
+    code: Code
+    duration_seconds: float
+
+
+def _is_poll(name: str) -> bool:
+    return name.startswith("List") or name.endswith(("Status", "Stats", "Version", "FsInfo", "ExecSync"))
+
+
+class Journal(Interceptor):
+    name = "journal"
+
+    def __init__(self, directory: Directory, notices: Notices | None = None) -> None:
+        """With `notices`, each finished call is also published."""
+        self.totals = defaultdict[str, Totals](Totals)
+        self.last_sequence = 0
+        self._directory = directory
+        self._notices = notices
+        self._in_flight: dict[int, Entry] = {}
+        self._polls = deque[Entry](maxlen=MAX_ENTRIES)
+        self._others = deque[Entry](maxlen=MAX_ENTRIES)
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._in_flight)
+
+    def wants(self, method: Method) -> bool:
+        return True
+
+    async def unary(self, call: Call, forward: Forward) -> Reply:
+        entry, totals = self._open(call)
+        try:
+            reply = await forward(call)
+        except BaseException as error:
+            self._close(entry, totals, _code_of(error, call))
+            raise
+        self._close(entry, totals, Code.OK)
+        return reply
+
+    async def stream(self, call: Call, sink: Sink, forward: ForwardStream) -> Metadata:
+        entry, totals = self._open(call)
+        try:
+            trailers = await forward(call, sink)
+        except BaseException as error:
+            self._close(entry, totals, _code_of(error, call))
+            raise
+        self._close(entry, totals, Code.OK)
+        return trailers
+
+    async def entries(self) -> list[Entry]:
+        """In order of arrival. IDs from before the proxy started are named now, if the runtime can."""
+        entries = sorted(
+            chain(self._polls, self._others, self._in_flight.values()), key=attrgetter("sequence")
+        )
+        if unnamed := [entry for entry in entries if entry.target_id and entry.subject.pod is None]:
+            with suppress(LookupFailed, TimeoutError):
+                everyone = await asyncio.wait_for(self._directory.survey(), _SURVEY_SECONDS)
+                for entry in unnamed:
+                    entry.subject = everyone.get(entry.target_id or "", NOBODY)
+        return entries
+
+    def _open(self, call: Call) -> tuple[Entry, Totals]:
+        method = call.method
+        target_id = id_in(call)
+        subject = self._directory.known(target_id) if target_id else subject_in(call)
+        totals = self.totals[OTHER_METHOD if method.shape is Shape.UNKNOWN else method.name]
+        totals.in_flight += 1
+        self.last_sequence += 1
+        entry = self._in_flight[self.last_sequence] = Entry(
+            self.last_sequence,
+            method.name[:MAX_METHOD_LENGTH],
+            subject,
+            target_id,
+            time.time(),
+            time.monotonic(),
+            totals.in_flight,
+            call.notes,
+        )
+        return entry, totals
+
+    def _close(self, entry: Entry, totals: Totals, code: Code) -> None:
+        entry.code = code
+        entry.duration_seconds = seconds = time.monotonic() - entry.started_monotonic
+        del self._in_flight[entry.sequence]
+        routine = code is Code.OK and not entry.notes and _is_poll(entry.method)
+        (self._polls if routine else self._others).append(entry)
+        totals.in_flight -= 1
+        totals.codes[code] += 1
+        totals.seconds += seconds
+        totals.buckets[bisect_left(DURATION_BUCKETS_SECONDS, seconds)] += 1
+        if self._notices is not None:
+            self._notices.publish(
+                CallFinished(method=entry.method, subject=entry.subject, code=code, duration_seconds=seconds)
+            )
+
+
+def _code_of(error: BaseException, call: Call) -> Code:
+    if isinstance(error, CallError):
+        return error.code
+    if not isinstance(error, asyncio.CancelledError):
+        return Code.UNKNOWN
+    left = call.seconds_left()
+    return Code.DEADLINE_EXCEEDED if left is not None and left < _DEADLINE_SLACK_SECONDS else Code.CANCELLED

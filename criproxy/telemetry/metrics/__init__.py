@@ -1,0 +1,1 @@
+"""Prometheus metrics, a module for each source. No label takes unbounded values."""

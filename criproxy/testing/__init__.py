@@ -1,0 +1,22 @@
+"""Public: a simulated runtime, a small kubelet and a real daemon for tests.
+
+The names load on first use, so that pytest can find our plugin without importing gRPC.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from criproxy.testing.daemon import Daemon
+    from criproxy.testing.kubelet import FakeKubelet
+    from criproxy.testing.simulator import SimulatedRuntime
+
+__all__ = ["Daemon", "FakeKubelet", "SimulatedRuntime"]
+
+_MODULES = {"Daemon": "daemon", "FakeKubelet": "kubelet", "SimulatedRuntime": "simulator"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

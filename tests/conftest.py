@@ -1,0 +1,66 @@
+import contextlib
+import itertools
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from criproxy import testing
+
+pytest_plugins = ["pytester", "tests.no_skips"]
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def folder():
+    """Like tmp_path, but short enough for sockets."""
+    with tempfile.TemporaryDirectory(prefix="cp") as path:
+        yield Path(path)
+
+
+@pytest.fixture
+def runtime(folder):
+    with testing.SimulatedRuntime(folder / "runtime.sock") as runtime:
+        yield runtime
+
+
+@pytest.fixture
+def start_daemon(folder):
+    """`start_daemon(endpoint, *flags, policies=...)`. A bug that a guard absorbed still fails the test."""
+    daemons, numbers = [], itertools.count()
+    with contextlib.ExitStack() as stack:
+
+        def start(endpoint, *flags, **options):
+            daemon = testing.Daemon(folder / f"d{next(numbers)}", endpoint, *flags, **options)
+            daemons.append(stack.enter_context(daemon))
+            return daemon
+
+        yield start
+    for daemon in daemons:
+        print(daemon.log_path.read_text()[-8000:])
+        assert daemon.logs("feature.crashed") == []
+
+
+@pytest.fixture
+def cli():
+    """`cli("status", daemon=daemon)` runs the real command, and expects the exit status `code`."""
+
+    def run(*arguments, daemon=None, code=0, **options):
+        command = [sys.executable, "-m", "criproxy", *map(str, arguments)]
+        command += [f"--admin-socket={daemon.admin_socket}"] if daemon else []
+        result = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+        assert result.returncode == code, result.stdout + result.stderr
+        return result
+
+    return run
