@@ -35,7 +35,7 @@ def socket_path(endpoint: str | os.PathLike[str]) -> Path:
 
 def grpc_target(path: Path) -> str:
     """gRPC reads a target as a URI, so `%`, `?` and `#` need quoting."""
-    return "unix://" + quote(os.fsencode(path))
+    return "unix:" + quote(os.fsencode(path))  # with `unix://`, the slashes count against the path's limit
 
 
 def is_live(path: Path) -> bool:

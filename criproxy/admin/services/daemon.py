@@ -106,7 +106,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         store = self._policies
         return pb.Policies(
             in_force=[
-                pb.Policy(kind=item.kind, name=safe(item.name), source=safe(str(store.current.origin(item))))
+                pb.Policy(kind=item.kind, name=safe(item.name), source=safe(store.current.origin_of(item)))
                 for item in store.current
             ],
             digest=store.current.digest,

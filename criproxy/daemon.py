@@ -1,0 +1,240 @@
+"""Puts the parts together, starts them in order and stops them in order."""
+
+import asyncio
+import gc
+import signal
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+from functools import partial
+from itertools import combinations
+
+from criproxy import __version__
+from criproxy.admin.server import AdminServer
+from criproxy.admin.services.daemon import DaemonService
+from criproxy.admin.services.events import EventsService
+from criproxy.admin.services.faults import FaultsService
+from criproxy.admin.services.pulls import PullsService
+from criproxy.admin.services.resizes import ResizesService
+from criproxy.core.errors import UserError
+from criproxy.core.settings import Settings
+from criproxy.core.state import StateFolder
+from criproxy.core.supervision import keep_running
+from criproxy.cri.client import RuntimeClient
+from criproxy.cri.directory import Directory
+from criproxy.cri.methods import METHODS
+from criproxy.events.feature import EventFeature
+from criproxy.faults.feature import FaultFeature
+from criproxy.feature import Context, Feature, Report
+from criproxy.kube.link import KubeLink
+from criproxy.notices.bus import FeatureCrashed, Notice, Notices
+from criproxy.notices.daemon import Degraded, Draining, Serving, Stopped
+from criproxy.policy.load import PolicyError, PolicySet
+from criproxy.policy.store import PolicyStore
+from criproxy.pulls.feature import PullFeature
+from criproxy.relay import sockets
+from criproxy.relay.chain import Chain
+from criproxy.relay.server import Relay
+from criproxy.relay.upstream import Upstream
+from criproxy.resize.feature import ResizeFeature
+from criproxy.telemetry.health import health_server, watch_connections
+from criproxy.telemetry.journal import Journal
+from criproxy.telemetry.logs import Logs
+from criproxy.telemetry.metrics import daemon as daemon_metrics
+from criproxy.telemetry.metrics.registry import feature_registry
+
+#: How long background work may take to clean up once it is cancelled.
+WIND_DOWN_SECONDS = 1.0
+
+
+def check_paths(settings: Settings) -> None:
+    """Refuse a socket of ours that is also the runtime's, or our other one."""
+    ours = {"--listen": settings.listen, "--admin-socket": settings.admin_socket}
+    for flag, path in ours.items():
+        for endpoint in (settings.runtime_endpoint, settings.image_endpoint):
+            if sockets.same_socket(path, endpoint):
+                raise UserError(
+                    f"{flag} {path} is the same socket as the runtime's own, {endpoint}; "
+                    "give the proxy a path of its own"
+                )
+    for a, b in combinations(ours, 2):
+        if sockets.same_socket(ours[a], ours[b]):
+            raise UserError(f"{a} and {b} are the same socket, {ours[a]}; give each its own path")
+
+
+class Daemon:
+    """Make it on the event loop."""
+
+    def __init__(self, settings: Settings, logs: Logs) -> None:
+        check_paths(settings)
+        for path in (settings.listen, settings.admin_socket):
+            sockets.check_free(path)
+        self._settings = settings
+        self._serving = False
+        self._problems: list[str] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._notices = notices = Notices()
+        notices.subscribe(Notice, logs.notice)
+        registry = feature_registry(notices)
+
+        loop = asyncio.get_running_loop()
+
+        def state_trouble(problem: str) -> None:
+            loop.call_soon_threadsafe(notices.publish, Degraded(problem=problem))
+
+        self._state = state = StateFolder(settings.state_dir, state_trouble)
+        state.lock()
+        self._policies = policies = PolicyStore(
+            settings.policies,
+            state,
+            notices,
+            faults_enabled=settings.enable_faults,
+            external=settings.policy_origin,
+        )
+
+        self._upstreams = {
+            path: Upstream(path) for path in {settings.runtime_endpoint, settings.image_endpoint}
+        }
+        runtime = RuntimeClient(
+            self._upstreams[settings.runtime_endpoint], self._upstreams[settings.image_endpoint]
+        )
+        self._chain = chain = Chain(runtime.route, self._crashed, repeatable={"PullImage"})
+        kube = KubeLink(settings, notices, state, policies)
+        directory = Directory(runtime, kube.pods)
+        context = Context(
+            settings=settings,
+            notices=notices,
+            state=state,
+            runtime=runtime,
+            directory=directory,
+            pods=kube.pods,
+            rewire=chain.rewire,
+            dispatch=lambda call: chain.unary(call.method)(call),
+        )
+        self._journal = journal = Journal(directory, notices if logs.enabled("debug") else None)
+        faults = FaultFeature(context)
+        pulls = PullFeature(context)
+        resize = ResizeFeature(context)
+        events = EventFeature(context)
+        self._features: list[Feature] = [pulls, resize, events, faults, kube]
+        # The directory is last, so it learns what the runtime did even if a fault hides that.
+        chain.wire([journal, faults, pulls, resize, events, directory])
+
+        self._relay = Relay(chain, METHODS.values(), open_ended={"PullImage"})
+        self._http = health_server(registry, runtime, lambda: self._serving)
+        daemon_metrics.register(
+            registry, notices, journal.totals, lambda: logs.writer.dropped, lambda: len(state.problems)
+        )
+        self._admin = AdminServer(
+            [
+                DaemonService(
+                    settings, runtime, policies, journal, self._reports, lambda: self._http.address
+                ),
+                PullsService(pulls),
+                ResizesService(resize),
+                EventsService(events),
+                FaultsService(faults),
+            ]
+        )
+
+    async def run(self) -> None:
+        """Serve until SIGTERM or SIGINT. The kubelet's socket appears last and goes first."""
+        stop = asyncio.Event()
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, stop.set)
+        loop.add_signal_handler(signal.SIGINT, stop.set)
+        async with AsyncExitStack() as stack:
+            stack.callback(self._state.close)
+            self._policies.start()
+            self._configure(self._policies.current)
+            self._policies.subscribe(self._configure)
+            loop.add_signal_handler(signal.SIGHUP, self._background, "policies", self._reload)
+
+            stack.push_async_callback(self._stop_background)
+            self._background("policies", self._policies.run)
+            self._background("health", partial(watch_connections, self._upstreams.values(), self._notices))
+            for feature in self._features:
+                self._background(feature.name, feature.run)
+
+            stack.callback(self._http.close)
+            await self._start_http()
+            stack.push_async_callback(self._admin.stop)
+            await self._admin.start(self._settings.admin_socket)
+            gc.freeze()  # what exists by now lives for good, so later collections needn't walk it
+            stack.push_async_callback(self._relay.stop, self._settings.drain_seconds)
+            await self._relay.start(self._settings.listen)
+            self._announce()
+            await stop.wait()
+            self._begin_shutdown()
+        self._notices.publish(Stopped())
+
+    async def _start_http(self) -> None:
+        if (address := self._settings.metrics_address) is None:
+            return
+        try:
+            await self._http.start(*address)
+        except OSError as error:  # the node needs us more than it needs our metrics
+            problem = (
+                f"no metrics or health checks: can't listen on {address[0]}:{address[1]}: {error.strerror}"
+            )
+            self._problems.append(problem)
+            self._notices.publish(Degraded(problem=problem))
+
+    def _announce(self) -> None:
+        self._serving = True
+        self._notices.publish(
+            Serving(
+                version=__version__,
+                listen=str(self._settings.listen),
+                runtime_endpoint=str(self._settings.runtime_endpoint),
+                image_endpoint=str(self._settings.image_endpoint),
+                admin_socket=str(self._settings.admin_socket),
+                metrics_address=self._http.address,
+            )
+        )
+
+    def _begin_shutdown(self) -> None:
+        self._serving = False
+        self._notices.publish(
+            Draining(calls_in_flight=self._journal.in_flight, grace_seconds=self._settings.drain_seconds)
+        )
+        for feature in self._features:
+            with self._guarded(feature.name, "shutdown"):
+                feature.begin_shutdown()
+
+    def _configure(self, policies: PolicySet) -> None:
+        for feature in self._features:
+            with self._guarded(feature.name, "configure"):
+                feature.configure(policies)
+        self._chain.rewire()
+
+    async def _reload(self) -> None:
+        with suppress(PolicyError):  # the store reports it
+            await self._policies.reload()
+
+    def _reports(self) -> dict[str, Report]:
+        reports = {"daemon": Report(warnings=[*self._problems, *self._state.problems])}
+        for feature in self._features:
+            with self._guarded(feature.name, "status"):
+                reports[feature.name] = feature.report()
+        return reports
+
+    def _background(self, name: str, work: Callable[[], Awaitable[None]]) -> None:
+        task = asyncio.create_task(keep_running(work, partial(self._crashed, name, "background work")))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _stop_background(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=WIND_DOWN_SECONDS)
+
+    @contextmanager
+    def _guarded(self, feature: str, during: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._crashed(feature, during, error)
+
+    def _crashed(self, feature: str, during: str, error: BaseException) -> None:
+        self._notices.publish(FeatureCrashed.of(feature, during, error))

@@ -1,0 +1,139 @@
+"""A bug in an interceptor never costs a call, and never makes the runtime act twice."""
+
+import asyncio
+from dataclasses import replace
+
+import grpc
+import pytest
+
+from criproxy.relay.call import CallError, Code, Interceptor, Shape
+from tests.relay.scripted import PULL, STREAM, UNARY
+from tests.waiting import until
+
+both_shapes = pytest.mark.parametrize("path", [UNARY, STREAM], ids=["unary", "stream"])
+
+
+class Acting(Interceptor):
+    """Runs `act(go_on, call)`, where `go_on(call)` forwards a call of either shape."""
+
+    name = "acting"
+
+    def __init__(self, act):
+        self._act = act
+
+    def wants(self, method):
+        return True
+
+    async def unary(self, call, forward):
+        return await self._act(forward, call)
+
+    async def stream(self, call, sink, forward):
+        return await self._act(lambda call: forward(call, sink), call)
+
+
+async def crash_before(go_on, call):
+    raise KeyError("bug")
+
+
+async def crash_after(go_on, call):
+    try:
+        await go_on(call)
+    finally:
+        raise KeyError("bug")
+
+
+async def leak_a_cancellation(go_on, call):
+    future = asyncio.Future()
+    future.cancel()
+    await future
+
+
+@both_shapes
+@pytest.mark.parametrize("bug", [crash_before, crash_after, leak_a_cancellation])
+async def test_the_call_goes_on_once(proxy, scripted, path, bug):
+    proxy.chain.wire([Acting(bug)])
+    assert await proxy.ask(path) == [b"ping"]
+    assert scripted.seen == [path]
+    assert [name for name, _, _ in proxy.crashes] == ["acting"]
+
+
+@both_shapes
+async def test_the_runtimes_error_survives_a_bug(proxy, scripted, path):
+    scripted.script = None
+    proxy.chain.wire([Acting(crash_after)])
+    with pytest.raises(grpc.aio.AioRpcError) as caught:
+        await proxy.ask(path)
+    assert (caught.value.code(), scripted.seen) == (grpc.StatusCode.UNIMPLEMENTED, [path])
+
+
+@pytest.mark.parametrize(("path", "sent"), [(UNARY, 1), (STREAM, 1), (PULL, 2)])
+async def test_a_call_abandoned_at_the_runtime_is_repeated_only_if_that_is_harmless(
+    proxy, scripted, path, sent
+):
+    async def script(requests, context):
+        if len(scripted.seen) == 1:
+            await asyncio.Future()
+        await context.write(b"pong")
+
+    async def abandon(go_on, call):
+        task = asyncio.create_task(go_on(call))
+        await until(lambda: scripted.seen)
+        task.cancel()
+        raise KeyError("bug")
+
+    scripted.script = script
+    proxy.chain.wire([Acting(abandon)])
+    call = proxy.channel.unary_stream(path)(b"")
+    assert await call.code() is grpc.StatusCode.UNAVAILABLE if sent == 1 else await call.read() == b"pong"
+    assert len(scripted.seen) == sent
+
+
+@both_shapes
+async def test_a_verdict_is_no_bug(proxy, scripted, path):
+    async def refuse(go_on, call):
+        raise CallError(Code.FAILED_PRECONDITION, "no")
+
+    proxy.chain.wire([Acting(refuse)])
+    with pytest.raises(grpc.aio.AioRpcError) as caught:
+        await proxy.ask(path)
+    assert (caught.value.code(), caught.value.details()) == (grpc.StatusCode.FAILED_PRECONDITION, "no")
+    assert (scripted.seen, proxy.crashes) == ([], [])
+
+
+async def test_a_cancelled_call_is_not_forwarded_after_a_bug_in_the_clean_up(proxy, scripted):
+    waiting = asyncio.Event()
+
+    async def clumsy(go_on, call):
+        try:
+            waiting.set()
+            await asyncio.Future()
+        finally:
+            raise KeyError("bug")
+
+    proxy.chain.wire([Acting(clumsy)])
+    call = proxy.channel.unary_unary(UNARY)(b"")
+    await waiting.wait()
+    call.cancel()
+    await until(lambda: proxy.crashes)
+    proxy.chain.wire([])
+    await proxy.ask(STREAM)
+    assert scripted.seen == [STREAM]
+
+
+async def test_interceptors_run_in_order_and_only_for_the_methods_they_want(proxy):
+    class Tag(Interceptor):
+        def __init__(self, name, shape):
+            self.name, self.shape = name, shape
+
+        def wants(self, method):
+            return method.shape is self.shape
+
+        async def unary(self, call, forward):
+            return await forward(replace(call, request=call.request + self.name.encode()))
+
+    b = Tag("b", Shape.STREAM)
+    proxy.chain.wire([Tag("a", Shape.UNARY), b, Tag("c", Shape.UNARY)])
+    assert await proxy.ask(UNARY, b"") == [b"ac"]
+    b.shape = Shape.UNARY
+    proxy.chain.rewire()
+    assert await proxy.ask(UNARY, b"") == [b"abc"]

@@ -1,0 +1,107 @@
+"""The runtime is absent, restarts or turns a connection away."""
+
+import asyncio
+import contextlib
+
+import grpc
+import h2.config
+import h2.connection
+import h2.events
+import pytest
+
+from criproxy.relay.options import CHANNEL_OPTIONS
+from tests.relay.scripted import STREAM, UNARY, ScriptedRuntime, relay_before
+from tests.waiting import until
+
+
+async def code_of(proxy, path=UNARY):
+    try:
+        await proxy.ask(path)
+    except grpc.aio.AioRpcError as error:
+        return error.code()
+    return grpc.StatusCode.OK
+
+
+async def until_served(proxy):
+    while (code := await code_of(proxy)) is not grpc.StatusCode.OK:
+        assert code is grpc.StatusCode.UNAVAILABLE
+        await asyncio.sleep(0.01)
+
+
+async def test_calls_fail_without_the_runtime_and_work_once_it_is_there(folder):
+    async with relay_before(folder / "late.sock", folder / "proxy.sock") as proxy:
+        assert await code_of(proxy) is await code_of(proxy, STREAM) is grpc.StatusCode.UNAVAILABLE
+        async with ScriptedRuntime(folder / "late.sock") as runtime:
+            await until_served(proxy)
+            assert runtime.seen == [UNARY]
+
+
+async def test_a_call_cut_by_a_restart_is_not_replayed(proxy, scripted):
+    working, scripted.script = scripted.script, hang
+    call = asyncio.create_task(code_of(proxy, STREAM))
+    await until(lambda: scripted.seen)
+    await scripted.stop()
+    scripted.script = working
+    await scripted.start()
+    assert await call is grpc.StatusCode.UNAVAILABLE
+    await until_served(proxy)
+    assert scripted.seen == [STREAM, UNARY]
+
+
+async def hang(requests, context):
+    await asyncio.Future()
+
+
+async def test_reconnecting_never_slows_down(folder):
+    """With grpcio's own back-off, twenty attempts would take half an hour."""
+    attempts = []
+
+    def hang_up(reader, writer):
+        attempts.append(writer.close())
+
+    async with (
+        await asyncio.start_unix_server(hang_up, folder / "rude.sock"),
+        relay_before(folder / "rude.sock", folder / "proxy.sock") as proxy,
+    ):
+        assert await code_of(proxy) is grpc.StatusCode.UNAVAILABLE
+        await until(lambda: len(attempts) >= 20)
+
+
+@contextlib.asynccontextmanager
+async def going_away(path):
+    """An HTTP/2 server that answers each request with a GOAWAY which claims not to have seen it."""
+    requests = []
+
+    async def serve(reader, writer):
+        connection = h2.connection.H2Connection(h2.config.H2Configuration(client_side=False))
+        connection.initiate_connection()
+        with contextlib.closing(writer):
+            writer.write(connection.data_to_send())
+            while data := await reader.read(65536):
+                events = connection.receive_data(data)
+                arrived = [dict(e.headers) for e in events if isinstance(e, h2.events.RequestReceived)]
+                requests.extend(arrived)
+                if arrived:
+                    connection.close_connection(last_stream_id=0)
+                writer.write(connection.data_to_send())
+                if arrived:
+                    await reader.read()
+
+    async with await asyncio.start_unix_server(serve, path):
+        yield requests
+
+
+@pytest.mark.parametrize("path", [UNARY, STREAM])
+async def test_a_call_is_not_replayed_after_a_goaway(folder, path):
+    async with (
+        going_away(folder / "h2.sock") as requests,
+        relay_before(folder / "h2.sock", folder / "proxy.sock") as proxy,
+    ):
+        assert await code_of(proxy, path) is grpc.StatusCode.UNAVAILABLE
+    assert [(request[b":path"], request[b":authority"]) for request in requests] == [
+        (path.encode(), b"localhost")
+    ]
+
+
+def test_no_keepalive_is_asked_for():
+    assert [name for name, _ in CHANNEL_OPTIONS if "keepalive" in name] == []
