@@ -1,0 +1,48 @@
+# Each target does its own set-up in .venv. All it takes is Python 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# One real node for each worker. More workers than this only queue for the CPU on a small machine.
+WORKERS ?= 3
+PYTEST_FLAGS ?=
+
+.DEFAULT_GOAL := help
+.PHONY: help demo test lint format protos docs
+
+help:  ## List the targets
+	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
+
+demo: $(VENV)/installed  ## Show every feature on a simulated runtime
+	@$(BIN)/criproxy demo
+
+test: $(VENV)/installed-dev  ## Run the tests; the real node's need root and tools/install-node-programs
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder -ra $(PYTEST_FLAGS)
+
+lint: $(VENV)/installed-dev  ## Check style, types, import directions and generated code
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python tools/generate_protos.py --check
+
+format: $(VENV)/installed-dev  ## Format the code
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+protos: $(VENV)/installed-dev  ## Regenerate the code for protos/
+	$(BIN)/python tools/generate_protos.py
+
+docs: $(VENV)/installed-dev  ## Regenerate the reference tables in docs/
+	$(BIN)/python tools/generate_docs.py
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("criproxy needs Python 3.11 or later: set PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+$(VENV)/installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	@touch $@ $(VENV)/installed
