@@ -15,10 +15,12 @@ def matches(filters: Sequence[str], fields: Mapping[str, str]) -> bool:
 def _matches_all_terms(text: str, fields: Mapping[str, str]) -> bool:
     if _TERM.sub("", text):
         raise CallError(Code.INVALID_ARGUMENT, f"filters: cannot parse {text!r}")
-    return all(
+    # Every term is tried, so that a bad one is found whatever the fields are.
+    results = [
         _holds(fields.get(name.replace('"', "")), operator, quoted or bare)
         for name, operator, quoted, bare in _TERM.findall(text)
-    )
+    ]
+    return all(results)
 
 
 def _holds(value: str | None, operator: str, wanted: str) -> bool:
@@ -28,5 +30,8 @@ def _holds(value: str | None, operator: str, wanted: str) -> bool:
         case "!=":
             return value != wanted
         case "~=":
-            return re.search(wanted, value or "") is not None
+            try:
+                return re.search(wanted, value or "") is not None
+            except re.error as error:
+                raise CallError(Code.INVALID_ARGUMENT, f"filters: cannot parse {wanted!r}: {error}") from None
     return value is not None

@@ -63,6 +63,8 @@ class SimulatedRuntime:
         self._thread: LoopThread | None = None
 
     def __enter__(self) -> Self:
+        if self._thread is not None:
+            raise UserError("the simulated runtime is already running")
         self._thread = LoopThread("simulated-runtime")
         try:
             self.start()
