@@ -1,0 +1,1 @@
+"""`criproxy demo`: the real daemon before the simulated runtime, one scene for each feature."""

@@ -1,0 +1,4 @@
+from criproxy.demo.stage import Stage
+
+
+def play(stage: Stage) -> None: ...
