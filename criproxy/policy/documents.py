@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from criproxy.policy.problems import MAX_PROBLEMS, FieldPath, Invalid, PolicyError, Problem, suggest
-from criproxy.policy.tree import Mapping, Sequence, read_trees
+from criproxy.policy.tree import Budget, Mapping, Sequence, read_trees
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -85,10 +85,10 @@ class RawDocument:
         return self.problem(at, str(cause or detail["msg"]))
 
 
-def read_documents(file: str, data: bytes) -> list[RawDocument]:
+def read_documents(file: str, data: bytes, budget: Budget | None = None) -> list[RawDocument]:
     """Every document that isn't empty. A list at the top, as JSON needs, holds one in each item."""
     documents = []
-    for line, value in read_trees(file, data):
+    for line, value in read_trees(file, data, budget or Budget()):
         items = zip(value.lines, value, strict=True) if isinstance(value, Sequence) else [(line, value)]
         documents += [RawDocument(file, *item) for item in items]
     return documents

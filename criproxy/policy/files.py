@@ -41,7 +41,7 @@ def list_files(path: Path, wanted: Callable[[str], bool] = is_policy_file) -> li
     """A folder's wanted files in name order, without subfolders; or a file itself. Raises OSError."""
     try:
         with os.scandir(path) as entries:
-            names = [entry.name for entry in entries if wanted(entry.name) and not entry.is_dir()]
+            names = [entry.name for entry in entries if wanted(entry.name) and not os.path.isdir(entry)]
     except NotADirectoryError:
         return [path]
     return [path / name for name in sorted(names)]

@@ -13,6 +13,7 @@ from criproxy.policy.kinds.pull import DEFAULT_PULL_POLICY, PullPolicy
 from criproxy.policy.kinds.resize import ResizePolicy
 from criproxy.policy.model import API_VERSION, Document
 from criproxy.policy.problems import MAX_PROBLEMS, PolicyError, Problem, suggest
+from criproxy.policy.tree import Budget
 
 __all__ = ["KINDS", "PolicyError", "PolicySet", "Problem", "Source", "load", "parse", "read_sources"]
 
@@ -80,10 +81,10 @@ def parse(sources: Iterable[Source], *, faults_enabled: bool = True) -> PolicySe
 
 def _documents(sources: Iterable[Source], problems: list[Problem]) -> Iterator[RawDocument]:
     """Adds to `problems`, and ends once they are more than anyone is shown."""
-    count = 0
+    count, budget = 0, Budget()
     for source in sources:
         try:
-            documents = read_documents(source.name, source.data)
+            documents = read_documents(source.name, source.data, budget)
         except PolicyError as error:
             problems += error.problems
             documents = []
@@ -96,7 +97,7 @@ def _documents(sources: Iterable[Source], problems: list[Problem]) -> Iterator[R
         for document in documents:
             if len(problems) <= MAX_PROBLEMS:
                 yield document
-        if len(problems) > MAX_PROBLEMS:
+        if len(problems) > MAX_PROBLEMS or budget.left < 0:
             return
 
 

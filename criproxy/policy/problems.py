@@ -48,10 +48,10 @@ class PolicyError(UserError):
     """One line for each of the first `MAX_PROBLEMS` problems."""
 
     def __init__(self, problems: Iterable[Problem]) -> None:
-        found = tuple(problems)
-        self.problems = found[:MAX_PROBLEMS]
-        lines = [str(problem) for problem in self.problems]
-        if len(found) > MAX_PROBLEMS:
+        # One more than is shown, so that an error which gathers this one also knows that there are more.
+        self.problems = tuple(problems)[: MAX_PROBLEMS + 1]
+        lines = [str(problem) for problem in self.problems[:MAX_PROBLEMS]]
+        if len(self.problems) > MAX_PROBLEMS:
             lines.append(f"and more; these are the first {MAX_PROBLEMS} problems")
         super().__init__("\n".join(lines))
 

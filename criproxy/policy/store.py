@@ -92,9 +92,9 @@ class PolicyStore:
         """Replace the external origin's sources. Raises PolicyError, and then the old set stays."""
         offered = tuple(sources)
         async with self._lock:
-            return (
-                await self._propose("offered", offered) if self._is_news("offered", offered) else self.current
-            )
+            if offered == self._accepted.offered and "offered" not in self._refused:
+                return self.current
+            return await self._propose("offered", offered)
 
     async def run(self) -> None:
         """Reload when the files change, until cancelled."""
@@ -112,10 +112,16 @@ class PolicyStore:
     async def _follow(self, watch: Watch) -> None:
         async with self._lock:
             files = await asyncio.to_thread(self._read)
-            if not await asyncio.to_thread(watch.take) or not self._is_news("files", files):
+            if not await asyncio.to_thread(watch.stood_still):
                 return
             refusal = self._refused.get("files")
-            if refusal is None or (str(files) != refusal.error and files != refusal.sources):
+            if isinstance(files, PolicyError):
+                # Not taken, and so read again: the cause may pass without a change to the files.
+                known = refusal is not None and refusal.error == str(files)
+            else:
+                watch.take()
+                known = files == (refusal.sources if refusal else self._accepted.files)
+            if not known:
                 await self._propose("files", files)
 
     def _read(self) -> tuple[Source, ...] | PolicyError:
@@ -123,9 +129,6 @@ class PolicyStore:
             return read_files(self.path, self._accepted)
         except PolicyError as error:
             return error
-
-    def _is_news(self, origin: _Origin, sources: tuple[Source, ...] | PolicyError) -> bool:
-        return origin in self._refused or sources != getattr(self._accepted, origin)
 
     async def _propose(self, origin: _Origin, sources: tuple[Source, ...] | PolicyError) -> PolicySet:
         if isinstance(sources, PolicyError):

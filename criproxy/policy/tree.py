@@ -18,10 +18,11 @@ from criproxy.policy.problems import MAX_PROBLEMS, PolicyError, Problem
 
 MAX_FILE_BYTES = 2**20
 MAX_DEPTH = 32
-MAX_VALUES = 200_000
+MAX_VALUES = 250_000
 #: What one value costs besides its text, so that one budget bounds both.
 _VALUE_COST = 32
 
+_TOO_DEEP = f"nested more than {MAX_DEPTH} deep"
 _NULLS = ("", "~", "null", "Null", "NULL")
 _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq")}
 _ENCODINGS = (
@@ -47,10 +48,17 @@ class Sequence(list[Any]):
         self.lines: list[int] = []
 
 
-def read_trees(file: str, data: bytes) -> list[tuple[int, Any]]:
+@dataclass(slots=True)
+class Budget:
+    """Shared by the files of a set, so that many small files can't add up to a bomb."""
+
+    left: int = MAX_VALUES * _VALUE_COST
+
+
+def read_trees(file: str, data: bytes, budget: Budget) -> list[tuple[int, Any]]:
     """The first line and the value of each document that isn't empty."""
     text = _decode(file, data)
-    builder = _Builder(file)
+    builder = _Builder(file, budget)
     for event in _events(file, text):
         builder.take(event)
     if builder.problems:
@@ -74,8 +82,9 @@ def _decode(file: str, data: bytes) -> str:
         raise PolicyError([Problem(file=file, line=line, message=message, cure="save it as UTF-8")]) from None
     # Files that were joined with `cat` have a byte order mark at the start of each part.
     text = re.sub(r"\r\n?", "\n", text).removeprefix("\ufeff").replace("\n\ufeff", "\n")
-    if text.lstrip().startswith(("{", "[")) and "\\" in text and _is_json(text):
-        # JSON spells an emoji as two escapes, which YAML refuses.
+    if text.lstrip().startswith(("{", "[")) and _is_json(text):
+        # YAML refuses JSON's tabs between values, and the two escapes with which it spells an emoji.
+        text = text.replace("\t", " ")
         text = _JSON_ESCAPE.sub(lambda found: json.loads(f'"{found[1]}"') if found[1] else found[0], text)
     if bad := yaml.reader.Reader.NON_PRINTABLE.search(text):
         line, message = text.count("\n", 0, bad.start()) + 1, f"control character U+{ord(bad[0]):04X}"
@@ -106,6 +115,8 @@ def _syntax_problem(file: str, lines: list[str], error: yaml.MarkedYAMLError) ->
     if error.context_mark and ("quoted scalar" in context or "simple key" in context):
         mark = error.context_mark
     index = min(mark.line if mark else 0, len(lines) - 1)
+    if "nesting depth" in (error.problem or ""):  # libyaml looks ahead, and may get there before we do
+        return Problem(file=file, line=index + 1, message=_TOO_DEEP, cure="flatten it")
     if re.match(r" *\t", lines[index]):
         cure = "indent with spaces, not tabs"
     elif "alias" in context:
@@ -132,13 +143,13 @@ class _Node:
 
 
 class _Builder:
-    def __init__(self, file: str) -> None:
+    def __init__(self, file: str, budget: Budget) -> None:
         self.trees: list[tuple[int, Any]] = []
         self.problems: list[Problem] = []
         self._file = file
         self._open: list[_Node] = []
         self._anchors: dict[str, _Node] = {}
-        self._budget = MAX_VALUES * _VALUE_COST
+        self._budget = budget
 
     def take(self, event: Any) -> None:
         line = event.start_mark.line + 1
@@ -170,12 +181,12 @@ class _Builder:
             self._anchors.clear()
 
     def _admit(self, node: _Node) -> None:
-        self._budget -= node.cost
-        if self._budget < 0:
-            message = f"too large with its aliases expanded (at most {MAX_VALUES:,} values)"
-            raise self._refusal(node.line, message, "use fewer aliases, or split the file")
+        self._budget.left -= node.cost
+        if self._budget.left < 0:
+            message = f"more than {MAX_VALUES:,} values in all, with aliases expanded"
+            raise self._refusal(node.line, message, "use fewer aliases or shorter lists")
         if len(self._open) + node.height > MAX_DEPTH:
-            raise self._refusal(node.line, f"nested more than {MAX_DEPTH} deep", "flatten it")
+            raise self._refusal(node.line, _TOO_DEEP, "flatten it")
 
     def _finish(self, node: _Node) -> None:
         for other in node.merged:

@@ -4,29 +4,38 @@ import fcntl
 import os
 import signal
 from pathlib import Path
+from typing import NamedTuple
 
 from criproxy.policy.files import MAX_FILES, list_files
 
-#: Looks at a file that stays open for writing, before it is taken as it is.
-MAX_LOOKS_AT_OPEN_FILE = 120
+#: For how many looks a change must stand still before it is due.
+STILL_LOOKS = 1
+#: A file that has gone or is empty is often about to be written again.
+STILL_LOOKS_AFTER_LOSS = 4
+STILL_LOOKS_WHILE_OPEN = 120
 
-Fingerprint = tuple[object, ...]
+
+class _Stamp(NamedTuple):
+    errno: int | None = None
+    inode: int = 0
+    size: int = 0
+    changed_ns: int = 0
 
 
-def fingerprint(path: Path) -> Fingerprint:
-    """Links are followed, so it changes when a ConfigMap volume swaps `..data`."""
+def _stamps(path: Path) -> dict[str, _Stamp]:
+    """Links are followed, so the stamps change when a ConfigMap volume swaps `..data`."""
     try:
-        return tuple(_stamp(file) for file in list_files(path)[: MAX_FILES + 1])
+        return {file.name: _stamp(file) for file in list_files(path)[: MAX_FILES + 1]}
     except OSError as error:
-        return (error.errno,)
+        return {"": _Stamp(error.errno)}
 
 
-def _stamp(file: Path) -> object:
+def _stamp(file: Path) -> _Stamp:
     try:
         status = file.stat()
     except OSError as error:
-        return (file.name, error.errno)
-    return (file.name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return _Stamp(error.errno)
+    return _Stamp(None, status.st_ino, status.st_size, status.st_ctime_ns)
 
 
 def is_being_written(path: Path) -> bool:
@@ -53,26 +62,29 @@ def _has_writer(file: Path) -> bool:
 
 
 class Watch:
-    """A change is due when two looks in a row agree on it and no writer is at work."""
+    """The first change that is due is the files as they are, since they may have changed before it began."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._seen: Fingerprint | None = None
-        self._taken: Fingerprint | None = None
-        self._looks_at_open_file = 0
+        self._seen: dict[str, _Stamp] | None = None
+        self._taken: dict[str, _Stamp] | None = None
+        self._still_looks = 0
 
     def look(self) -> bool:
-        """Whether a change is due."""
-        before, self._seen = self._seen, fingerprint(self._path)
+        """Whether a change is due. It stays due until it is taken."""
+        before, self._seen = self._seen, _stamps(self._path)
         if self._seen != before or self._seen == self._taken:
-            self._looks_at_open_file = 0
+            self._still_looks = 0
             return False
-        self._looks_at_open_file += 1
-        return self._looks_at_open_file > MAX_LOOKS_AT_OPEN_FILE or not is_being_written(self._path)
+        self._still_looks += 1
+        lost = (self._taken or {}).keys() - self._seen.keys() or any(not s.size for s in self._seen.values())
+        if self._still_looks < (STILL_LOOKS_AFTER_LOSS if lost else STILL_LOOKS):
+            return False
+        return self._still_looks >= STILL_LOOKS_WHILE_OPEN or not is_being_written(self._path)
 
-    def take(self) -> bool:
-        """Call after reading the files: whether they stood still since the last look."""
-        if fingerprint(self._path) != self._seen:
-            return False
+    def stood_still(self) -> bool:
+        """Whether what was read since the last look is one state of the files."""
+        return _stamps(self._path) == self._seen
+
+    def take(self) -> None:
         self._taken = self._seen
-        return True

@@ -1,0 +1,327 @@
+import asyncio
+import errno
+import json
+import shutil
+import threading
+from contextlib import asynccontextmanager
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+from criproxy.core.state import StateFolder
+from criproxy.notices.bus import FeatureCrashed, Notice, Notices
+from criproxy.notices.policy import LastGoodPoliciesUsed, PoliciesLoaded, PoliciesRejected, PolicyWarning
+from criproxy.policy import files, lastgood
+from criproxy.policy import store as store_module
+from criproxy.policy.load import PolicyError, PolicySet
+from criproxy.policy.store import PolicyStore, check_start
+from criproxy.policy.watch import Watch
+from criproxy.telemetry.metrics.policy import register
+from tests.policy.samples import fault, pull, resize, source
+from tests.waiting import until
+
+BAD = pull("maxParallel: many")
+MAP = "configmap kube-system/criproxy"
+
+
+class Host:
+    """A policy folder and a state folder, on which stores start one after another."""
+
+    def __init__(self, root):
+        self.folder = root / "policies.d"
+        self.folder.mkdir()
+        self.state = StateFolder(root / "state", lambda problem: None)
+        self.state.lock()
+
+    def write(self, text, name="p.yaml"):
+        (self.folder / ".new").write_text(text)
+        (self.folder / ".new").replace(self.folder / name)
+
+    def start(self, faults_enabled=True, external=None):
+        self.state.save("earlier-writes-are-done", 1, None).result()
+        notices, self.notices, self.registry = Notices(), [], CollectorRegistry()
+        notices.subscribe(Notice, self.notices.append)
+        register(self.registry, notices)
+        store = PolicyStore(
+            self.folder, self.state, notices, faults_enabled=faults_enabled, external=external
+        )
+        store.start()
+        return store
+
+    def heard(self, kind):
+        return [notice for notice in self.notices if isinstance(notice, kind)]
+
+    def metric(self, name, **labels):
+        return self.registry.get_sample_value(f"criproxy_{name}", labels)
+
+
+@pytest.fixture
+def host(tmp_path):
+    host = Host(tmp_path)
+    yield host
+    host.state.close()
+
+
+@pytest.fixture
+def watching(monkeypatch):
+    """Runs a store's watcher, and yields a function that waits until it has had time to act."""
+    monkeypatch.setattr(store_module, "LOOK_SECONDS", 0.002)
+    looks, look = [], Watch.look
+    monkeypatch.setattr(Watch, "look", lambda watch: looks.append(None) or look(watch))
+
+    async def settle():
+        enough = len(looks) + 10
+        await until(lambda: len(looks) > enough)
+
+    @asynccontextmanager
+    async def watching(store):
+        task = asyncio.create_task(store.run())
+        try:
+            await settle()
+            yield settle
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+
+    return watching
+
+
+def cap(store):
+    return store.current.pull.spec.max_parallel
+
+
+def names(store):
+    return [policy.name for policy in store.current.resize]
+
+
+async def test_a_reload_is_all_or_nothing(host):
+    host.write(pull())
+    store, sets = host.start(), []
+    store.subscribe(sets.append)
+    host.write(resize(), "good.yaml")
+    host.write(BAD)
+    with pytest.raises(PolicyError):
+        await store.reload()
+    assert (cap(store), names(store), sets) == (3, [], [])
+    assert "p.yaml:5" in store.error
+    assert [notice.error for notice in host.heard(PoliciesRejected)] == [store.error]
+    assert host.metric("policy_last_reload_successful") == 0
+
+    host.write(pull("maxParallel: 4"))
+    assert [await store.reload()] == sets
+    assert (cap(store), names(store), store.error) == (4, ["memory"], None)
+    assert host.metric("policy_last_reload_successful") == 1
+    assert host.metric("policies", kind="ResizePolicy") == 1
+    assert [host.metric("policy_reloads_total", result=result) for result in ("success", "failure")] == [2, 1]
+
+
+async def test_a_listener_that_fails_spares_the_others(host):
+    store, sets = host.start(), []
+    store.subscribe(lambda _: 1 / 0)
+    store.subscribe(sets.append)
+    assert [await store.reload()] == sets
+    assert len(host.heard(FeatureCrashed)) == 1
+
+
+async def test_reloads_parse_off_the_loop_and_one_at_a_time(host, monkeypatch):
+    host.write(pull())
+    store, entered, release, parse = host.start(), threading.Event(), threading.Event(), lastgood.parse
+
+    def slow_the_first_time(*arguments, **options):
+        if not entered.is_set():
+            entered.set()
+            release.wait(60)
+        return parse(*arguments, **options)
+
+    monkeypatch.setattr(lastgood, "parse", slow_the_first_time)
+    first = asyncio.create_task(store.reload())
+    await until(entered.is_set)
+    host.write(pull("maxParallel: 4"))
+    second = asyncio.create_task(store.reload())
+    assert not (await asyncio.wait([second], timeout=0.05))[0]
+    release.set()
+    await asyncio.gather(first, second)
+    assert cap(store) == 4
+
+
+def test_bad_files_and_no_last_good_set_stop_the_start(host):
+    host.write(BAD)
+    with pytest.raises(PolicyError, match=r"p\.yaml:5"):
+        host.start()
+
+
+async def test_bad_files_start_on_the_last_good_set(host):
+    store = host.start()
+    host.write(pull())
+    await store.reload()
+    host.write(BAD)
+    for _ in range(2):
+        store = host.start()
+        assert (cap(store), store.from_last_good) == (3, True)
+        assert [notice.error for notice in host.heard(LastGoodPoliciesUsed)] == [store.error]
+        assert host.metric("policy_last_reload_successful") == 0
+    host.write(pull("maxParallel: 4"))
+    await store.reload()
+    assert (cap(store), store.from_last_good, store.error) == (4, False, None)
+
+
+def test_the_first_stored_format_is_read(host):
+    text = "e2FwaVZlcnNpb246IGNyaXByb3h5L3YxLCBraW5kOiBQdWxsUG9saWN5LCBtZXRhZGF0YToge25hbWU6IGtlcHR9fQ=="
+    data = {"path": "/p", "files": [{"name": "/p/a.yaml", "base64": text}], "external": None, "offered": []}
+    (host.state.path / "policies.json").write_text(json.dumps({"version": 1, "data": data}))
+    host.write(BAD)
+    assert host.start().current.pull.name == "kept"
+
+
+@pytest.mark.parametrize("damage", ["", "[]", '{"version": 1, "data": {"path": "/", "files": [1]}}'])
+def test_a_damaged_last_good_set_does_not_stop_good_files(host, damage):
+    (host.state.path / "policies.json").write_text(damage)
+    host.write(pull())
+    assert check_start(host.folder, host.state.path, faults_enabled=False).error is None
+    assert cap(host.start()) == 3
+
+
+def test_an_absent_folder_is_an_empty_set(host):
+    host.folder.rmdir()
+    for _ in range(2):
+        store = host.start()
+        assert (store.current, store.error) == (PolicySet(), None)
+
+
+async def test_a_folder_that_vanishes_keeps_its_policies_and_an_empty_one_does_not(host):
+    host.write(pull())
+    store = host.start()
+    shutil.rmtree(host.folder)
+    with pytest.raises(PolicyError, match="held policies, and is gone"):
+        await store.reload()
+    store = host.start()
+    assert (cap(store), store.from_last_good) == (3, True)
+    host.folder.mkdir()
+    assert await store.reload() == PolicySet()
+
+
+def test_another_absent_path_does_not_inherit_policies(host):
+    host.write(pull())
+    host.start()
+    host.folder = host.folder.with_name("other")
+    assert host.start().current == PolicySet()
+
+
+def test_faults_need_their_flag_even_in_the_last_good_set(host):
+    host.write(fault())
+    assert len(host.start().current.faults) == 1
+    host.write(BAD)
+    store = host.start(faults_enabled=False)
+    assert store.current.faults == ()
+    assert [notice.message for notice in host.heard(PolicyWarning)] == list(store.warnings) != []
+
+
+def test_check_start_foretells_the_start_and_writes_nothing(host):
+    host.write(BAD)
+    with pytest.raises(PolicyError):
+        check_start(host.folder, host.state.path, faults_enabled=False)
+    assert list(host.state.path.iterdir()) == []
+    host.write(pull())
+    host.start()
+    host.start()  # By now the first one's write has ended.
+    host.write(BAD)
+    start = check_start(host.folder, host.state.path, faults_enabled=False)
+    assert start.policies.pull.spec.max_parallel == 3
+    assert "p.yaml:5" in str(start.error)
+
+
+async def test_the_watcher_follows_edits_and_reports_each_once(host, watching):
+    host.folder.rmdir()
+    store = host.start()
+    async with watching(store) as settle:
+        host.folder.mkdir()
+        for text in (pull(), pull(), BAD, BAD):
+            host.write(text)
+            await settle()
+            assert cap(store) == 3
+        assert (len(host.heard(PoliciesLoaded)), len(host.heard(PoliciesRejected))) == (2, 1)
+        host.write(pull())
+        await until(lambda: store.error is None)
+        (host.folder / "p.yaml").unlink()
+        await until(lambda: store.current == PolicySet())
+
+
+async def test_the_watcher_follows_a_configmap_volume(host, watching):
+    def swap(version, text):
+        (host.folder / version).mkdir()
+        (host.folder / version / "p.yaml").write_text(text)
+        (host.folder / "..data_tmp").symlink_to(version)
+        (host.folder / "..data_tmp").replace(host.folder / "..data")
+
+    swap("..1", pull())
+    (host.folder / "p.yaml").symlink_to("..data/p.yaml")
+    store = host.start()
+    async with watching(store):
+        swap("..2", pull("maxParallel: 4"))
+        await until(lambda: cap(store) == 4)
+
+
+async def test_the_watcher_retries_a_read_that_failed_for_a_passing_cause(host, watching, monkeypatch):
+    def no_descriptors(path):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    store = host.start()
+    async with watching(store) as settle:
+        with monkeypatch.context() as patch:
+            patch.setattr(files, "_read", no_descriptors)
+            host.write(pull())
+            await settle()
+            await settle()
+        assert len(host.heard(PoliciesRejected)) == 1
+        await until(lambda: cap(store) == 3)
+
+
+async def test_offered_policies_join_the_files_and_outlast_a_restart(host):
+    host.write(resize("b"))
+    store = host.start(external=MAP)
+    await store.offer([source(resize("a"))])
+    assert (names(store), host.heard(PoliciesLoaded)[-1].origin) == (["a", "b"], MAP)
+    store = host.start(external=MAP)
+    assert (names(store), store.from_last_good) == (["a", "b"], False)
+    await store.offer([source(resize("a"))])
+    assert len(host.heard(PoliciesLoaded)) == 1
+    assert names(host.start(external="configmap other/name")) == ["b"]
+
+
+async def test_a_bad_origin_does_not_block_the_other(host):
+    store = host.start(external=MAP)
+    await store.offer([source(resize("a"))])
+    with pytest.raises(PolicyError):
+        await store.offer([source(BAD, "key.yaml")])
+    host.write(resize("b"))
+    await store.reload()
+    assert names(store) == ["a", "b"]
+    assert store.error.startswith("key.yaml:5")
+    assert host.metric("policy_last_reload_successful") == 0
+
+    host.write(BAD)
+    with pytest.raises(PolicyError):
+        await store.reload()
+    await store.offer([source(resize("c"))])
+    assert names(store) == ["b", "c"]
+    assert "key.yaml" not in store.error
+    assert names(host.start(external=MAP)) == ["b", "c"]
+
+
+async def test_a_policy_can_move_between_origins_with_no_gap(host):
+    host.write(pull())
+    store, caps = host.start(external=MAP), []
+    store.subscribe(lambda _: caps.append(cap(store)))
+    with pytest.raises(PolicyError, match="only one PullPolicy"):
+        await store.offer([source(pull("maxParallel: 4"))])
+    host.write("")
+    await store.reload()
+    assert (caps, store.error) == ([4], None)
+
+
+async def test_a_kept_offer_that_has_become_invalid_does_not_stop_the_start(host):
+    host.write(pull())
+    await host.start(faults_enabled=False, external=MAP).offer([source(fault(more="nonsense: 1"))])
+    store = host.start(external=MAP)
+    assert (cap(store), store.from_last_good) == (3, False)
+    assert MAP in host.heard(PolicyWarning)[0].message
