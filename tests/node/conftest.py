@@ -28,6 +28,11 @@ def pytest_runtest_makereport():
     return report
 
 
+def _crashes(node):
+    """Bugs that a proxy's guard absorbed. The call went on, so no test would notice."""
+    return [line for proxy in node.proxies for line in proxy.logs("feature.crashed")]
+
+
 @pytest.fixture(scope="session")
 def make_node():
     """`with make_node("2.1") as node:`, for a node of one's own. Skips where none can run."""
@@ -44,6 +49,7 @@ def make_node():
 def node(make_node):
     with make_node() as node:
         yield node
+        assert _crashes(node) == []
 
 
 @pytest.fixture(scope="module", params=CONTAINERD_VERSIONS)
@@ -51,3 +57,4 @@ def each_node(make_node, request):
     """Narrow it with `@pytest.mark.parametrize("each_node", ["1.6", "2.1"], indirect=True)`."""
     with make_node(request.param) as node:
         yield node
+        assert _crashes(node) == []

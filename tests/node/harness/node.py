@@ -11,6 +11,7 @@ from typing import ClassVar
 
 import grpc
 
+from criproxy.testing.daemon import Daemon
 from tests.node.harness import api, programs, settings
 from tests.node.harness.images import ImageStore
 from tests.node.harness.link import REGISTRIES, REGISTRY, Link
@@ -266,8 +267,6 @@ class Node(Pods):
 
     def start_proxy(self, *flags, policies=None, kube=False):
         """Start `criproxy serve` inside, before containerd. `kube` gives it the node's own identity."""
-        from criproxy.testing.daemon import Daemon
-
         if kube:
             self.start_control_plane()
             flags = ("--kubeconfig", str(self.node_kubeconfig), "--node-name", NODE_NAME, *flags)
@@ -279,3 +278,7 @@ class Node(Pods):
         self.proxies.append(proxy)
         self._cleanup.callback(proxy.kill)
         return proxy.start()
+
+    def proxy_get(self, proxy, path="/metrics"):
+        """A page of the proxy's metrics server, which listens on the node's loopback."""
+        return self.http_get(int(proxy.client.status().metrics_address.rpartition(":")[2]), path)
