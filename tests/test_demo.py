@@ -69,3 +69,16 @@ def test_a_scene_that_does_not_see_what_it_shows_fails_the_demo(monkeypatch):
     monkeypatch.setattr(runner.relay, "play", play)
     with pytest.raises(SceneError, match="the relay scene: this didn't hold: pigs fly"):
         runner.play(["relay"], Screen())
+
+
+def test_a_command_runs_beside_a_scene_and_ends_with_it(monkeypatch, capsys):
+    def play(stage):
+        with stage.follow("simulate", "--listen=other.sock") as lines:
+            stage.wait_for(lambda: lines, "its first line")
+        assert not (stage.folder / "other.sock").exists()
+        stage.reset(containerd_api=False)
+        assert stage.kubelet.call("Version").runtime_name == "simulator"
+
+    monkeypatch.setattr(runner.relay, "play", play)
+    runner.play(["relay"], Screen())
+    assert "    Simulating a container runtime at other.sock\n" in capsys.readouterr().out

@@ -1,7 +1,9 @@
 import asyncio
+import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import grpc
 import pytest
@@ -165,3 +167,12 @@ def test_the_command_serves_until_it_is_told_to_end(folder, number):
         finally:
             process.send_signal(number)
     assert (process.returncode, list(folder.iterdir())) == (0, [])
+
+
+def test_the_manuals_example_runs(folder):
+    page = (Path(__file__).parents[2] / "docs/simulator.md").read_text()
+    [example] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    result = subprocess.run(
+        [sys.executable, "-c", example], cwd=folder, capture_output=True, text=True, timeout=120
+    )
+    assert result.stdout == "137\n", result.stderr

@@ -192,5 +192,6 @@ def _check_name_is_free(
         if other.metadata == metadata:
             name = f"{metadata.name}_{metadata.attempt}"
             raise CallError(
-                Code.UNKNOWN, f'failed to reserve {noun} name "{name}": it is reserved for "{other.id}"'
+                Code.FAILED_PRECONDITION,
+                f'failed to reserve {noun} name "{name}": it is reserved for "{other.id}"',
             )

@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 
 from criproxy.cri.v1 import cri_pb2 as pb
+from criproxy.relay.call import CallError, Code
 from criproxy.testing.simulator.pods import Pods
 from criproxy.testing.simulator.records import Container
 from criproxy.testing.simulator.routes import Routes, Unary, cri
@@ -92,7 +93,10 @@ class Queries:
         return reply
 
     def _container_stats(self, request: pb.IdRequest) -> pb.ContainerStatsResponse:
-        return pb.ContainerStatsResponse(stats=_stats(self._containers.need(request.id)))
+        container = self._containers.need(request.id)
+        if not container.is_running:
+            raise CallError(Code.UNKNOWN, f'no metrics for container "{request.id}", which is not running')
+        return pb.ContainerStatsResponse(stats=_stats(container))
 
     def _list_container_stats(self, request: pb.ListContainerStatsRequest) -> pb.ListContainerStatsResponse:
         return pb.ListContainerStatsResponse(stats=map(_stats, self._select(request.filter)))
