@@ -17,7 +17,6 @@ class LoopThread:
 
     async def _live(self, ready: threading.Event) -> None:
         self._loop = asyncio.get_running_loop()
-        self._loop.set_exception_handler(_report)
         self._closing = asyncio.Event()
         ready.set()
         await self._closing.wait()
@@ -34,9 +33,3 @@ class LoopThread:
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._closing.set)
         self._thread.join()
-
-
-def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    # grpc.aio wakes all of a process's loops through one socket, and those that come second find it empty.
-    if not isinstance(context.get("exception"), BlockingIOError):
-        loop.default_exception_handler(context)
