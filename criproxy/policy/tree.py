@@ -29,6 +29,12 @@ _ENCODINGS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
+_FOREIGN_HABITS = (
+    (r" *\t", "a tab", "indent with spaces, not tabs"),
+    (r"[ -]*(?:[\w./-]+:)?\xa0", "a no-break space", "type an ordinary space in its place"),
+    (r" *```", "a Markdown fence", "remove the line"),
+    (r" *(?://|/\*)", "a comment that YAML and JSON don't know", "remove it, or start it with #"),
+)
 _JSON_ESCAPE = re.compile(r"(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})|\\.")
 
 
@@ -117,9 +123,15 @@ def _syntax_problem(file: str, lines: list[str], error: yaml.MarkedYAMLError) ->
     index = min(mark.line if mark else 0, len(lines) - 1)
     if "nesting depth" in (error.problem or ""):  # libyaml looks ahead, and may get there before we do
         return Problem(file=file, line=index + 1, message=_TOO_DEEP, cure="flatten it")
-    if re.match(r" *\t", lines[index]):
-        cure = "indent with spaces, not tabs"
-    elif "alias" in context:
+    # The parser often stumbles a line after the cause.
+    for suspect in (index, max(index - 1, 0)):
+        for habit, cause, cure in _FOREIGN_HABITS:
+            if re.match(habit, lines[suspect]):
+                value = lines[suspect].strip(" ")
+                return Problem(
+                    file=file, line=suspect + 1, value=value, message=f"not YAML: {cause}", cure=cure
+                )
+    if "alias" in context:
         cure = "put quotes around a value that starts with *"
     elif "flow" in context and error.context_mark:
         cure = f"check the commas, quotes and brackets from line {error.context_mark.line + 1} on"
