@@ -13,6 +13,7 @@ from criproxy.cri.images import normalise, spellings
 from criproxy.policy.model import Invalid, Model
 
 MAX_PATTERN = 512
+MAX_PATTERNS = 1000
 
 
 class Globs:
@@ -45,7 +46,7 @@ def _check_patterns(patterns: tuple[str, ...]) -> tuple[str, ...]:
 
 
 Pattern = Annotated[str, Field(min_length=1, max_length=MAX_PATTERN), AfterValidator(_check_pattern)]
-Patterns = Annotated[tuple[Pattern, ...], AfterValidator(_check_patterns)]
+Patterns = Annotated[tuple[Pattern, ...], Field(max_length=MAX_PATTERNS), AfterValidator(_check_patterns)]
 
 
 class Requirement(Model):

@@ -73,6 +73,7 @@ def test_images_match_as_written_or_normalised(pattern, image, expected):
     [
         ("namespaces: []", "namespaces: an empty list would match nothing"),
         ("namespaces: prod", "expected a list"),
+        pytest.param(f"pods: [{'a,' * 1001}]", "give at most 1000", id="1001 patterns"),
         ("namespaces: ['a|b']", "only * and ? are special"),
         ("namespaces: ['a, b']", "no name holds ','"),
         ("pods: ['web-[0-9]']", "only * and ? are special"),
