@@ -1,17 +1,178 @@
-"""The API-server link as the daemon sees it."""
+"""The API-server link as the daemon sees it.
 
+Features only read the pod table and publish notices, and neither waits. All I/O happens in `run`, so
+the state of the API server can't reach a call.
+"""
+
+import asyncio
+import importlib
+from contextlib import aclosing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from criproxy.core.errors import UserError
 from criproxy.core.pods import PodWatch
 from criproxy.core.settings import Settings
 from criproxy.core.state import StateFolder
-from criproxy.feature import Feature
+from criproxy.feature import Feature, Report
+from criproxy.kube.api import Api
+from criproxy.kube.conditions import Conditions
+from criproxy.kube.configmap import PolicyConfigMap, SeenConfigMap
+from criproxy.kube.events import Events
+from criproxy.kube.follow import Follower
+from criproxy.kube.outbox import Outbox
+from criproxy.kube.pods import PodTable, SeenPod
 from criproxy.notices.bus import Notices
+from criproxy.notices.cluster import ClusterEvent, PodCondition
+from criproxy.notices.daemon import Serving
+from criproxy.notices.kube import CredentialsLoaded, CredentialsUnusable, WatchUp
 from criproxy.policy.store import PolicyStore
+
+if TYPE_CHECKING:
+    from criproxy.kube.kubeconfig import Credentials
+
+#: How often the kubeconfig and its certificates are looked at.
+LOOK_SECONDS = 2.0
+#: How long a stopping daemon goes on sending what is due.
+FLUSH_SECONDS = 0.25
 
 
 class KubeLink(Feature):
+    """Does nothing, and imports no library, without a kubeconfig."""
+
     name = "kube"
 
     def __init__(
         self, settings: Settings, notices: Notices, state: StateFolder, policies: PolicyStore
     ) -> None:
-        self.pods = PodWatch()
+        self._link = settings.kubeconfig and _Link(settings.kubeconfig, settings, notices, policies)
+        self.pods: PodWatch = self._link.pods if self._link else PodWatch()
+
+    async def run(self) -> None:
+        if self._link:
+            await self._link.run()
+
+    def report(self) -> Report:
+        return self._link.report() if self._link else Report()
+
+
+class _Link:
+    def __init__(self, kubeconfig: Path, settings: Settings, notices: Notices, policies: PolicyStore) -> None:
+        self.pods = PodTable(notices)
+        self._kubeconfig = kubeconfig.absolute()
+        self._node_name = settings.node_name
+        self._notices = notices
+        self._server: str | None = None
+        self._problem: str | None = None
+        self._serving = asyncio.Event()
+        self._events = Events(settings.node_name, notices)
+        self._conditions = Conditions(self.pods, notices)
+        self._outboxes: dict[str, Outbox[Any, Any]] = {
+            "Events": self._events.outbox,
+            "pod conditions": self._conditions.outbox,
+        }
+        self._pod_watch = Follower[SeenPod](
+            "pods", notices, self._pods_listed, self._pod_changed, may_start_stale=True
+        )
+        self._configmap: tuple[PolicyConfigMap, Follower[SeenConfigMap]] | None = None
+        if settings.policy_configmap:
+            source = PolicyConfigMap(*settings.policy_configmap, policies, self._events, notices)
+            # A stale start could put older policies in place of the kept copy.
+            watch = Follower("configmaps", notices, source.listed, source.changed, may_start_stale=False)
+            self._configmap = source, watch
+        notices.subscribe(Serving, lambda _: self._serving.set())
+        notices.subscribe(ClusterEvent, self._events.hear)
+        notices.subscribe(PodCondition, self._conditions.hear)
+        notices.subscribe(WatchUp, self._resume_writes)
+
+    async def run(self) -> None:
+        await self._serving.wait()  # the import is slow enough to hold up the kubelet's socket
+        await asyncio.to_thread(_import_libraries)
+        from criproxy.kube.client import HttpApi
+
+        credentials = await self._next_credentials(None)
+        while True:
+            async with aclosing(HttpApi(credentials)) as api, asyncio.TaskGroup() as group:
+                work = group.create_task(self._work(api))
+                try:
+                    credentials = await self._next_credentials(credentials)
+                except asyncio.CancelledError:
+                    await self._flush()
+                    raise
+                work.cancel()
+
+    def report(self) -> Report:
+        facts: dict[str, object] = {
+            "kubeconfig": str(self._kubeconfig),
+            "server": self._server,
+            "node": self._node_name,
+            "watchingPods": self._pod_watch.is_up,
+            "pods": len(self.pods),
+            "eventsQueued": len(self._events.outbox),
+            "conditionsQueued": len(self._conditions.outbox),
+        }
+        problems = {"watch this node's pods": self._pod_watch.problem}
+        problems |= {f"write {what}": outbox.problem for what, outbox in self._outboxes.items()}
+        warnings = [self._problem] if self._problem else []
+        if self._configmap:
+            source, watch = self._configmap
+            facts["configMap"] = {"name": str(source), "watching": watch.is_up, "version": source.version}
+            problems[f"watch the ConfigMap {source}, so its last good copy is in force"] = watch.problem
+            warnings += source.warnings
+        warnings += [f"can't {what}: {problem}" for what, problem in problems.items() if problem]
+        return Report(facts, warnings)
+
+    async def _work(self, api: Api) -> None:
+        from criproxy.kube import wire
+
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._pod_watch.run(api, wire.pods_of(self._node_name)))
+            group.create_task(self._events.run(api))
+            group.create_task(self._conditions.run(api))
+            if self._configmap:
+                source, watch = self._configmap
+                group.create_task(watch.run(api, wire.configmap_named(source.namespace, source.name)))
+
+    async def _next_credentials(self, current: "Credentials | None") -> "Credentials":
+        """Wait for files that are new and usable. Until then the current ones stay in use."""
+        from criproxy.kube import kubeconfig
+
+        while True:
+            if current is None or not await asyncio.to_thread(current.are_current):
+                try:
+                    credentials = await asyncio.to_thread(kubeconfig.load, self._kubeconfig)
+                    break
+                except UserError as error:
+                    if self._problem != str(error):
+                        self._problem = str(error)
+                        self._notices.publish(CredentialsUnusable(problem=self._problem))
+            else:
+                self._problem = None
+            await asyncio.sleep(LOOK_SECONDS)
+        self._server, self._problem = credentials.server, None
+        self._notices.publish(CredentialsLoaded(kubeconfig=str(self._kubeconfig), server=credentials.server))
+        return credentials
+
+    async def _flush(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(FLUSH_SECONDS):
+                while self._pod_watch.is_up and any(outbox.is_busy for outbox in self._outboxes.values()):
+                    await asyncio.sleep(0.01)
+
+    def _resume_writes(self, _: WatchUp) -> None:
+        for outbox in self._outboxes.values():
+            outbox.resume()
+
+    async def _pods_listed(self, pods: list[SeenPod]) -> None:
+        self.pods.replace(pods)
+
+    async def _pod_changed(self, pod: SeenPod, deleted: bool) -> None:
+        if deleted:
+            self.pods.remove(pod)
+        else:
+            self.pods.update(pod)
+
+
+def _import_libraries() -> None:
+    for module in ("criproxy.kube.client", "criproxy.kube.wire", "httpcore2"):
+        importlib.import_module(module)

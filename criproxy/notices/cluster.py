@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from criproxy.core.subject import Pod
 from criproxy.notices.bus import Notice
 
+#: Begins the type of each of our pod conditions.
+CONDITION_PREFIX = "criproxy/"
+IMAGES_PULLED = CONDITION_PREFIX + "ImagesPulled"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterEvent(Notice):
@@ -23,7 +27,10 @@ class ClusterEvent(Notice):
 
 @dataclass(frozen=True, kw_only=True)
 class PodCondition(Notice):
-    """A condition on a pod's status. Only the newest for a pod and type matters."""
+    """A condition on a pod's status. Only the newest for a pod and type matters.
+
+    The link settles an `IMAGES_PULLED` that a crash left False, or whose pod runs after `Failed`.
+    """
 
     name = "cluster.condition"
     level = None

@@ -1,0 +1,142 @@
+"""Kubernetes Events. A node may create and patch them but not read them, so the counts are kept here."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from urllib.parse import quote
+
+from criproxy.core.text import safe
+from criproxy.kube.api import Api, ApiError, timestamp
+from criproxy.kube.outbox import Landed, Outbox
+from criproxy.kube.recent import remember
+from criproxy.notices.bus import Notices
+from criproxy.notices.cluster import ClusterEvent
+
+COMPONENT = "criproxy"
+MAX_SERIES = 2048
+MAX_MESSAGE_BYTES = 1024
+MAX_REASON_LENGTH = 128
+MAX_REPEAT_DELAY_SECONDS = 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    kind: str
+    #: Empty for a node.
+    namespace: str
+    name: str
+    uid: str
+
+
+@dataclass(frozen=True, slots=True)
+class _Content:
+    reason: str
+    message: str
+    warning: bool
+
+
+@dataclass(slots=True)
+class _Series:
+    """One Event. It is sent as it stands when its turn comes."""
+
+    name: str
+    target: Target
+    content: _Content
+    first_at: float
+    last_at: float
+    count: int = 0
+    #: When the content last changed.
+    news_at: float = 0.0
+    exists: bool = False
+
+
+def bounded(text: str) -> str:
+    """One safe line. The API's limits count bytes."""
+    data = safe(text.replace("\n", "; "), MAX_MESSAGE_BYTES).encode()
+    if len(data) <= MAX_MESSAGE_BYTES:
+        return data.decode()
+    return data[: MAX_MESSAGE_BYTES - 3].decode(errors="ignore") + "…"
+
+
+class Events:
+    def __init__(self, node_name: str, notices: Notices, wall_clock: Callable[[], float] = time.time) -> None:
+        self.outbox = Outbox[str, _Series]("event", notices, retry_refused=False)
+        # The kubelet puts the node's name where its UID belongs, and `kubectl describe` looks for that.
+        self.node = Target("Node", "", node_name, node_name)
+        self._wall_clock = wall_clock
+        self._series: dict[tuple[Target, str], _Series] = {}
+        self._serial = 0
+
+    def hear(self, notice: ClusterEvent) -> None:
+        # Likewise it looks up a mirror pod's Events by the static pod's UID, which is the one we have.
+        pod = notice.pod
+        target = self.node if pod is None else Target("Pod", pod.namespace, pod.name, pod.uid)
+        self.record(target, notice.key, notice.reason, notice.message, warning=notice.warning)
+
+    def record(self, target: Target, key: str, reason: str, message: str, *, warning: bool) -> None:
+        """News goes out at once. A mere repeat waits as long as it has been repeating, up to a minute."""
+        now = self._wall_clock()
+        content = _Content(safe(reason, MAX_REASON_LENGTH), bounded(message), warning)
+        series = self._series.get((target, key)) or _Series(self._new_name(target), target, content, now, now)
+        if not series.count or content != series.content:
+            series.content, series.news_at = content, now
+        series.count += 1
+        series.last_at = now
+        remember(self._series, (target, key), series, MAX_SERIES)
+        self.outbox.put(series.name, series, min(now - series.news_at, MAX_REPEAT_DELAY_SECONDS))
+
+    async def run(self, api: Api) -> None:
+        await self.outbox.run(partial(self._send, api))
+
+    def _new_name(self, target: Target) -> str:
+        self._serial = max(self._serial + 1, time.time_ns())
+        return f"{target.name[:200].rstrip('.-')}.{self._serial:x}"
+
+    async def _send(self, api: Api, name: str, series: _Series) -> Landed:
+        path = f"/api/v1/namespaces/{quote(series.target.namespace or 'default', safe='')}/events"
+        for is_last_try in (False, True):
+            try:
+                if series.exists:
+                    await api.patch(f"{path}/{quote(name, safe='')}", _changing_fields(series))
+                else:
+                    await api.create(path, self._fixed_fields(series) | _changing_fields(series))
+                    series.exists = True
+                break
+            except ApiError as error:
+                if not series.exists and (error.status == 404 or "is being terminated" in str(error)):
+                    return "obsolete"  # the namespace has gone, and the pod with it
+                # It has expired; or it was created, and the answer was lost.
+                if is_last_try or error.status != (404 if series.exists else 409):
+                    raise
+                series.exists = not series.exists
+        return "sent"
+
+    def _fixed_fields(self, series: _Series) -> dict[str, object]:
+        target = series.target
+        return {
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"name": series.name},
+            "involvedObject": {
+                "apiVersion": "v1",
+                "kind": target.kind,
+                "namespace": target.namespace,
+                "name": target.name,
+                "uid": target.uid,
+            },
+            "source": {"component": COMPONENT, "host": self.node.name},
+            "reportingComponent": COMPONENT,
+            "reportingInstance": self.node.name,
+            "firstTimestamp": timestamp(series.first_at),
+        }
+
+
+def _changing_fields(series: _Series) -> dict[str, object]:
+    return {
+        "type": "Warning" if series.content.warning else "Normal",
+        "reason": series.content.reason,
+        "message": series.content.message,
+        "count": series.count,
+        "lastTimestamp": timestamp(series.last_at),
+    }

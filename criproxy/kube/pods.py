@@ -1,0 +1,125 @@
+"""This node's pods as the API server last showed them.
+
+Pods are known by the UID that the kubelet gives the runtime, never by name, so a new pod inherits
+nothing from an old one of the same name.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from criproxy.core.pods import PodFacts, PodWatch
+from criproxy.core.subject import Pod
+from criproxy.kube.recent import remember
+from criproxy.notices.bus import FeatureCrashed, Notices
+from criproxy.notices.kube import PodsCounted
+
+#: The kubelet gives a deleted pod up within seconds; this many last through any storm of deletions.
+MAX_DELETED = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    status: bool
+    reason: str
+    message: str
+    since: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Images:
+    """What the pod's container statuses prove."""
+
+    all_present: bool = False
+    #: A container whose image the kubelet can't get, and the kubelet's reason.
+    failing: tuple[str, str] | None = None
+    #: Changes whenever a container is created.
+    container_ids: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SeenPod:
+    namespace: str
+    name: str
+    uid: str
+    #: Differs from `uid` for the mirror of a static pod.
+    api_uid: str
+    facts: PodFacts = field(default_factory=PodFacts)
+    terminating: bool = False
+    images: Images = Images()
+    #: Ours alone, by type.
+    conditions: Mapping[str, Condition] = field(default_factory=dict)
+
+    @property
+    def is_mirror(self) -> bool:
+        return self.uid != self.api_uid
+
+
+class PodTable(PodWatch):
+    def __init__(self, notices: Notices) -> None:
+        self._notices = notices
+        self._pods: dict[str, SeenPod] = {}
+        self._deleted: dict[str, None] = {}
+        self._listeners: list[Callable[[str], None]] = []
+        self._observers: list[Callable[[str], None]] = []
+
+    def __len__(self) -> int:
+        return len(self._pods)
+
+    def get(self, uid: str) -> SeenPod | None:
+        return self._pods.get(uid)
+
+    def facts(self, pod: Pod) -> PodFacts | None:
+        seen = self._pods.get(pod.uid)
+        return None if seen is None else seen.facts
+
+    def is_deleted(self, pod: Pod) -> bool:
+        return not pod.static and pod.uid in self._deleted
+
+    def is_gone(self, uid: str) -> bool:
+        """Deleted, and no longer even terminating."""
+        return uid in self._deleted and uid not in self._pods
+
+    def on_change(self, listener: Callable[[str], None]) -> None:
+        self._listeners.append(listener)
+
+    def on_any_change(self, observer: Callable[[str], None]) -> None:
+        """Like `on_change`, and for changes of status too."""
+        self._observers.append(observer)
+
+    def replace(self, pods: Iterable[SeenPod]) -> None:
+        """Take a list that is no older than anything seen so far: what it lacks was deleted."""
+        listed = {pod.uid: pod for pod in pods}
+        for missing in [pod for uid, pod in self._pods.items() if uid not in listed]:
+            self.remove(missing)
+        for pod in listed.values():
+            self.update(pod)
+
+    def update(self, pod: SeenPod) -> None:
+        old = self._pods.get(pod.uid)
+        if old == pod:
+            return
+        self._pods[pod.uid] = pod
+        if pod.terminating:
+            self._note_deletion(pod)
+        else:
+            self._deleted.pop(pod.uid, None)  # a restored backup brings pods back
+        is_news = old is None or (old.facts, old.terminating) != (pod.facts, pod.terminating)
+        self._announce(pod.uid, is_news)
+
+    def remove(self, pod: SeenPod) -> None:
+        self._pods.pop(pod.uid, None)
+        self._note_deletion(pod)
+        self._announce(pod.uid, is_news=True)
+
+    def _note_deletion(self, pod: SeenPod) -> None:
+        if not pod.is_mirror:  # a static pod outlives its mirror
+            remember(self._deleted, pod.uid, None, MAX_DELETED)
+
+    def _announce(self, uid: str, is_news: bool) -> None:
+        if is_news:
+            self._notices.publish(PodsCounted(count=len(self)))
+        for listener in (*self._listeners, *self._observers) if is_news else self._observers:
+            try:
+                listener(uid)
+            except Exception as error:
+                self._notices.publish(FeatureCrashed.of("kube", "a pod's change", error))
