@@ -1,1 +1,1 @@
-"""The faults feature."""
+"""Fault injection. `rule` and `book` decide without I/O; `injector`, `waiting` and `streams` do the waiting."""

@@ -1,9 +1,28 @@
 """The Faults service."""
 
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
 import grpc
 
+from criproxy.admin.v1 import faults_pb2 as pb
 from criproxy.admin.v1 import faults_pb2_grpc
+from criproxy.core.errors import UserError
+from criproxy.core.text import safe
+from criproxy.faults.book import Refusal
 from criproxy.faults.feature import FaultFeature
+from criproxy.faults.injector import Injector
+from criproxy.faults.rule import Outcome, Rule, State, describe, failure
+from criproxy.policy.kinds.fault import MAX_MESSAGE, Fault, FaultError, parse_code
+from criproxy.policy.load import Source, parse
+from criproxy.relay.options import TO_GRPC
+
+Context = grpc.aio.ServicerContext[Any, Any]
+DEFAULT_WAIT_SECONDS = 30.0
 
 
 class FaultsService(faults_pb2_grpc.FaultsServicer):
@@ -14,3 +33,104 @@ class FaultsService(faults_pb2_grpc.FaultsServicer):
 
     def add_to(self, server: grpc.aio.Server) -> None:
         faults_pb2_grpc.add_FaultsServicer_to_server(self, server)
+
+    async def ApplyFaults(self, request: pb.ApplyFaultsRequest, context: Context) -> pb.FaultList:
+        async with self._injector(context):
+            faults = await asyncio.to_thread(_read, safe(request.filename, 256) or "text", request.text)
+        async with self._injector(context) as injector:  # asked again, as a shutdown may have begun
+            return pb.FaultList(faults=[_message(injector, rule) for rule in injector.apply(faults)])
+
+    async def ListFaults(self, request: pb.ListFaultsRequest, context: Context) -> pb.FaultList:
+        if not self._feature.enabled:
+            return pb.FaultList()
+        async with self._injector(context) as injector:
+            return _listing(injector)
+
+    async def GetFault(self, request: pb.GetFaultRequest, context: Context) -> pb.Fault:
+        async with self._injector(context) as injector:
+            return _message(injector, injector.book.get(request.name))
+
+    async def WaitFault(self, request: pb.WaitFaultRequest, context: Context) -> pb.Fault:
+        async with self._injector(context) as injector:
+            seconds = request.timeout_seconds if request.HasField("timeout_seconds") else DEFAULT_WAIT_SECONDS
+            if not 0 <= seconds < math.inf:
+                raise UserError(f"a timeout is 0 or more seconds, and finite; not {seconds}")
+            rule = injector.book.get(request.name)
+            await injector.wait(rule, request.hits if request.HasField("hits") else 1, seconds)
+            return _message(injector, rule)
+
+    async def ReleaseFault(self, request: pb.ReleaseFaultRequest, context: Context) -> pb.ReleaseFaultResponse:
+        async with self._injector(context) as injector:
+            rule = injector.book.get(request.name)
+            count = request.count if request.HasField("count") else None
+            return pb.ReleaseFaultResponse(released=injector.release(rule, count, _asked_for(request, rule)))
+
+    async def DeleteFault(self, request: pb.DeleteFaultRequest, context: Context) -> pb.Fault:
+        async with self._injector(context) as injector:
+            before = _message(injector, injector.book.get(request.name))
+            injector.delete(request.name)
+            return before
+
+    async def ResetFaults(self, request: pb.ResetFaultsRequest, context: Context) -> pb.FaultList:
+        async with self._injector(context) as injector:
+            before = _listing(injector)
+            injector.clear("deleted by a reset")
+            return before
+
+    @asynccontextmanager
+    async def _injector(self, context: Context) -> AsyncIterator[Injector]:
+        """The injector, with what it refuses turned into the call's status."""
+        try:
+            yield self._feature.injector
+        except UserError as error:
+            code = TO_GRPC[error.code] if isinstance(error, Refusal) else grpc.StatusCode.INVALID_ARGUMENT
+            await context.abort(code, str(error))
+
+
+def _read(filename: str, text: str) -> tuple[Fault, ...]:
+    policies = parse([Source(filename, text.encode())])
+    for document in policies:
+        if not isinstance(document, Fault):
+            raise UserError(
+                f"{policies.origin_of(document)}: only a Fault can be applied; "
+                f"a {document.kind} belongs in the policies folder"
+            )
+    if not policies.faults:
+        raise UserError(f"{filename} holds no Fault")
+    return policies.faults
+
+
+def _asked_for(request: pb.ReleaseFaultRequest, rule: Rule) -> Outcome | None:
+    if not (request.HasField("code") or request.HasField("message")):
+        return None
+    if len(request.message) > MAX_MESSAGE:
+        raise UserError(f"the message is too long; keep it to {MAX_MESSAGE} characters")
+    own = rule.spec.error or FaultError()
+    try:
+        code = parse_code(request.code if request.HasField("code") else own.code)
+    except UserError as error:
+        raise UserError(f"{safe(request.code, 80)!r}: {error}") from None
+    return failure(rule.name, code, request.message if request.HasField("message") else own.message)
+
+
+def _listing(injector: Injector) -> pb.FaultList:
+    return pb.FaultList(faults=[_message(injector, rule) for rule in injector.book])
+
+
+def _message(injector: Injector, rule: Rule) -> pb.Fault:
+    fault = pb.Fault(
+        name=rule.name,
+        state=rule.state.value,
+        source=safe(rule.source),
+        methods=map(safe, rule.spec.match.methods),
+        effect=describe(rule.spec),
+        matched=rule.matched,
+        hits=rule.hits,
+        times=rule.spec.times,
+        held=injector.room.held(rule),
+        delayed=injector.room.delayed(rule),
+        seed=rule.seed,
+    )
+    if rule.expires_at is not None and rule.state is not State.EXPIRED:
+        fault.expires_in_seconds = round(max(rule.expires_at - time.monotonic(), 0), 3)
+    return fault

@@ -1,0 +1,41 @@
+"""Whom a stream's message is about. Only container events say."""
+
+from criproxy.core.pods import PodWatch
+from criproxy.core.subject import NOBODY, Subject
+from criproxy.cri.client import decode
+from criproxy.cri.directory import Directory
+from criproxy.cri.subjects import images_of, pod_of
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.relay.call import Method
+
+#: Past this the oldest are forgotten.
+MAX_REMEMBERED = 5000
+
+
+class MessageSubjects:
+    """Without I/O, so that finding out never reorders or slows a stream."""
+
+    def __init__(self, directory: Directory, pods: PodWatch) -> None:
+        self._directory = directory
+        self._pods = pods
+        #: A DELETED event has no status of its container, and by then the directory has forgotten it.
+        self._earlier: dict[str, Subject] = {}
+
+    def __call__(self, method: Method, message: bytes) -> Subject:
+        event = decode(cri.ContainerEventResponse, message) if method.name == "GetContainerEvents" else None
+        if event is None:
+            return NOBODY
+        known = self._directory.known(event.container_id)
+        if known.pod is None:
+            known = self._earlier.get(event.container_id, NOBODY)
+        pod = pod_of(event.pod_sandbox_status) or known.pod
+        status = next((item for item in event.containers_statuses if item.id == event.container_id), None)
+        subject = Subject(
+            self._pods.refreshed(pod) if pod else None,
+            known.container or (status.metadata.name if status else None),
+            known.images or (images_of(status.image) if status else ()),
+        )
+        self._earlier[event.container_id] = subject
+        if len(self._earlier) > MAX_REMEMBERED:
+            del self._earlier[next(iter(self._earlier))]
+        return subject

@@ -1,0 +1,82 @@
+"""What happens to faults, and what they do."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from criproxy.core.subject import Subject
+from criproxy.notices.bus import Notice
+
+
+@dataclass(frozen=True, kw_only=True)
+class FaultArmed(Notice):
+    name = "fault.armed"
+    level = "warning"
+
+    fault: str
+    #: `api`, or a file and line.
+    source: str
+    methods: tuple[str, ...]
+    effect: str
+    #: Only if something is left to chance.
+    seed: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FaultHit(Notice):
+    name = "fault.hit"
+
+    fault: str
+    method: str
+    subject: Subject
+    #: This one included.
+    hits: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class FaultReleased(Notice):
+    name = "fault.released"
+
+    fault: str
+    calls: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class FaultEnded(Notice):
+    """It hits nothing more, and stays listed. A spent fault may expire later."""
+
+    name = "fault.ended"
+
+    fault: str
+    reason: Literal["spent", "expired"]
+    hits: int
+    #: Delayed and held calls that now go on untouched.
+    freed: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class FaultRemoved(Notice):
+    name = "fault.removed"
+
+    fault: str
+    reason: str
+    hits: int
+    freed: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class FaultsLeftOut(Notice):
+    """The policy files hold more faults than there is room for."""
+
+    name = "fault.left_out"
+    level = "warning"
+
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class WaitingChanged(Notice):
+    name = "fault.waiting"
+    level = None
+
+    #: Calls and messages that are delayed or held.
+    count: int
