@@ -21,7 +21,9 @@ def fault() -> None:
 
 
 @fault.command()
-@click.option("-f", "--filename", "file", type=click.File("rb"), required=True, help="YAML or JSON; - is stdin.")
+@click.option(
+    "-f", "--filename", "file", type=click.File("rb"), required=True, help="YAML or JSON; - is stdin."
+)
 @daemon_options
 def apply(file: BinaryIO, admin_socket: str, output: str) -> None:
     """Arm the Faults in a file. One that was applied before starts afresh."""

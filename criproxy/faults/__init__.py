@@ -1,1 +1,1 @@
-"""Fault injection. `rule` and `book` decide without I/O; `injector`, `waiting` and `streams` do the waiting."""
+"""Fault injection. `rule` and `book` decide without I/O; `injector`, `waiting` and `streams` wait."""

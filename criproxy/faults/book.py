@@ -57,7 +57,9 @@ class RuleBook:
 
     def get(self, name: str) -> Rule:
         if (rule := self._rules.get(name)) is None:
-            cure = suggest(name, self._rules) if 0 < len(self._rules) <= _MAX_SUGGESTED else "see `fault list`"
+            cure = (
+                suggest(name, self._rules) if 0 < len(self._rules) <= _MAX_SUGGESTED else "see `fault list`"
+            )
             raise Refusal(Code.NOT_FOUND, f"there is no fault named {safe(name, 253)!r}; {cure}")
         return rule
 

@@ -58,7 +58,9 @@ class FaultFeature(Feature):
 
     def wants(self, method: Method) -> bool:
         # A stream outlives the rules of its first moment, so all streams pass through.
-        return self.enabled and (method.shape is not Shape.UNARY or bool(self._injector.book.armed_for(method)))
+        return self.enabled and (
+            method.shape is not Shape.UNARY or bool(self._injector.book.armed_for(method))
+        )
 
     async def unary(self, call: Call, forward: Forward) -> Reply:
         subject, rules = await self._matching(call)

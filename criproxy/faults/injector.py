@@ -63,7 +63,9 @@ class Injector:
         finally:
             del self._barriers[barrier]
         if not barrier.done():
-            raise _short(Code.DEADLINE_EXCEEDED, rule, hits, f"timed out after {format_seconds(timeout_seconds)}")
+            raise _short(
+                Code.DEADLINE_EXCEEDED, rule, hits, f"timed out after {format_seconds(timeout_seconds)}"
+            )
         if refusal := barrier.result():
             raise refusal
 
@@ -90,7 +92,9 @@ class Injector:
     def _enact(self, change: Change) -> None:
         for rule, reason in change.removed:
             freed = self._end(rule, State.REMOVED)
-            self._notices.publish(told.FaultRemoved(fault=rule.name, reason=reason, hits=rule.hits, freed=freed))
+            self._notices.publish(
+                told.FaultRemoved(fault=rule.name, reason=reason, hits=rule.hits, freed=freed)
+            )
             self._review_barriers(rule, removal=reason)
         for rule in change.added:
             self._schedule_expiry(rule)
@@ -140,4 +144,6 @@ class Injector:
 
 
 def _short(code: Code, rule: Rule, hits: int, reason: str) -> Refusal:
-    return Refusal(code, f"fault {rule.name} got {rule.hits} of {hits} hits ({rule.matched} matched): {reason}")
+    return Refusal(
+        code, f"fault {rule.name} got {rule.hits} of {hits} hits ({rule.matched} matched): {reason}"
+    )

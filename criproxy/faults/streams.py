@@ -71,9 +71,10 @@ class Tap:
     def review(self) -> None:
         """Follow a change of the rules. One that fails a stream after 0 messages needn't wait for any."""
         rules = [rule for rule in self._injector.book.armed_for(self._call.method) if rule.spec.stream]
+        new = [rule for rule in rules if rule not in self._seen]
         self._seen = {rule: self._seen.get(rule, 0) for rule in rules}
         self._tried.intersection_update(rules)
-        self._cut_if_due([rule for rule in rules if rule.spec.match.is_empty], NOBODY)
+        self._cut_if_due([rule for rule in new if rule.spec.match.is_empty], NOBODY)
 
     async def start(self, headers: Metadata) -> None:
         async with self._starting:
@@ -143,7 +144,9 @@ class Tap:
         if self._last_in_lane.get(lane) is task:
             del self._last_in_lane[lane]
 
-    async def _deliver_later(self, message: bytes | None, hits: _Hits, ahead: list[asyncio.Task[None]]) -> None:
+    async def _deliver_later(
+        self, message: bytes | None, hits: _Hits, ahead: list[asyncio.Task[None]]
+    ) -> None:
         try:
             if ahead:
                 await asyncio.wait(ahead)

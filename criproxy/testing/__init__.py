@@ -1,4 +1,4 @@
-"""Public: a simulated runtime, a small kubelet and a real daemon for tests.
+"""Public: a simulated runtime, a small kubelet, a real daemon and faults for tests.
 
 The names load on first use, so that pytest can find our plugin without importing gRPC.
 """
@@ -8,12 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from criproxy.testing.daemon import Daemon
-    from criproxy.testing.kubelet import FakeKubelet
+    from criproxy.testing.fault import Fault
+    from criproxy.testing.kubelet import FakeKubelet, FakePod
+    from criproxy.testing.proxy import Proxy
     from criproxy.testing.simulator import SimulatedRuntime
 
-__all__ = ["Daemon", "FakeKubelet", "SimulatedRuntime"]
+__all__ = ["Daemon", "FakeKubelet", "FakePod", "Fault", "Proxy", "SimulatedRuntime"]
 
-_MODULES = {"Daemon": "daemon", "FakeKubelet": "kubelet", "SimulatedRuntime": "simulator"}
+_MODULES = {
+    "Daemon": "daemon",
+    "FakeKubelet": "kubelet",
+    "FakePod": "kubelet",
+    "Fault": "fault",
+    "Proxy": "proxy",
+    "SimulatedRuntime": "simulator",
+}
 
 
 def __getattr__(name: str) -> Any:

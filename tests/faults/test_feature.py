@@ -74,7 +74,11 @@ def test_a_call_with_only_an_id_is_matched_even_if_the_pod_is_older_than_the_pro
 ):
     with FakeKubelet(simulator.endpoint) as direct:
         target = direct.run_pod(
-            "target", namespace="team-a", labels={"app": "web"}, image="r.example/target:1", containers=["main"]
+            "target",
+            namespace="team-a",
+            labels={"app": "web"},
+            image="r.example/target:1",
+            containers=["main"],
         )
         other = direct.run_pod("other")
     arm("one", "StopContainer", match=match, error={"code": "Internal"})

@@ -59,7 +59,9 @@ class FaultsService(faults_pb2_grpc.FaultsServicer):
             await injector.wait(rule, request.hits if request.HasField("hits") else 1, seconds)
             return _message(injector, rule)
 
-    async def ReleaseFault(self, request: pb.ReleaseFaultRequest, context: Context) -> pb.ReleaseFaultResponse:
+    async def ReleaseFault(
+        self, request: pb.ReleaseFaultRequest, context: Context
+    ) -> pb.ReleaseFaultResponse:
         async with self._injector(context) as injector:
             rule = injector.book.get(request.name)
             count = request.count if request.HasField("count") else None

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from criproxy.admin.v1 import faults_pb2 as criproxy_dot_admin_dot_v1_dot_faults__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -25,7 +26,9 @@ if _version_not_supported:
 
 
 class FaultsStub:
-    """Missing associated documentation comment in .proto file."""
+    """Without --enable-faults the list is empty, and every other method fails with FailedPrecondition.
+    An unknown name is NotFound.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -33,14 +36,135 @@ class FaultsStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.ApplyFaults = channel.unary_unary(
+                '/criproxy.admin.v1.Faults/ApplyFaults',
+                request_serializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.ApplyFaultsRequest.SerializeToString,
+                response_deserializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.FaultList.FromString,
+                _registered_method=True)
+        self.ListFaults = channel.unary_unary(
+                '/criproxy.admin.v1.Faults/ListFaults',
+                request_serializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.ListFaultsRequest.SerializeToString,
+                response_deserializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.FaultList.FromString,
+                _registered_method=True)
+        self.GetFault = channel.unary_unary(
+                '/criproxy.admin.v1.Faults/GetFault',
+                request_serializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.GetFaultRequest.SerializeToString,
+                response_deserializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.Fault.FromString,
+                _registered_method=True)
+        self.WaitFault = channel.unary_unary(
+                '/criproxy.admin.v1.Faults/WaitFault',
+                request_serializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.WaitFaultRequest.SerializeToString,
+                response_deserializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.Fault.FromString,
+                _registered_method=True)
+        self.ReleaseFault = channel.unary_unary(
+                '/criproxy.admin.v1.Faults/ReleaseFault',
+                request_serializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.ReleaseFaultRequest.SerializeToString,
+                response_deserializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.ReleaseFaultResponse.FromString,
+                _registered_method=True)
+        self.DeleteFault = channel.unary_unary(
+                '/criproxy.admin.v1.Faults/DeleteFault',
+                request_serializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.DeleteFaultRequest.SerializeToString,
+                response_deserializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.Fault.FromString,
+                _registered_method=True)
+        self.ResetFaults = channel.unary_unary(
+                '/criproxy.admin.v1.Faults/ResetFaults',
+                request_serializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.ResetFaultsRequest.SerializeToString,
+                response_deserializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.FaultList.FromString,
+                _registered_method=True)
 
 
 class FaultsServicer:
-    """Missing associated documentation comment in .proto file."""
+    """Without --enable-faults the list is empty, and every other method fails with FailedPrecondition.
+    An unknown name is NotFound.
+    """
+
+    def ApplyFaults(self, request, context):
+        """Arms every fault in the text, or none. They are in force when this returns. A name that was applied
+        before starts afresh; one that a policy file holds is AlreadyExists.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListFaults(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetFault(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WaitFault(self, request, context):
+        """Returns once the fault has that many hits. Fails with DeadlineExceeded after the timeout, with
+        FailedPrecondition as soon as it can't get there, and with Aborted if it is deleted or replaced.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReleaseFault(self, request, context):
+        """Lets go of calls that are held now. The fault stays armed, and holds later ones.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteFault(self, request, context):
+        """What it delays or holds goes on untouched. Returns the fault as it was just before.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResetFaults(self, request, context):
+        """Deletes every fault, those from policy files too. Returns them as they were just before.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
 
 def add_FaultsServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'ApplyFaults': grpc.unary_unary_rpc_method_handler(
+                    servicer.ApplyFaults,
+                    request_deserializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.ApplyFaultsRequest.FromString,
+                    response_serializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.FaultList.SerializeToString,
+            ),
+            'ListFaults': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListFaults,
+                    request_deserializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.ListFaultsRequest.FromString,
+                    response_serializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.FaultList.SerializeToString,
+            ),
+            'GetFault': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetFault,
+                    request_deserializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.GetFaultRequest.FromString,
+                    response_serializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.Fault.SerializeToString,
+            ),
+            'WaitFault': grpc.unary_unary_rpc_method_handler(
+                    servicer.WaitFault,
+                    request_deserializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.WaitFaultRequest.FromString,
+                    response_serializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.Fault.SerializeToString,
+            ),
+            'ReleaseFault': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleaseFault,
+                    request_deserializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.ReleaseFaultRequest.FromString,
+                    response_serializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.ReleaseFaultResponse.SerializeToString,
+            ),
+            'DeleteFault': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteFault,
+                    request_deserializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.DeleteFaultRequest.FromString,
+                    response_serializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.Fault.SerializeToString,
+            ),
+            'ResetFaults': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetFaults,
+                    request_deserializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.ResetFaultsRequest.FromString,
+                    response_serializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.FaultList.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'criproxy.admin.v1.Faults', rpc_method_handlers)
@@ -50,4 +174,195 @@ def add_FaultsServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Faults:
-    """Missing associated documentation comment in .proto file."""
+    """Without --enable-faults the list is empty, and every other method fails with FailedPrecondition.
+    An unknown name is NotFound.
+    """
+
+    @staticmethod
+    def ApplyFaults(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/criproxy.admin.v1.Faults/ApplyFaults',
+            criproxy_dot_admin_dot_v1_dot_faults__pb2.ApplyFaultsRequest.SerializeToString,
+            criproxy_dot_admin_dot_v1_dot_faults__pb2.FaultList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListFaults(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/criproxy.admin.v1.Faults/ListFaults',
+            criproxy_dot_admin_dot_v1_dot_faults__pb2.ListFaultsRequest.SerializeToString,
+            criproxy_dot_admin_dot_v1_dot_faults__pb2.FaultList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetFault(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/criproxy.admin.v1.Faults/GetFault',
+            criproxy_dot_admin_dot_v1_dot_faults__pb2.GetFaultRequest.SerializeToString,
+            criproxy_dot_admin_dot_v1_dot_faults__pb2.Fault.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WaitFault(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/criproxy.admin.v1.Faults/WaitFault',
+            criproxy_dot_admin_dot_v1_dot_faults__pb2.WaitFaultRequest.SerializeToString,
+            criproxy_dot_admin_dot_v1_dot_faults__pb2.Fault.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReleaseFault(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/criproxy.admin.v1.Faults/ReleaseFault',
+            criproxy_dot_admin_dot_v1_dot_faults__pb2.ReleaseFaultRequest.SerializeToString,
+            criproxy_dot_admin_dot_v1_dot_faults__pb2.ReleaseFaultResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteFault(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/criproxy.admin.v1.Faults/DeleteFault',
+            criproxy_dot_admin_dot_v1_dot_faults__pb2.DeleteFaultRequest.SerializeToString,
+            criproxy_dot_admin_dot_v1_dot_faults__pb2.Fault.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetFaults(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/criproxy.admin.v1.Faults/ResetFaults',
+            criproxy_dot_admin_dot_v1_dot_faults__pb2.ResetFaultsRequest.SerializeToString,
+            criproxy_dot_admin_dot_v1_dot_faults__pb2.FaultList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

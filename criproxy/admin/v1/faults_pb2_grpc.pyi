@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from criproxy.admin.v1 import faults_pb2 as _faults_pb2
 from grpc import aio as _aio
 import abc as _abc_1
 import grpc as _grpc
@@ -26,16 +27,116 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class FaultsStub:
+    """Without --enable-faults the list is empty, and every other method fails with FailedPrecondition.
+    An unknown name is NotFound.
+    """
+
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> FaultsAsyncStub: ...
+    ApplyFaults: _grpc.UnaryUnaryMultiCallable[_faults_pb2.ApplyFaultsRequest, _faults_pb2.FaultList]
+    """Arms every fault in the text, or none. They are in force when this returns. A name that was applied
+    before starts afresh; one that a policy file holds is AlreadyExists.
+    """
+    ListFaults: _grpc.UnaryUnaryMultiCallable[_faults_pb2.ListFaultsRequest, _faults_pb2.FaultList]
+    GetFault: _grpc.UnaryUnaryMultiCallable[_faults_pb2.GetFaultRequest, _faults_pb2.Fault]
+    WaitFault: _grpc.UnaryUnaryMultiCallable[_faults_pb2.WaitFaultRequest, _faults_pb2.Fault]
+    """Returns once the fault has that many hits. Fails with DeadlineExceeded after the timeout, with
+    FailedPrecondition as soon as it can't get there, and with Aborted if it is deleted or replaced.
+    """
+    ReleaseFault: _grpc.UnaryUnaryMultiCallable[_faults_pb2.ReleaseFaultRequest, _faults_pb2.ReleaseFaultResponse]
+    """Lets go of calls that are held now. The fault stays armed, and holds later ones."""
+    DeleteFault: _grpc.UnaryUnaryMultiCallable[_faults_pb2.DeleteFaultRequest, _faults_pb2.Fault]
+    """What it delays or holds goes on untouched. Returns the fault as it was just before."""
+    ResetFaults: _grpc.UnaryUnaryMultiCallable[_faults_pb2.ResetFaultsRequest, _faults_pb2.FaultList]
+    """Deletes every fault, those from policy files too. Returns them as they were just before."""
 
 @_typing.type_check_only
 class FaultsAsyncStub(FaultsStub):
+    """Without --enable-faults the list is empty, and every other method fails with FailedPrecondition.
+    An unknown name is NotFound.
+    """
+
     def __init__(self, channel: _aio.Channel) -> None: ...
+    ApplyFaults: _aio.UnaryUnaryMultiCallable[_faults_pb2.ApplyFaultsRequest, _faults_pb2.FaultList]  # type: ignore[assignment]
+    """Arms every fault in the text, or none. They are in force when this returns. A name that was applied
+    before starts afresh; one that a policy file holds is AlreadyExists.
+    """
+    ListFaults: _aio.UnaryUnaryMultiCallable[_faults_pb2.ListFaultsRequest, _faults_pb2.FaultList]  # type: ignore[assignment]
+    GetFault: _aio.UnaryUnaryMultiCallable[_faults_pb2.GetFaultRequest, _faults_pb2.Fault]  # type: ignore[assignment]
+    WaitFault: _aio.UnaryUnaryMultiCallable[_faults_pb2.WaitFaultRequest, _faults_pb2.Fault]  # type: ignore[assignment]
+    """Returns once the fault has that many hits. Fails with DeadlineExceeded after the timeout, with
+    FailedPrecondition as soon as it can't get there, and with Aborted if it is deleted or replaced.
+    """
+    ReleaseFault: _aio.UnaryUnaryMultiCallable[_faults_pb2.ReleaseFaultRequest, _faults_pb2.ReleaseFaultResponse]  # type: ignore[assignment]
+    """Lets go of calls that are held now. The fault stays armed, and holds later ones."""
+    DeleteFault: _aio.UnaryUnaryMultiCallable[_faults_pb2.DeleteFaultRequest, _faults_pb2.Fault]  # type: ignore[assignment]
+    """What it delays or holds goes on untouched. Returns the fault as it was just before."""
+    ResetFaults: _aio.UnaryUnaryMultiCallable[_faults_pb2.ResetFaultsRequest, _faults_pb2.FaultList]  # type: ignore[assignment]
+    """Deletes every fault, those from policy files too. Returns them as they were just before."""
 
 class FaultsServicer(metaclass=_abc_1.ABCMeta):
-    ...
+    """Without --enable-faults the list is empty, and every other method fails with FailedPrecondition.
+    An unknown name is NotFound.
+    """
+
+    @_abc_1.abstractmethod
+    def ApplyFaults(
+        self,
+        request: _faults_pb2.ApplyFaultsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_faults_pb2.FaultList, _abc.Awaitable[_faults_pb2.FaultList]]:
+        """Arms every fault in the text, or none. They are in force when this returns. A name that was applied
+        before starts afresh; one that a policy file holds is AlreadyExists.
+        """
+
+    @_abc_1.abstractmethod
+    def ListFaults(
+        self,
+        request: _faults_pb2.ListFaultsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_faults_pb2.FaultList, _abc.Awaitable[_faults_pb2.FaultList]]: ...
+
+    @_abc_1.abstractmethod
+    def GetFault(
+        self,
+        request: _faults_pb2.GetFaultRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_faults_pb2.Fault, _abc.Awaitable[_faults_pb2.Fault]]: ...
+
+    @_abc_1.abstractmethod
+    def WaitFault(
+        self,
+        request: _faults_pb2.WaitFaultRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_faults_pb2.Fault, _abc.Awaitable[_faults_pb2.Fault]]:
+        """Returns once the fault has that many hits. Fails with DeadlineExceeded after the timeout, with
+        FailedPrecondition as soon as it can't get there, and with Aborted if it is deleted or replaced.
+        """
+
+    @_abc_1.abstractmethod
+    def ReleaseFault(
+        self,
+        request: _faults_pb2.ReleaseFaultRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_faults_pb2.ReleaseFaultResponse, _abc.Awaitable[_faults_pb2.ReleaseFaultResponse]]:
+        """Lets go of calls that are held now. The fault stays armed, and holds later ones."""
+
+    @_abc_1.abstractmethod
+    def DeleteFault(
+        self,
+        request: _faults_pb2.DeleteFaultRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_faults_pb2.Fault, _abc.Awaitable[_faults_pb2.Fault]]:
+        """What it delays or holds goes on untouched. Returns the fault as it was just before."""
+
+    @_abc_1.abstractmethod
+    def ResetFaults(
+        self,
+        request: _faults_pb2.ResetFaultsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_faults_pb2.FaultList, _abc.Awaitable[_faults_pb2.FaultList]]:
+        """Deletes every fault, those from policy files too. Returns them as they were just before."""
 
 def add_FaultsServicer_to_server(servicer: FaultsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

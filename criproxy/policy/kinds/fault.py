@@ -1,5 +1,6 @@
 """Fault: a delay, a hold or an error injected into calls, or into the messages of a stream."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Literal, Self
 
@@ -42,9 +43,16 @@ def _is_wild(pattern: str) -> bool:
     return "*" in pattern or "?" in pattern
 
 
-def _wildcard_covers(globs: Globs, method: Method) -> bool:
-    name = method.path.rpartition("/")[2]
-    return name not in VITAL_METHODS and (globs.matches(name) or globs.matches(method.path))
+class _Wildcards:
+    """A pattern that starts with a slash is for the whole path, and any other for its last part."""
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._paths = Globs(pattern for pattern in patterns if pattern.startswith("/"))
+        self._names = Globs(pattern for pattern in patterns if not pattern.startswith("/"))
+
+    def cover(self, method: Method) -> bool:
+        name = method.path.rpartition("/")[2]
+        return name not in VITAL_METHODS and (self._names.matches(name) or self._paths.matches(method.path))
 
 
 def _check_method(text: str) -> str:
@@ -53,10 +61,9 @@ def _check_method(text: str) -> str:
             return check_method_name(text)
         except ValueError as error:
             raise Invalid("unknown method", str(error).rpartition("is no CRI method; ")[2]) from None
-    globs = Globs([text])
-    if text.startswith("/") or any(_wildcard_covers(globs, method) for method in METHODS.values()):
+    if text.startswith("/") or any(map(_Wildcards([text]).cover, METHODS.values())):
         return text
-    if spared := sorted(filter(globs.matches, VITAL_METHODS)):
+    if spared := sorted(filter(Globs([text]).matches, VITAL_METHODS)):
         raise Invalid("a wildcard spares what keeps the node Ready", f"name {' and '.join(spared)} outright")
     raise Invalid("matches no CRI method", "write a name such as PullImage, or a pattern such as *Container")
 
@@ -78,11 +85,11 @@ class FaultMatch(Match):
     )
 
     def covers(self, method: Method) -> bool:
-        return method.name in self.methods or _wildcard_covers(self._wildcards, method)
+        return method.name in self.methods or self._wildcards.cover(method)
 
     @cached_property
-    def _wildcards(self) -> Globs:
-        return Globs(filter(_is_wild, self.methods))
+    def _wildcards(self) -> _Wildcards:
+        return _Wildcards([pattern for pattern in self.methods if _is_wild(pattern)])
 
 
 class FaultError(Model):
