@@ -1,1 +1,1 @@
-"""The events feature."""
+"""Container events for every subscriber, on every runtime."""

@@ -1,0 +1,105 @@
+"""Container events: where they come from, and how their subscribers fare."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from criproxy.notices.bus import FeedNotice, Notice
+
+#: The runtime's own event, or one that we made.
+Origin = Literal["runtime", "synthetic"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandboxCreating(FeedNotice):
+    name = "sandbox.creating"
+    level = "debug"
+
+    def summary(self) -> str:
+        return "about to be created"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContainerCreating(SandboxCreating):
+    name = "container.creating"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EventPublished(Notice):
+    name = "events.published"
+    level = None
+
+    origin: Origin
+    type: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceChosen(Notice):
+    name = "events.watching"
+
+    source: Origin
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceStopped(Notice):
+    name = "events.stopped"
+    level = "debug"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceInterrupted(Notice):
+    """The subscribers' streams stay open."""
+
+    name = "events.interrupted"
+    level = "warning"
+
+    cause: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceResumed(Notice):
+    name = "events.resumed"
+
+    after_seconds: float
+    #: How many events were made up for.
+    missed: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceFailed(Notice):
+    """The subscribers' streams were ended."""
+
+    name = "events.failed"
+    level = "warning"
+
+    cause: str
+    subscribers: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SubscriberDropped(Notice):
+    name = "events.subscriber_dropped"
+    level = "warning"
+
+    events_behind: int
+    bytes_behind: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Relisted(Notice):
+    name = "events.relisted"
+    level = None
+
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueuesMeasured(Notice):
+    name = "events.measured"
+    level = None
+
+    subscribers: int
+    watchers: int
+    #: Of the subscriber that is furthest behind.
+    events_behind: int
+    bytes_behind: int
+    backlog: int
