@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from criproxy.cri.client import LookupFailed, RuntimeClient
 from criproxy.cri.v1 import cri_pb2 as cri
@@ -49,12 +49,13 @@ class Confirmer:
         if sandbox_id in self._reading:
             self._overtaken.add(sandbox_id)
 
-    async def run(self) -> None:
+    async def run(self) -> NoReturn:
         async with asyncio.TaskGroup() as group:
-            for _ in range(READERS):
+            for _ in range(READERS - 1):
                 group.create_task(self._work())
+            await self._work()
 
-    async def _work(self) -> None:
+    async def _work(self) -> NoReturn:
         while True:
             sandbox_id = await self._queue.get()
             done = self._due.pop(sandbox_id)

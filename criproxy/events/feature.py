@@ -26,8 +26,6 @@ from criproxy.relay.call import Call, CallError, Code, Forward, ForwardStream, M
 
 #: Between attempts to watch again for admin clients, and between measurements of the queues.
 TICK_SECONDS = 1.0
-#: A watcher with much history to pass over lets other work run after this many entries.
-_BATCH = 256
 
 
 class EventFeature(Feature):
@@ -40,6 +38,7 @@ class EventFeature(Feature):
         self._feed = Feed(limits.history_entries, time.time())
         self._watchers = 0
         self._source: Source | None = None
+        self._has_watched = False
         self._changed = asyncio.Event()
         #: Set while the source is live, or known to have failed.
         self._settled = asyncio.Event()
@@ -90,22 +89,18 @@ class EventFeature(Feature):
         """Wait until whatever happens next is sure to show in the feed, as itself or as a gap."""
         await self._settled.wait()
 
-    def entries(self, since: int, wanted: Filter, *, follow: bool) -> AsyncIterator[Entry]:
-        """What came after `since`: up to now, or for ever if `follow`, which needs `watching`."""
-        return self._entries(since, wanted, None if follow else self._feed.head)
+    async def follow(self, since: int, wanted: Filter) -> AsyncIterator[Entry]:
+        """For ever. Use it while `watching`."""
+        if self._failure and since == self._feed.head:
+            yield gap(self._failure, since)
+        async for entry in self._feed.read(since, wanted, follow=True):
+            yield entry
 
-    async def _entries(self, position: int, wanted: Filter, last: int | None) -> AsyncIterator[Entry]:
-        if last is None and self._failure and position == self._feed.head:
-            yield gap(self._failure, position)
-        while last is None or self._feed.after(position) is not None:
-            entry = await self._feed.next_after(position)
-            position = entry.sequence
-            if wanted.passes(entry):
-                yield entry
-            elif position % _BATCH == 0:
-                await asyncio.sleep(0)
-            if last is not None and position >= last:
-                return
+    async def history(self, since: int, wanted: Filter) -> AsyncIterator[Entry]:
+        async for entry in self._feed.read(since, wanted, follow=False):
+            yield entry
+        if not self._is_wanted:
+            yield gap("nobody is listening, so container events aren't being recorded", self._feed.head)
 
     # The source
 
@@ -131,7 +126,6 @@ class EventFeature(Feature):
         if not task.done():
             self._settled.clear()
             self._failure = None
-            self._feed.add_gap("nobody was listening, so container events from here on weren't recorded")
         elif task.cancelled() or task.exception():
             self._fail(CallError(Code.UNAVAILABLE, "criproxy: a bug in its events feature ended this stream"))
             task.result()
@@ -159,6 +153,10 @@ class EventFeature(Feature):
     def _start_source_if_wanted(self) -> None:
         # At once, not in `run`: the very next call must find us in its chain.
         if self._source is None and self._is_wanted:
+            # The mark goes at the end of a blind spell, so that every number from within it leads there.
+            if self._failure is None and (self._has_watched or len(self._feed)):
+                self._feed.add_gap("nobody was listening until now, so container events weren't recorded")
+            self._has_watched = True
             context = self._context
             self._source = Source(
                 context.settings.event_source,
@@ -220,7 +218,6 @@ class EventFeature(Feature):
             "eventsBehind": queues.events_behind,
             "backlog": queues.backlog,
             "tracked": len(source.ledger) if source else 0,
-            "sequence": self._feed.head,
         }
         if source and origin == "synthetic":
             facts["relistSeconds"] = round(source.relister.backoff.seconds, 1)

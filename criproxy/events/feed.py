@@ -6,8 +6,8 @@ without depending on a disk, and a number from another run is always recognised 
 
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from criproxy.core.errors import UserError
@@ -20,6 +20,8 @@ GAP = "gap"
 UNKNOWN = "unknown"
 MAX_PATTERNS = 64
 MAX_SUMMARY = 512
+#: A reader with much history to pass over lets other work run after this many entries.
+_BATCH = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,13 +77,25 @@ class Feed:
         reason = f"{sequence} is no number of this run of criproxy; it may have restarted since"
         if self._start <= sequence < self.head:
             reason = f"{before_oldest - sequence} events are no longer kept"
-        return replace(gap(reason), sequence=before_oldest)
+        return gap(reason, before_oldest)
 
-    async def next_after(self, sequence: int) -> Entry:
-        while (entry := self.after(sequence)) is None:
-            self._grown.clear()
-            await self._grown.wait()
-        return entry
+    async def read(self, since: int, wanted: "Filter", *, follow: bool) -> AsyncIterator[Entry]:
+        """What came after `since`: up to now, or for ever."""
+        last = self.head
+        while True:
+            if (entry := self.after(since)) is None:
+                if not follow:
+                    return
+                self._grown.clear()
+                await self._grown.wait()
+                continue
+            since = entry.sequence
+            if wanted.passes(entry):
+                yield entry
+            elif since % _BATCH == 0:
+                await asyncio.sleep(0)
+            if not follow and since >= last:
+                return
 
     def _add(
         self,
@@ -101,7 +115,7 @@ class Feed:
         self._grown.set()
 
 
-def gap(reason: str, sequence: int = 0) -> Entry:
+def gap(reason: str, sequence: int) -> Entry:
     """A marker for one reader alone. It bears the number to resume from."""
     return Entry(sequence, time.time(), GAP, "proxy", reason)
 

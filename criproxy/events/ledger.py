@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from criproxy.core.subject import NOBODY, Subject
-from criproxy.core.text import safe
 from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.events.life import Life
 from criproxy.events.recent import Recent
 from criproxy.events.values import (
     MAX_NAME,
@@ -24,38 +24,10 @@ from criproxy.events.values import (
 )
 
 #: Events alone never grow the ledger past this, even if the runtime reports no deletions.
-MAX_HEARD_OF = 20_000
+MAX_HEARD_OF = 10_000
 
 _SANDBOX_STAGES = {cri.SANDBOX_READY: Stage.STARTED, cri.SANDBOX_NOTREADY: Stage.STOPPED}
 _CONTAINER_STAGES = {cri.CONTAINER_RUNNING: Stage.STARTED, cri.CONTAINER_EXITED: Stage.STOPPED}
-
-
-@dataclass(slots=True)
-class Life:
-    id: str
-    sandbox_id: str
-    subject: Subject
-    told: Stage = Stage.NOTHING
-    #: Known to have started. A container whose start failed stops without that.
-    ran: bool = False
-
-    def advance(self, stage: Stage, status: cri.ContainerStatus | None = None) -> list[Change]:
-        """Move on to `stage`, and return the steps on the way."""
-        self.ran |= stage is Stage.STARTED or (status is not None and _has_run(status))
-        steps = [step for step in STEPS.values() if self.told < step <= stage]
-        self.told = max(self.told, stage)
-        if not self.ran:
-            never = (Stage.STARTED,) if stage is Stage.STOPPED else (Stage.STARTED, Stage.STOPPED)
-            steps = [step for step in steps if step not in never]
-        return [self.change(step, status) for step in steps]
-
-    def change(self, stage: Stage, status: cri.ContainerStatus | None) -> Change:
-        is_sandbox = self.id == self.sandbox_id
-        if stage is Stage.STOPPED and status is not None and status.state == cri.CONTAINER_EXITED:
-            return Change(
-                self.id, stage, is_sandbox, self.subject, status.exit_code, safe(status.reason, MAX_NAME)
-            )
-        return Change(self.id, stage, is_sandbox, self.subject)
 
 
 @dataclass(slots=True)
@@ -87,11 +59,16 @@ class Ledger:
     def containers_of(self, sandbox_id: str) -> list[Life]:
         return list(pod.containers.values()) if (pod := self._pods.get(sandbox_id)) else []
 
+    def last_status(self, sandbox_id: str) -> cri.PodSandboxStatus:
+        """What is known of a sandbox that the runtime no longer describes."""
+        pod = self._pods.get(sandbox_id)
+        status = cri.PodSandboxStatus.FromString(pod.status if pod else b"")
+        status.state = cri.SANDBOX_NOTREADY
+        return status
+
     # Evidence: it makes no event until `compare` has the statuses.
 
-    def add_sandbox(
-        self, sandbox_id: str, source: cri.PodSandbox | cri.PodSandboxConfig | cri.PodSandboxStatus
-    ) -> Life | None:
+    def add_sandbox(self, sandbox_id: str, source: cri.PodSandbox | cri.PodSandboxConfig) -> Life | None:
         if sandbox_id and sandbox_id not in self._lives and sandbox_id not in self._deleted:
             life = Life(sandbox_id, sandbox_id, Subject(pod_named(source.metadata)), ran=True)
             self._lives[sandbox_id] = life
@@ -149,8 +126,7 @@ class Ledger:
         if (pod := self._pods.get(snapshot.sandbox_id)) is None:
             return [], cri.PodSandboxStatus()
         if (sandbox := snapshot.sandbox) is None:
-            sandbox = cri.PodSandboxStatus.FromString(pod.status)
-            sandbox.state = cri.SANDBOX_NOTREADY
+            sandbox = self.last_status(snapshot.sandbox_id)
             statuses: dict[str, cri.ContainerStatus | None] = dict.fromkeys(pod.containers)
             sandbox_stage = Stage.DELETED
         else:
@@ -161,7 +137,9 @@ class Ledger:
         timed: list[tuple[int, Change]] = []
         for container_id, status in statuses.items():
             stage = Stage.DELETED if status is None else _CONTAINER_STAGES.get(status.state, Stage.CREATED)
-            steps = pod.containers[container_id].advance(stage, status)
+            life = pod.containers[container_id]
+            steps = life.advance(stage, status)
+            life.keep(status)
             timed += [(_time_ns(change.stage, status), change) for change in steps]
         changes = [change for _, change in sorted(timed, key=lambda pair: pair[0])]
         changes = sorted(changes + pod.sandbox.advance(sandbox_stage), key=_phase)
@@ -184,9 +162,12 @@ class Ledger:
             born = event.pod_sandbox_status if status is None else status
             owed &= born.id == any_id and born.created_at >= self._since_ns
             life = self._meet(event, status)
-        skipped = [change for change in life.advance(stage, status) if change.stage < stage and owed]
-        if life.id in self._pods and event.pod_sandbox_status.id == life.id:
-            self._pods[life.id].status = event.pod_sandbox_status.SerializeToString()
+        steps = life.advance(stage, status)
+        if stage is Stage.DELETED:
+            steps += [step for each in self.containers_of(any_id) for step in each.advance(stage)]
+        skipped = [
+            step for step in sorted(steps, key=_phase) if owed and (step.id, step.stage) != (any_id, stage)
+        ]
         if stage is Stage.DELETED:
             self._forget(any_id)
         return skipped, life.change(stage, status)
@@ -194,7 +175,9 @@ class Ledger:
     def _meet(self, event: cri.ContainerEventResponse, status: cri.ContainerStatus | None) -> Life:
         any_id, sandbox = event.container_id, event.pod_sandbox_status
         if len(self._lives) < MAX_HEARD_OF and len(any_id) <= MAX_NAME:
-            self.add_sandbox(sandbox.id, sandbox)
+            self.add_sandbox(
+                sandbox.id, cri.PodSandbox(metadata=sandbox.metadata, created_at=sandbox.created_at)
+            )
             if life := self.add_container(any_id, sandbox.id, status or cri.ContainerStatus()):
                 return life
         pod = pod_named(sandbox.metadata)
@@ -214,15 +197,7 @@ class Ledger:
             del self._pods[life.sandbox_id].containers[any_id]
 
 
-def _has_run(status: cri.ContainerStatus) -> bool:
-    return status.started_at > 0 or (status.state == cri.CONTAINER_EXITED and status.exit_code == 0)
-
-
-def _as_status(
-    sandbox_id: str, source: cri.PodSandbox | cri.PodSandboxConfig | cri.PodSandboxStatus
-) -> cri.PodSandboxStatus:
-    if isinstance(source, cri.PodSandboxStatus):
-        return source
+def _as_status(sandbox_id: str, source: cri.PodSandbox | cri.PodSandboxConfig) -> cri.PodSandboxStatus:
     status = cri.PodSandboxStatus(
         id=sandbox_id, metadata=source.metadata, labels=source.labels, annotations=source.annotations
     )

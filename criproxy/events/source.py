@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from criproxy.core.settings import EventSource
 from criproxy.core.text import format_seconds, safe
@@ -29,6 +29,9 @@ from criproxy.relay.call import Call, CallError, Code, Forward, Metadata, Reply
 
 #: A stream that ends sooner, with nothing sent, was never offered.
 AT_ONCE_SECONDS = 1.0
+
+_GONE_AWAY = (Code.UNAVAILABLE, Code.CANCELLED)
+_NO_LISTS = "criproxy: it can't make events, because the runtime doesn't list its containers"
 
 T = TypeVar("T")
 
@@ -69,6 +72,7 @@ class Source:
         self._refused = asyncio.Event()
         self._refusal: Ending | None = None
         self._heard = False
+        self._is_first_attempt = True
         self.origin: Origin | None = None
         #: When the runtime went away, on the monotonic clock, and how many events we had made by then.
         self._interruption: tuple[float, int] | None = None
@@ -81,7 +85,7 @@ class Source:
         """Returns, with how subscribers' streams must end, only if it can't go on without losing events."""
         try:
             async with self._patience:
-                return await _first_of(self._keep_attempting(), self._confirm_forever())
+                return await _first_of(self._keep_attempting(), self._confirmer.run())
         except TimeoutError:
             return CallError(
                 Code.UNAVAILABLE,
@@ -105,10 +109,6 @@ class Source:
             return await forward(call)
         return await self._triggers.around(call, forward)
 
-    async def _confirm_forever(self) -> NoReturn:
-        await self._confirmer.run()
-        raise AssertionError("its workers never return")
-
     async def _keep_attempting(self) -> Ending:
         while True:
             self._refused.clear()
@@ -119,20 +119,21 @@ class Source:
                 ending = interruption.ending
             except LookupFailed as error:
                 ending = CallError(error.code, error.message)
-            if not self._live.is_set():
+            if not self._can_bridge(ending):
                 return ending
-            if not (self._adopted or self._unlistable):
-                return CallError(
-                    Code.UNAVAILABLE,
-                    f"criproxy: the runtime's events broke off ({describe(ending)}) before it had listed "
-                    "its containers; subscribe again, then relist",
-                )
+            self._is_first_attempt = False
             if self._interruption is None:
                 self._interruption = time.monotonic(), self._teller.made
                 self._teller.mending = self._adopted
                 self._patience.reschedule(asyncio.get_running_loop().time() + self._limits.outage_seconds)
                 self._notices.publish(SourceInterrupted(cause=describe(ending)))
             await asyncio.sleep(STEP_SECONDS)
+
+    def _can_bridge(self, ending: Ending) -> bool:
+        if self._adopted:
+            return self._live.is_set()
+        # A runtime without lists leaves subscribers nothing to relist, so they may as well stay.
+        return self._unlistable and isinstance(ending, CallError) and ending.code in _GONE_AWAY
 
     # Listening
 
@@ -155,7 +156,7 @@ class Source:
                 return error
             raise _Interrupted(error) from None
         # A runtime that is shutting down may end a new stream at once too.
-        was_offered = self._heard or (self.origin == "runtime" and self._choice == "runtime")
+        was_offered = self._heard or (self._choice == "runtime" and not self._is_first_attempt)
         if was_offered or time.monotonic() - began > AT_ONCE_SECONDS:
             raise _Interrupted(trailers)
         return trailers
@@ -173,7 +174,7 @@ class Source:
         try:
             await self._triggers.follow_containerd(self._runtime)
         except LookupFailed as error:
-            if error.code in (Code.UNAVAILABLE, Code.CANCELLED):
+            if error.code in _GONE_AWAY:
                 raise
         if time.monotonic() - began > AT_ONCE_SECONDS:
             raise _Interrupted(())
@@ -203,13 +204,14 @@ class Source:
             try:
                 await self.relister.adopt()
             except LookupFailed as error:
-                self._unlistable = error.code is Code.UNIMPLEMENTED
+                has_no_lists = error.code is Code.UNIMPLEMENTED
+                self._unlistable |= has_no_lists
                 await asyncio.sleep(backoff.seconds)  # if the stream is failing too, its error comes first
                 if not self._refused.is_set():
                     self._go_live("runtime")
-                elif not self._unlistable:
+                elif not has_no_lists:
                     raise
-                if self._unlistable:
+                if has_no_lists:
                     return False
                 backoff.idle()
             else:
@@ -244,9 +246,6 @@ class Source:
                     after_seconds=round(time.monotonic() - since, 3), missed=self._teller.made - made
                 )
             )
-
-
-_NO_LISTS = "criproxy: it can't make events, because the runtime doesn't list its containers"
 
 
 class _Intake:

@@ -30,14 +30,17 @@ class Teller:
             return None
         known = self._ledger.find(event.container_id)
         is_news = known is None or known.told < event.container_event_type
+        sandbox = event.pod_sandbox_status
+        if known and not sandbox.id:  # containerd 1.7 leaves it out once the sandbox is deleted
+            sandbox = self._ledger.last_status(known.sandbox_id)
         skipped, change = self._ledger.hear(event)
         if self.mending and skipped:
             first_ns = event.created_at - len(skipped)
-            self._make(skipped, event.pod_sandbox_status, event.containers_statuses, first_ns)
+            self._make(skipped, sandbox, event.containers_statuses, first_ns)
         made_ns = self._made_at_ns.pop((change.id, change.stage), None)
         if made_ns is None or event.created_at > made_ns + REPEAT_WINDOW_NS:
             self._emit(Event(body, "runtime", change))
-        return (known.sandbox_id if known else event.pod_sandbox_status.id) if is_news else None
+        return sandbox.id if is_news else None
 
     def confirm(self, snapshot: Snapshot, read_at_ns: int) -> None:
         """Tell what the pod is owed.
@@ -67,6 +70,8 @@ class Teller:
             head = cri.ContainerEventResponse(
                 container_id=change.id, container_event_type=kind, created_at=at_ns
             )
+            if change.last_status is not None:
+                head.containers_statuses.append(change.last_status)
             self._made_at_ns[change.id, change.stage] = at_ns
             self.made += 1
             self._emit(Event(head.SerializeToString() + tail, "synthetic", change))

@@ -9,6 +9,7 @@ from criproxy.cri.subjects import id_in
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.events.confirmer import Confirmer
 from criproxy.events.ledger import Ledger
+from criproxy.events.life import Exit
 from criproxy.events.relister import Relister
 from criproxy.events.values import Stage
 from criproxy.relay.call import Call, Forward, Reply
@@ -88,17 +89,17 @@ class Triggers:
         envelope = decode(containerd.Envelope, data)
         if envelope is None or (stage := _TOPICS.get(envelope.topic)) is None:
             return
-        event: containerd.TaskExit | containerd.ContainerEvent | None
-        if stage is Stage.STOPPED:
-            event = decode(containerd.TaskExit, envelope.event.value)
-            if event is not None and event.id != event.container_id:
+        if (event := decode(containerd.ContainerEvent, envelope.event.value)) is None:
+            return
+        if stage is Stage.STARTED:
+            self._ledger.add_start(event.container_id)
+        elif stage is Stage.STOPPED:
+            ended = decode(containerd.TaskExit, envelope.event.value)
+            if ended is None or ended.id != ended.container_id:
                 return  # an exec has ended, as each exec probe does
-        else:
-            event = decode(containerd.ContainerEvent, envelope.event.value)
-        if event is not None:
-            if stage is Stage.STARTED:
-                self._ledger.add_start(event.container_id)
-            self._chase(event.container_id, stage, 0)
+            if life := self._ledger.find(event.container_id):
+                life.exit = Exit(ended.exit_status, envelope.timestamp.ToNanoseconds())
+        self._chase(event.container_id, stage, 0)
 
     def _chase(self, any_id: str, stage: Stage, looks: int) -> None:
         life = self._ledger.find(any_id)

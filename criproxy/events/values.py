@@ -27,7 +27,7 @@ STEPS = {int(stage): stage for stage in Stage if stage is not Stage.NOTHING}
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """One step of one sandbox or container. All its text is safe to keep and show, except `id`."""
+    """One step of one sandbox or container. `subject` and `reason` are safe to keep and show."""
 
     id: str
     stage: Stage
@@ -35,6 +35,8 @@ class Change:
     subject: Subject = NOBODY
     exit_code: int | None = None
     reason: str = ""
+    #: For a container that was removed before its end could be read: its status, pieced together.
+    last_status: cri.ContainerStatus | None = field(default=None, repr=False, compare=False)
 
     @property
     def type(self) -> str:

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from criproxy.admin.v1 import events_pb2 as criproxy_dot_admin_dot_v1_dot_events__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -33,14 +34,32 @@ class EventsStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.Watch = channel.unary_stream(
+                '/criproxy.admin.v1.Events/Watch',
+                request_serializer=criproxy_dot_admin_dot_v1_dot_events__pb2.WatchEventsRequest.SerializeToString,
+                response_deserializer=criproxy_dot_admin_dot_v1_dot_events__pb2.Event.FromString,
+                _registered_method=True)
 
 
 class EventsServicer:
     """Missing associated documentation comment in .proto file."""
 
+    def Watch(self, request, context):
+        """Container events and the proxy's notices, in one order. The headers arrive once the stream is live.
+        Their `criproxy-since` is the number to resume from if it breaks before the first event.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_EventsServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'Watch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Watch,
+                    request_deserializer=criproxy_dot_admin_dot_v1_dot_events__pb2.WatchEventsRequest.FromString,
+                    response_serializer=criproxy_dot_admin_dot_v1_dot_events__pb2.Event.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'criproxy.admin.v1.Events', rpc_method_handlers)
@@ -51,3 +70,30 @@ def add_EventsServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Events:
     """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def Watch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/criproxy.admin.v1.Events/Watch',
+            criproxy_dot_admin_dot_v1_dot_events__pb2.WatchEventsRequest.SerializeToString,
+            criproxy_dot_admin_dot_v1_dot_events__pb2.Event.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

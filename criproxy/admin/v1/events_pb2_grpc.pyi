@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from criproxy.admin.v1 import events_pb2 as _events_pb2
 from grpc import aio as _aio
 import abc as _abc_1
 import grpc as _grpc
@@ -30,12 +31,28 @@ class EventsStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> EventsAsyncStub: ...
+    Watch: _grpc.UnaryStreamMultiCallable[_events_pb2.WatchEventsRequest, _events_pb2.Event]
+    """Container events and the proxy's notices, in one order. The headers arrive once the stream is live.
+    Their `criproxy-since` is the number to resume from if it breaks before the first event.
+    """
 
 @_typing.type_check_only
 class EventsAsyncStub(EventsStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
+    Watch: _aio.UnaryStreamMultiCallable[_events_pb2.WatchEventsRequest, _events_pb2.Event]  # type: ignore[assignment]
+    """Container events and the proxy's notices, in one order. The headers arrive once the stream is live.
+    Their `criproxy-since` is the number to resume from if it breaks before the first event.
+    """
 
 class EventsServicer(metaclass=_abc_1.ABCMeta):
-    ...
+    @_abc_1.abstractmethod
+    def Watch(
+        self,
+        request: _events_pb2.WatchEventsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_events_pb2.Event], _abc.AsyncIterator[_events_pb2.Event]]:
+        """Container events and the proxy's notices, in one order. The headers arrive once the stream is live.
+        Their `criproxy-since` is the number to resume from if it breaks before the first event.
+        """
 
 def add_EventsServicer_to_server(servicer: EventsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
