@@ -3,6 +3,211 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from google.protobuf.internal import containers as _containers
+import builtins as _builtins
+import sys
+import typing as _typing
+
+if sys.version_info >= (3, 11):
+    from typing import TypeAlias as _TypeAlias, Never as _Never
+else:
+    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+@_typing.final
+class ListResizesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    POD_FIELD_NUMBER: _builtins.int
+    DECLINED_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    pod: _builtins.str
+    declined: _builtins.bool
+    """Only those that were declined, or would have been."""
+    limit: _builtins.int
+    """Only the newest this many; 0 is all."""
+    def __init__(
+        self,
+        *,
+        namespace: _builtins.str = ...,
+        pod: _builtins.str = ...,
+        declined: _builtins.bool = ...,
+        limit: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["declined", b"declined", "limit", b"limit", "namespace", b"namespace", "pod", b"pod"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListResizesRequest: _TypeAlias = ListResizesRequest  # noqa: Y015
+
+@_typing.final
+class ListResizesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESIZES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def resizes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Resize]: ...
+    def __init__(
+        self,
+        *,
+        resizes: _abc.Iterable[Global___Resize] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["resizes", b"resizes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListResizesResponse: _TypeAlias = ListResizesResponse  # noqa: Y015
+
+@_typing.final
+class ResizeSize(_message.Message):
+    """In cores and bytes. No limit is infinity, and a value that is unknown is absent."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CPU_REQUEST_FIELD_NUMBER: _builtins.int
+    CPU_LIMIT_FIELD_NUMBER: _builtins.int
+    MEMORY_LIMIT_FIELD_NUMBER: _builtins.int
+    cpu_request: _builtins.float
+    cpu_limit: _builtins.float
+    memory_limit: _builtins.float
+    def __init__(
+        self,
+        *,
+        cpu_request: _builtins.float | None = ...,
+        cpu_limit: _builtins.float | None = ...,
+        memory_limit: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_limit", b"_cpu_limit", "_cpu_request", b"_cpu_request", "_memory_limit", b"_memory_limit", "cpu_limit", b"cpu_limit", "cpu_request", b"cpu_request", "memory_limit", b"memory_limit"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_limit", b"_cpu_limit", "_cpu_request", b"_cpu_request", "_memory_limit", b"_memory_limit", "cpu_limit", b"cpu_limit", "cpu_request", b"cpu_request", "memory_limit", b"memory_limit"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__cpu_limit: _TypeAlias = _typing.Literal["cpu_limit"]  # noqa: Y015
+    _WhichOneofArgType__cpu_limit: _TypeAlias = _typing.Literal["_cpu_limit", b"_cpu_limit"]  # noqa: Y015
+    _WhichOneofReturnType__cpu_request: _TypeAlias = _typing.Literal["cpu_request"]  # noqa: Y015
+    _WhichOneofArgType__cpu_request: _TypeAlias = _typing.Literal["_cpu_request", b"_cpu_request"]  # noqa: Y015
+    _WhichOneofReturnType__memory_limit: _TypeAlias = _typing.Literal["memory_limit"]  # noqa: Y015
+    _WhichOneofArgType__memory_limit: _TypeAlias = _typing.Literal["_memory_limit", b"_memory_limit"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cpu_limit) -> _WhichOneofReturnType__cpu_limit | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cpu_request) -> _WhichOneofReturnType__cpu_request | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_limit) -> _WhichOneofReturnType__memory_limit | None: ...
+
+Global___ResizeSize: _TypeAlias = ResizeSize  # noqa: Y015
+
+@_typing.final
+class ResizeFinding(_message.Message):
+    """What one policy said, if that was anything but "accept"."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POLICY_FIELD_NUMBER: _builtins.int
+    VERDICT_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    policy: _builtins.str
+    verdict: _builtins.str
+    """Declined, WouldDecline (in Audit mode), Failed (broken, with failurePolicy Fail) or Ignored (with Ignore)."""
+    reason: _builtins.str
+    def __init__(
+        self,
+        *,
+        policy: _builtins.str = ...,
+        verdict: _builtins.str = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy", "reason", b"reason", "verdict", b"verdict"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResizeFinding: _TypeAlias = ResizeFinding  # noqa: Y015
+
+@_typing.final
+class Resize(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_AT_FIELD_NUMBER: _builtins.int
+    LAST_AT_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    POD_FIELD_NUMBER: _builtins.int
+    POD_UID_FIELD_NUMBER: _builtins.int
+    CONTAINER_FIELD_NUMBER: _builtins.int
+    SCOPE_FIELD_NUMBER: _builtins.int
+    OLD_FIELD_NUMBER: _builtins.int
+    NEW_FIELD_NUMBER: _builtins.int
+    CHANGE_FIELD_NUMBER: _builtins.int
+    VERDICT_FIELD_NUMBER: _builtins.int
+    POLICY_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    FINDINGS_FIELD_NUMBER: _builtins.int
+    RUNTIME_CODE_FIELD_NUMBER: _builtins.int
+    count: _builtins.int
+    """How often the kubelet asked and got this verdict."""
+    namespace: _builtins.str
+    pod: _builtins.str
+    pod_uid: _builtins.str
+    container: _builtins.str
+    """Empty in the Pod scope."""
+    scope: _builtins.str
+    """Container or Pod."""
+    change: _builtins.str
+    """For people, such as "memory limit 128Mi -> 1Gi"."""
+    verdict: _builtins.str
+    """Accepted, Declined or WouldDecline."""
+    policy: _builtins.str
+    """The policy that declined, or else the first that would have, or else the first that was ignored."""
+    reason: _builtins.str
+    """That policy's reason, or why no policy was asked."""
+    runtime_code: _builtins.str
+    """The runtime's latest answer, such as OK or Unimplemented. Empty if the call wasn't forwarded."""
+    @_builtins.property
+    def first_at(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def last_at(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def old(self) -> Global___ResizeSize: ...
+    @_builtins.property
+    def new(self) -> Global___ResizeSize: ...
+    @_builtins.property
+    def findings(self) -> _containers.RepeatedCompositeFieldContainer[Global___ResizeFinding]: ...
+    def __init__(
+        self,
+        *,
+        first_at: _timestamp_pb2.Timestamp | None = ...,
+        last_at: _timestamp_pb2.Timestamp | None = ...,
+        count: _builtins.int = ...,
+        namespace: _builtins.str = ...,
+        pod: _builtins.str = ...,
+        pod_uid: _builtins.str = ...,
+        container: _builtins.str = ...,
+        scope: _builtins.str = ...,
+        old: Global___ResizeSize | None = ...,
+        new: Global___ResizeSize | None = ...,
+        change: _builtins.str = ...,
+        verdict: _builtins.str = ...,
+        policy: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        findings: _abc.Iterable[Global___ResizeFinding] | None = ...,
+        runtime_code: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["first_at", b"first_at", "last_at", b"last_at", "new", b"new", "old", b"old"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "container", b"container", "count", b"count", "findings", b"findings", "first_at", b"first_at", "last_at", b"last_at", "namespace", b"namespace", "new", b"new", "old", b"old", "pod", b"pod", "pod_uid", b"pod_uid", "policy", b"policy", "reason", b"reason", "runtime_code", b"runtime_code", "scope", b"scope", "verdict", b"verdict"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Resize: _TypeAlias = Resize  # noqa: Y015

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from criproxy.admin.v1 import resizes_pb2 as criproxy_dot_admin_dot_v1_dot_resizes__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -33,14 +34,32 @@ class ResizesStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.ListResizes = channel.unary_unary(
+                '/criproxy.admin.v1.Resizes/ListResizes',
+                request_serializer=criproxy_dot_admin_dot_v1_dot_resizes__pb2.ListResizesRequest.SerializeToString,
+                response_deserializer=criproxy_dot_admin_dot_v1_dot_resizes__pb2.ListResizesResponse.FromString,
+                _registered_method=True)
 
 
 class ResizesServicer:
     """Missing associated documentation comment in .proto file."""
 
+    def ListResizes(self, request, context):
+        """Recent verdicts, the one seen last at the end. Updates that no policy matches, and those that change
+        no size, are not listed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ResizesServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'ListResizes': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListResizes,
+                    request_deserializer=criproxy_dot_admin_dot_v1_dot_resizes__pb2.ListResizesRequest.FromString,
+                    response_serializer=criproxy_dot_admin_dot_v1_dot_resizes__pb2.ListResizesResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'criproxy.admin.v1.Resizes', rpc_method_handlers)
@@ -51,3 +70,30 @@ def add_ResizesServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Resizes:
     """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def ListResizes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/criproxy.admin.v1.Resizes/ListResizes',
+            criproxy_dot_admin_dot_v1_dot_resizes__pb2.ListResizesRequest.SerializeToString,
+            criproxy_dot_admin_dot_v1_dot_resizes__pb2.ListResizesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from criproxy.admin.v1 import resizes_pb2 as _resizes_pb2
 from grpc import aio as _aio
 import abc as _abc_1
 import grpc as _grpc
@@ -30,12 +31,28 @@ class ResizesStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ResizesAsyncStub: ...
+    ListResizes: _grpc.UnaryUnaryMultiCallable[_resizes_pb2.ListResizesRequest, _resizes_pb2.ListResizesResponse]
+    """Recent verdicts, the one seen last at the end. Updates that no policy matches, and those that change
+    no size, are not listed.
+    """
 
 @_typing.type_check_only
 class ResizesAsyncStub(ResizesStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
+    ListResizes: _aio.UnaryUnaryMultiCallable[_resizes_pb2.ListResizesRequest, _resizes_pb2.ListResizesResponse]  # type: ignore[assignment]
+    """Recent verdicts, the one seen last at the end. Updates that no policy matches, and those that change
+    no size, are not listed.
+    """
 
 class ResizesServicer(metaclass=_abc_1.ABCMeta):
-    ...
+    @_abc_1.abstractmethod
+    def ListResizes(
+        self,
+        request: _resizes_pb2.ListResizesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_resizes_pb2.ListResizesResponse, _abc.Awaitable[_resizes_pb2.ListResizesResponse]]:
+        """Recent verdicts, the one seen last at the end. Updates that no policy matches, and those that change
+        no size, are not listed.
+        """
 
 def add_ResizesServicer_to_server(servicer: ResizesServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,0 +1,90 @@
+"""Verdicts on resizes, and restarts that got around them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from criproxy.notices.bus import FeedNotice, Notice
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResizeVerdict(FeedNotice):
+    """Published once for each distinct verdict, however often the kubelet retries."""
+
+    #: Container or Pod.
+    scope: str
+    #: Such as `memory limit 128Mi -> 1Gi`.
+    change: str
+    policy: str | None = None
+    reason: str | None = None
+
+    def summary(self) -> str:
+        return "; ".join(filter(None, (self.change, ": ".join(filter(None, (self.policy, self.reason))))))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResizeAccepted(ResizeVerdict):
+    name = "resize.accepted"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResizeDeclined(ResizeVerdict):
+    name = "resize.declined"
+    level = "warning"
+
+    #: The policy broke, and its failurePolicy declined.
+    failed: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResizeWouldDecline(ResizeVerdict):
+    name = "resize.would_decline"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResizePolicyIgnored(ResizeVerdict):
+    """A policy broke, and its failurePolicy is Ignore."""
+
+    name = "resize.policy_ignored"
+    level = "warning"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RestartedAtDeclinedSize(ResizeVerdict):
+    name = "resize.bypassed"
+    level = "warning"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContainerRescued(FeedNotice):
+    """A container was created with less CPU quota than the kubelet asked for, or it couldn't have started."""
+
+    name = "resize.rescued"
+    level = "warning"
+
+    asked_cpu_limit: str
+    given_cpu_limit: str
+
+    def summary(self) -> str:
+        return f"CPU limit held to {self.given_cpu_limit} instead of {self.asked_cpu_limit}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResizeJudged(Notice):
+    """Every judged call, retries included."""
+
+    name = "resize.judged"
+    level = None
+
+    scope: str
+    verdict: str
+    #: The name and verdict of each policy that was asked.
+    policies: Sequence[tuple[str, str]]
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResizePoliciesChanged(Notice):
+    name = "resize.policies_changed"
+    level = None
+
+    policies: Sequence[str]

@@ -1,0 +1,112 @@
+"""Finds out whom an update is for and what it changes. The runtime is asked only if a policy may care."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from criproxy.core.subject import NOBODY, Subject
+from criproxy.cri.client import LookupFailed, RuntimeClient
+from criproxy.cri.directory import Directory
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.policy.kinds.resize import ResizePolicy, Scope
+from criproxy.relay.call import Code
+from criproxy.resize.judge import Judge
+from criproxy.resize.ledger import Ledger
+from criproxy.resize.records import MAX_NAME, PodRecord
+from criproxy.resize.rounds import Step
+from criproxy.resize.sizes import UNKNOWN, size_after, stated_size, whole_size
+from criproxy.resize.verdicts import Resize
+
+
+@dataclass(slots=True)
+class Case:
+    """Filled in as far as the inquiry gets."""
+
+    scope: Scope
+    step: Step
+    #: Those that match; or, while the subject is unknown, all that might.
+    policies: Sequence[ResizePolicy]
+    subject: Subject | None = None
+    #: Empty if unknown.
+    sandbox_id: str = ""
+    container_id: str | None = None
+    #: What stopped the inquiry.
+    failure: LookupFailed | None = None
+
+    @property
+    def resize(self) -> Resize:
+        return Resize(self.scope, self.subject or NOBODY, self.step.old, self.step.new)
+
+    @property
+    def patience_seconds(self) -> float:
+        return max(policy.spec.timeout for policy in self.policies)
+
+    @property
+    def why_no_old_size(self) -> str:
+        if self.failure:
+            return f"the runtime answered {self.failure}"
+        if self.scope == "Pod":
+            return "criproxy has not seen this pod's size"
+        return "the runtime doesn't report the container's resources"
+
+
+class Inquiry:
+    def __init__(self, runtime: RuntimeClient, directory: Directory, ledger: Ledger, judge: Judge) -> None:
+        self._runtime = runtime
+        self._directory = directory
+        self._ledger = ledger
+        self._judge = judge
+
+    async def container(self, container_id: str, update: cri.LinuxContainerResources) -> Case:
+        stated = stated_size(update)
+        case = Case("Container", Step("?", UNKNOWN, stated), self._judge.policies("Container"))
+        case.container_id = container_id
+        if found := self._ledger.find_container(container_id):
+            case.sandbox_id, name, record = found
+            case.step = Step(name, record.size, stated.over(record.size))
+        await self._look_up(case, container_id, update)
+        return case
+
+    async def pod(self, sandbox_id: str, update: cri.LinuxContainerResources) -> Case:
+        record = self._ledger.get(sandbox_id) or PodRecord()
+        case = Case("Pod", record.pod_step(stated_size(update)), self._judge.policies("Pod"))
+        case.sandbox_id = sandbox_id
+        if case.step.fields:
+            await self._look_up(case, sandbox_id, update)
+        return case
+
+    async def _look_up(self, case: Case, any_id: str, update: cri.LinuxContainerResources) -> None:
+        if not case.policies:
+            return
+        try:
+            async with asyncio.timeout(case.patience_seconds) as limit:
+                find = self._directory.sandbox if case.scope == "Pod" else self._directory.container
+                case.subject = await find(any_id)
+                case.policies = self._judge.matching(case.scope, case.subject)
+                if not case.policies:
+                    return
+                limit.reschedule(asyncio.get_running_loop().time() + case.patience_seconds)
+                if case.scope == "Pod":
+                    # Only so that a sandbox that is gone, or a runtime that is down, gets no decline.
+                    await self._runtime.sandbox_status(any_id)
+                else:
+                    await self._read_container(case, case.subject, any_id, update)
+        except LookupFailed as error:
+            case.failure = error
+        except TimeoutError:
+            case.failure = LookupFailed(Code.DEADLINE_EXCEEDED, "timed out")
+
+    async def _read_container(
+        self, case: Case, subject: Subject, container_id: str, update: cri.LinuxContainerResources
+    ) -> None:
+        name = (subject.container or "?")[:MAX_NAME]
+        # What we saw last may be stale, so a verdict rests on the runtime's word or on none.
+        case.step = Step(name, UNKNOWN, stated_size(update))
+        status = await self._runtime.container_status(container_id)
+        if status.resources.HasField("linux"):
+            current = status.resources.linux
+            case.step = Step(name, whole_size(current), size_after(current, update))
+        if not case.sandbox_id and case.step.fields:
+            for listed in await self._runtime.containers(cri.ContainerFilter(id=container_id)):
+                if listed.id.startswith(container_id):
+                    case.sandbox_id, case.container_id = listed.pod_sandbox_id, listed.id
