@@ -22,15 +22,31 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from criproxy.admin.v1 import common_pb2 as criproxy_dot_admin_dot_v1_dot_common__pb2
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63riproxy/admin/v1/pulls.proto\x12\x11\x63riproxy.admin.v12\x07\n\x05Pullsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63riproxy/admin/v1/pulls.proto\x12\x11\x63riproxy.admin.v1\x1a\x1e\x63riproxy/admin/v1/common.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\"\n\x10ListPullsRequest\x12\x0e\n\x06recent\x18\x01 \x01(\x08\"\x13\n\x11WatchPullsRequest\"\x1f\n\x11\x43\x61ncelPullRequest\x12\n\n\x02id\x18\x01 \x01(\t\"K\n\x11PullImagesRequest\x12\x0e\n\x06images\x18\x01 \x03(\t\x12\x0e\n\x06serial\x18\x02 \x01(\x08\x12\x16\n\x0eif_not_present\x18\x03 \x01(\x08\"2\n\x08PullList\x12&\n\x05pulls\x18\x01 \x03(\x0b\x32\x17.criproxy.admin.v1.Pull\"\xd4\x04\n\x04Pull\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05image\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x17\n\nbytes_done\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x18\n\x0b\x62ytes_total\x18\x05 \x01(\x03H\x01\x88\x01\x01\x12\x1d\n\x10\x62ytes_per_second\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12\x19\n\x0cseconds_left\x18\x07 \x01(\x01H\x03\x88\x01\x01\x12\x0f\n\x07summary\x18\x08 \x01(\t\x12\x15\n\x08position\x18\t \x01(\x05H\x04\x88\x01\x01\x12\x13\n\x0bwaiting_for\x18\n \x01(\t\x12\x10\n\x08registry\x18\x0b \x01(\t\x12(\n\x04pods\x18\x0c \x03(\x0b\x32\x1a.criproxy.admin.v1.Subject\x12\x0f\n\x07\x63\x61llers\x18\r \x01(\x05\x12\x10\n\x08priority\x18\x0e \x01(\x03\x12\r\n\x05large\x18\x0f \x01(\x08\x12\x0e\n\x06pauses\x18\x10 \x01(\x05\x12.\n\ncreated_at\x18\x11 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x15\n\rqueue_seconds\x18\x12 \x01(\x01\x12\x14\n\x0cpull_seconds\x18\x13 \x01(\x01\x12\x0e\n\x06result\x18\x14 \x01(\t\x12\r\n\x05\x65rror\x18\x15 \x01(\t\x12,\n\x06layers\x18\x16 \x03(\x0b\x32\x1c.criproxy.admin.v1.PullLayerB\r\n\x0b_bytes_doneB\x0e\n\x0c_bytes_totalB\x13\n\x11_bytes_per_secondB\x0f\n\r_seconds_leftB\x0b\n\t_position\"D\n\tPullLayer\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x12\n\nbytes_done\x18\x02 \x01(\x03\x12\x13\n\x0b\x62ytes_total\x18\x03 \x01(\x03\x32\xc9\x02\n\x05Pulls\x12M\n\tListPulls\x12#.criproxy.admin.v1.ListPullsRequest\x1a\x1b.criproxy.admin.v1.PullList\x12Q\n\nWatchPulls\x12$.criproxy.admin.v1.WatchPullsRequest\x1a\x1b.criproxy.admin.v1.PullList0\x01\x12K\n\nCancelPull\x12$.criproxy.admin.v1.CancelPullRequest\x1a\x17.criproxy.admin.v1.Pull\x12Q\n\nPullImages\x12$.criproxy.admin.v1.PullImagesRequest\x1a\x1b.criproxy.admin.v1.PullList0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'criproxy.admin.v1.pulls_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PULLS']._serialized_start=52
-  _globals['_PULLS']._serialized_end=59
+  _globals['_LISTPULLSREQUEST']._serialized_start=117
+  _globals['_LISTPULLSREQUEST']._serialized_end=151
+  _globals['_WATCHPULLSREQUEST']._serialized_start=153
+  _globals['_WATCHPULLSREQUEST']._serialized_end=172
+  _globals['_CANCELPULLREQUEST']._serialized_start=174
+  _globals['_CANCELPULLREQUEST']._serialized_end=205
+  _globals['_PULLIMAGESREQUEST']._serialized_start=207
+  _globals['_PULLIMAGESREQUEST']._serialized_end=282
+  _globals['_PULLLIST']._serialized_start=284
+  _globals['_PULLLIST']._serialized_end=334
+  _globals['_PULL']._serialized_start=337
+  _globals['_PULL']._serialized_end=933
+  _globals['_PULLLAYER']._serialized_start=935
+  _globals['_PULLLAYER']._serialized_end=1003
+  _globals['_PULLS']._serialized_start=1006
+  _globals['_PULLS']._serialized_end=1335
 # @@protoc_insertion_point(module_scope)

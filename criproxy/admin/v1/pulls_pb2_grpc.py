@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from criproxy.admin.v1 import pulls_pb2 as criproxy_dot_admin_dot_v1_dot_pulls__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -33,14 +34,81 @@ class PullsStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.ListPulls = channel.unary_unary(
+                '/criproxy.admin.v1.Pulls/ListPulls',
+                request_serializer=criproxy_dot_admin_dot_v1_dot_pulls__pb2.ListPullsRequest.SerializeToString,
+                response_deserializer=criproxy_dot_admin_dot_v1_dot_pulls__pb2.PullList.FromString,
+                _registered_method=True)
+        self.WatchPulls = channel.unary_stream(
+                '/criproxy.admin.v1.Pulls/WatchPulls',
+                request_serializer=criproxy_dot_admin_dot_v1_dot_pulls__pb2.WatchPullsRequest.SerializeToString,
+                response_deserializer=criproxy_dot_admin_dot_v1_dot_pulls__pb2.PullList.FromString,
+                _registered_method=True)
+        self.CancelPull = channel.unary_unary(
+                '/criproxy.admin.v1.Pulls/CancelPull',
+                request_serializer=criproxy_dot_admin_dot_v1_dot_pulls__pb2.CancelPullRequest.SerializeToString,
+                response_deserializer=criproxy_dot_admin_dot_v1_dot_pulls__pb2.Pull.FromString,
+                _registered_method=True)
+        self.PullImages = channel.unary_stream(
+                '/criproxy.admin.v1.Pulls/PullImages',
+                request_serializer=criproxy_dot_admin_dot_v1_dot_pulls__pb2.PullImagesRequest.SerializeToString,
+                response_deserializer=criproxy_dot_admin_dot_v1_dot_pulls__pb2.PullList.FromString,
+                _registered_method=True)
 
 
 class PullsServicer:
     """Missing associated documentation comment in .proto file."""
 
+    def ListPulls(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchPulls(self, request, context):
+        """A list at once, then several a second while there are pulls. A pull that has ended is in one last list.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelPull(self, request, context):
+        """Fails every call that waits for the pull. NotFound unless it is queued or running.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PullImages(self, request, context):
+        """Lists with one entry for each image, until all have ended. Cancelling the call cancels the pulls.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PullsServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'ListPulls': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPulls,
+                    request_deserializer=criproxy_dot_admin_dot_v1_dot_pulls__pb2.ListPullsRequest.FromString,
+                    response_serializer=criproxy_dot_admin_dot_v1_dot_pulls__pb2.PullList.SerializeToString,
+            ),
+            'WatchPulls': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchPulls,
+                    request_deserializer=criproxy_dot_admin_dot_v1_dot_pulls__pb2.WatchPullsRequest.FromString,
+                    response_serializer=criproxy_dot_admin_dot_v1_dot_pulls__pb2.PullList.SerializeToString,
+            ),
+            'CancelPull': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelPull,
+                    request_deserializer=criproxy_dot_admin_dot_v1_dot_pulls__pb2.CancelPullRequest.FromString,
+                    response_serializer=criproxy_dot_admin_dot_v1_dot_pulls__pb2.Pull.SerializeToString,
+            ),
+            'PullImages': grpc.unary_stream_rpc_method_handler(
+                    servicer.PullImages,
+                    request_deserializer=criproxy_dot_admin_dot_v1_dot_pulls__pb2.PullImagesRequest.FromString,
+                    response_serializer=criproxy_dot_admin_dot_v1_dot_pulls__pb2.PullList.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'criproxy.admin.v1.Pulls', rpc_method_handlers)
@@ -51,3 +119,111 @@ def add_PullsServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Pulls:
     """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def ListPulls(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/criproxy.admin.v1.Pulls/ListPulls',
+            criproxy_dot_admin_dot_v1_dot_pulls__pb2.ListPullsRequest.SerializeToString,
+            criproxy_dot_admin_dot_v1_dot_pulls__pb2.PullList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchPulls(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/criproxy.admin.v1.Pulls/WatchPulls',
+            criproxy_dot_admin_dot_v1_dot_pulls__pb2.WatchPullsRequest.SerializeToString,
+            criproxy_dot_admin_dot_v1_dot_pulls__pb2.PullList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelPull(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/criproxy.admin.v1.Pulls/CancelPull',
+            criproxy_dot_admin_dot_v1_dot_pulls__pb2.CancelPullRequest.SerializeToString,
+            criproxy_dot_admin_dot_v1_dot_pulls__pb2.Pull.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PullImages(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/criproxy.admin.v1.Pulls/PullImages',
+            criproxy_dot_admin_dot_v1_dot_pulls__pb2.PullImagesRequest.SerializeToString,
+            criproxy_dot_admin_dot_v1_dot_pulls__pb2.PullList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from criproxy.admin.v1 import pulls_pb2 as _pulls_pb2
 from grpc import aio as _aio
 import abc as _abc_1
 import grpc as _grpc
@@ -30,12 +31,55 @@ class PullsStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> PullsAsyncStub: ...
+    ListPulls: _grpc.UnaryUnaryMultiCallable[_pulls_pb2.ListPullsRequest, _pulls_pb2.PullList]
+    WatchPulls: _grpc.UnaryStreamMultiCallable[_pulls_pb2.WatchPullsRequest, _pulls_pb2.PullList]
+    """A list at once, then several a second while there are pulls. A pull that has ended is in one last list."""
+    CancelPull: _grpc.UnaryUnaryMultiCallable[_pulls_pb2.CancelPullRequest, _pulls_pb2.Pull]
+    """Fails every call that waits for the pull. NotFound unless it is queued or running."""
+    PullImages: _grpc.UnaryStreamMultiCallable[_pulls_pb2.PullImagesRequest, _pulls_pb2.PullList]
+    """Lists with one entry for each image, until all have ended. Cancelling the call cancels the pulls."""
 
 @_typing.type_check_only
 class PullsAsyncStub(PullsStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
+    ListPulls: _aio.UnaryUnaryMultiCallable[_pulls_pb2.ListPullsRequest, _pulls_pb2.PullList]  # type: ignore[assignment]
+    WatchPulls: _aio.UnaryStreamMultiCallable[_pulls_pb2.WatchPullsRequest, _pulls_pb2.PullList]  # type: ignore[assignment]
+    """A list at once, then several a second while there are pulls. A pull that has ended is in one last list."""
+    CancelPull: _aio.UnaryUnaryMultiCallable[_pulls_pb2.CancelPullRequest, _pulls_pb2.Pull]  # type: ignore[assignment]
+    """Fails every call that waits for the pull. NotFound unless it is queued or running."""
+    PullImages: _aio.UnaryStreamMultiCallable[_pulls_pb2.PullImagesRequest, _pulls_pb2.PullList]  # type: ignore[assignment]
+    """Lists with one entry for each image, until all have ended. Cancelling the call cancels the pulls."""
 
 class PullsServicer(metaclass=_abc_1.ABCMeta):
-    ...
+    @_abc_1.abstractmethod
+    def ListPulls(
+        self,
+        request: _pulls_pb2.ListPullsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pulls_pb2.PullList, _abc.Awaitable[_pulls_pb2.PullList]]: ...
+
+    @_abc_1.abstractmethod
+    def WatchPulls(
+        self,
+        request: _pulls_pb2.WatchPullsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_pulls_pb2.PullList], _abc.AsyncIterator[_pulls_pb2.PullList]]:
+        """A list at once, then several a second while there are pulls. A pull that has ended is in one last list."""
+
+    @_abc_1.abstractmethod
+    def CancelPull(
+        self,
+        request: _pulls_pb2.CancelPullRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pulls_pb2.Pull, _abc.Awaitable[_pulls_pb2.Pull]]:
+        """Fails every call that waits for the pull. NotFound unless it is queued or running."""
+
+    @_abc_1.abstractmethod
+    def PullImages(
+        self,
+        request: _pulls_pb2.PullImagesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_pulls_pb2.PullList], _abc.AsyncIterator[_pulls_pb2.PullList]]:
+        """Lists with one entry for each image, until all have ended. Cancelling the call cancels the pulls."""
 
 def add_PullsServicer_to_server(servicer: PullsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,0 +1,106 @@
+"""The calls to containerd's own API that progress and pausing need. Each raises LookupFailed."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import Message
+
+from criproxy.cri.client import LOOKUP_SECONDS, LookupFailed, RuntimeClient, decode
+from criproxy.cri.containerd.v1 import content_pb2 as content
+from criproxy.cri.containerd.v1 import leases_pb2 as leases
+from criproxy.cri.containerd.v1 import snapshots_pb2 as snapshots
+from criproxy.relay.call import Code
+
+M = TypeVar("M", bound=Message)
+LEASE_HEADER = "containerd-lease"
+
+_NAMESPACE = (("containerd-namespace", "k8s.io"),)
+#: Writes wait for an fsync, on a disk that pulls keep busy.
+_WRITE_SECONDS = 30.0
+
+
+def _path(service: str, method: str) -> str:
+    return f"/containerd.services.{service.lower()}.v1.{service}/{method}"
+
+
+class Containerd:
+    def __init__(self, runtime: RuntimeClient) -> None:
+        self._runtime = runtime.at_image_endpoint()
+
+    async def version(self) -> tuple[str, str]:
+        """The runtime's name and version."""
+        version = await self._runtime.version()
+        return version.runtime_name, version.runtime_version
+
+    async def create_lease(self, lease_id: str, labels: Mapping[str, str]) -> None:
+        request = leases.CreateRequest(id=lease_id, labels=labels)
+        reply = await self._call("Leases", "Create", request, leases.CreateResponse, _WRITE_SECONDS)
+        if reply.lease.id != lease_id:  # naming a lease that doesn't exist would fail the pull
+            raise LookupFailed(Code.UNIMPLEMENTED, "the answer names no such lease")
+
+    async def delete_lease(self, lease_id: str) -> None:
+        await self._finds("Leases", "Delete", leases.DeleteRequest(id=lease_id), _WRITE_SECONDS)
+
+    async def list_leases(self) -> list[leases.Lease]:
+        return list((await self._call("Leases", "List", leases.ListRequest(), leases.ListResponse)).leases)
+
+    async def resources(self, lease_id: str) -> list[leases.Resource]:
+        request = leases.ListResourcesRequest(id=lease_id)
+        return list(
+            (await self._call("Leases", "ListResources", request, leases.ListResourcesResponse)).resources
+        )
+
+    async def downloads(self) -> dict[str, int]:
+        """The offset of each blob on the node that is partly written, by digest."""
+        request = content.ListStatusesRequest()
+        reply = await self._call("Content", "ListStatuses", request, content.ListStatusesResponse)
+        return {digest_in(status.ref): status.offset for status in reply.statuses}
+
+    async def has_blob(self, digest: str) -> bool:
+        return await self._finds("Content", "Info", content.InfoRequest(digest=digest))
+
+    async def has_snapshot(self, snapshotter: str, chain_id: str) -> bool:
+        request = snapshots.StatSnapshotRequest(snapshotter=snapshotter, key=chain_id)
+        try:
+            return await self._finds("Snapshots", "Stat", request)
+        except LookupFailed as error:
+            if error.code in (Code.INVALID_ARGUMENT, Code.UNIMPLEMENTED):  # there is no such snapshotter
+                return False
+            raise
+
+    async def read(self, digest: str, limit_bytes: int) -> bytes:
+        """The start of a blob."""
+        data = bytearray()
+
+        def keep(message: bytes) -> None:
+            if len(data) < limit_bytes and (piece := decode(content.ReadContentResponse, message)):
+                data.extend(piece.data)
+
+        request = content.ReadContentRequest(digest=digest, size=limit_bytes)
+        await self._runtime.follow(
+            _path("Content", "Read"), request, keep, metadata=_NAMESPACE, timeout_seconds=LOOKUP_SECONDS
+        )
+        return bytes(data)
+
+    async def _finds(
+        self, service: str, method: str, request: Message, seconds: float = LOOKUP_SECONDS
+    ) -> bool:
+        try:
+            await self._call(service, method, request, Empty, seconds)
+        except LookupFailed as error:
+            if error.code is Code.NOT_FOUND:
+                return False
+            raise
+        return True
+
+    async def _call(
+        self, service: str, method: str, request: Message, reply: type[M], seconds: float = LOOKUP_SECONDS
+    ) -> M:
+        path = _path(service, method)
+        return await self._runtime.call(path, request, reply, metadata=_NAMESPACE, timeout_seconds=seconds)
+
+
+def digest_in(ref: str) -> str:
+    """A download's ref is like `layer-sha256:...`."""
+    return ref.rpartition("-")[2]

@@ -1,0 +1,97 @@
+"""One pull's bytes, rate and time left, from samples. The bytes never go backwards."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+RATE_WINDOW_SECONDS = 5.0
+SHORTEST_WINDOW_SECONDS = 0.2
+#: A resumed pull may be silent this long for innocent reasons, such as hashing the bytes that it kept.
+RESUME_GRACE_SECONDS = 1.5
+
+
+@dataclass(slots=True)
+class Layer:
+    digest: str
+    bytes_total: int
+    bytes_done: int = 0
+    #: This pull downloads it. Otherwise it was present, or comes through another pull.
+    own: bool = False
+
+    @property
+    def is_complete(self) -> bool:
+        return self.bytes_done == self.bytes_total
+
+
+class Progress:
+    def __init__(self, layers: Iterable[tuple[str, int]]) -> None:
+        self.layers = {digest: Layer(digest, size) for digest, size in layers}
+        self.bytes_total = sum(layer.bytes_total for layer in self.layers.values())
+        self.bytes_done = 0
+        self._history: deque[tuple[float, int]] = deque()
+
+    @property
+    def bytes_left(self) -> int:
+        return self.bytes_total - self.bytes_done
+
+    @property
+    def bytes_fetched(self) -> int:
+        return sum(layer.bytes_done for layer in self.layers.values() if layer.own)
+
+    @property
+    def bytes_per_second(self) -> float | None:
+        """Over the last few seconds of samples."""
+        if not self._history:
+            return None
+        (start, first), (end, last) = self._history[0], self._history[-1]
+        return (last - first) / (end - start) if end - start >= SHORTEST_WINDOW_SECONDS else None
+
+    @property
+    def seconds_left(self) -> float | None:
+        rate = self.bytes_per_second
+        return self.bytes_left / rate if rate else None
+
+    def pending(self) -> list[Layer]:
+        return [layer for layer in self.layers.values() if not layer.is_complete]
+
+    def advance(self, offsets: Mapping[str, int]) -> bool:
+        """Take the offsets of any layers by digest, and say whether that was news."""
+        before = self.bytes_done
+        for digest, offset in offsets.items():
+            if (layer := self.layers.get(digest)) and offset > layer.bytes_done:
+                offset = min(offset, layer.bytes_total)
+                self.bytes_done += offset - layer.bytes_done
+                layer.bytes_done = offset
+        return self.bytes_done > before
+
+    def mark(self, now: float) -> None:
+        """Add a point to the rate's window."""
+        self._history.append((now, self.bytes_done))
+        while len(self._history) > 2 and now - self._history[1][0] >= RATE_WINDOW_SECONDS:
+            self._history.popleft()
+
+    def interrupt(self, resolve_seconds: float) -> "Resumption":
+        """Forget the rate, and note what a resumed pull should find."""
+        kept = {layer.digest: layer.bytes_done for layer in self.pending() if layer.own and layer.bytes_done}
+        rate = self.bytes_per_second
+        self._history.clear()
+        refetch_seconds = sum(kept.values()) / rate if kept and rate else float("inf")
+        return Resumption(kept, resolve_seconds + max(RESUME_GRACE_SECONDS, refetch_seconds / 2))
+
+
+@dataclass(frozen=True, slots=True)
+class Resumption:
+    """Tells whether a pause cost bytes.
+
+    Either a layer starts over, or the registry ignores the Range header. Then containerd reads and
+    discards what it already has, so the offsets stand still for about as long as those bytes once took.
+    """
+
+    kept: Mapping[str, int]
+    suspicious_seconds: float
+
+    def started_over(self, offsets: Mapping[str, int]) -> bool:
+        return any(offsets.get(digest, kept) < kept / 2 for digest, kept in self.kept.items())
+
+    def stood_still(self, silent_seconds: float) -> bool:
+        return silent_seconds > self.suspicious_seconds

@@ -1,0 +1,101 @@
+"""A pull as people see it: a frozen snapshot, and its one-line description."""
+
+import enum
+from dataclasses import dataclass
+
+from criproxy.core.subject import Pod
+from criproxy.core.text import format_bytes, format_seconds
+
+#: The result of an image that wasn't pulled because it was there.
+PRESENT = "present"
+
+
+class State(enum.StrEnum):
+    QUEUED = "queued"
+    RESOLVING = "resolving"
+    DOWNLOADING = "downloading"
+    #: For a layer that another pull is fetching.
+    WAITING = "waiting"
+    PAUSED = "paused"
+    UNPACKING = "unpacking"
+    #: At a runtime that tells no more.
+    PULLING = "pulling"
+    DONE = "done"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True, slots=True)
+class LayerView:
+    digest: str
+    bytes_done: int
+    bytes_total: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PullView:
+    """All its text is safe to show. None is unknown."""
+
+    id: str
+    image: str
+    state: State
+    registry: str = ""
+    pods: tuple[Pod, ...] = ()
+    callers: int = 0
+    priority: int = 0
+    large: bool = False
+    pauses: int = 0
+    position: int | None = None
+    waiting_for: str = ""
+    bytes_done: int | None = None
+    bytes_total: int | None = None
+    bytes_per_second: float | None = None
+    seconds_left: float | None = None
+    layers: tuple[LayerView, ...] = ()
+    created_unix: float = 0.0
+    queue_seconds: float = 0.0
+    pull_seconds: float = 0.0
+    result: str = ""
+    error: str = ""
+
+    @property
+    def is_over(self) -> bool:
+        return self.state in (State.DONE, State.FAILED)
+
+    def describe(self) -> str:
+        """Such as `42% of 1.2 GiB, 30 MiB/s, 25s left`."""
+        times = f"{_seconds(self.queue_seconds)} queued, {_seconds(self.pull_seconds)} pulling"
+        match self.state:
+            case State.QUEUED:
+                place = f" at position {self.position}" if self.position else ""
+                return f"queued{place}, waiting for {self.waiting_for}"
+            case State.PAUSED:
+                return f"paused at {self._share()}, waiting for {self.waiting_for}"
+            case State.DOWNLOADING:
+                return self._share() + self._pace()
+            case State.WAITING:
+                return f"{self._share()}{self._pace()}, waiting for a shared layer"
+            case State.UNPACKING:
+                return f"{self._share()}, unpacking"
+            case State.DONE if self.result == PRESENT:
+                return "already present"
+            case State.DONE:
+                return times if self.bytes_total is None else f"{format_bytes(self.bytes_total)}, {times}"
+            case State.FAILED:
+                return f"{times}: {self.error}"
+        return f"{self.state} for {_seconds(self.pull_seconds)}"
+
+    def _share(self) -> str:
+        done, total = self.bytes_done or 0, self.bytes_total or 0
+        return f"{done * 100 // total if total else 100}% of {format_bytes(total)}"
+
+    def _pace(self) -> str:
+        if self.bytes_per_second is None:
+            return ""
+        if self.seconds_left is None:
+            return ", no bytes are arriving"
+        left = format_seconds(max(round(self.seconds_left), 1))
+        return f", {format_bytes(self.bytes_per_second)}/s, {left} left"
+
+
+def _seconds(seconds: float) -> str:
+    return format_seconds(round(seconds, 1))

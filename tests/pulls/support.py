@@ -1,0 +1,49 @@
+"""What the tests of pulls share."""
+
+import json
+import urllib.request
+
+import grpc
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.waiting import wait_for
+
+MIB = 2**20
+SECONDS = 60  # for a call that is expected to end
+
+
+def policy(**spec):
+    return json.dumps(
+        {"apiVersion": "criproxy/v1", "kind": "PullPolicy", "metadata": {"name": "p"}, "spec": spec}
+    )
+
+
+def find(daemon, image):
+    """The image's latest pull, live or recent, or None."""
+    return next((p for p in reversed(daemon.client.pulls.list(recent=True)) if p.image == str(image)), None)
+
+
+def wait_state(daemon, image, state, also=lambda pull: True):
+    def there():
+        pull = find(daemon, image)
+        return pull and pull.state == state and also(pull) and pull
+
+    try:
+        return wait_for(there, f"{image} to be {state}")
+    except TimeoutError as error:
+        error.add_note(str(daemon.client.pulls.list(recent=True)))
+        raise
+
+
+def failure(future):
+    with pytest.raises(grpc.RpcError) as caught:
+        future.result(SECONDS)
+    return caught.value.code(), caught.value.details()
+
+
+def metric(daemon, name, **labels):
+    with urllib.request.urlopen(f"http://{daemon.client.status().metrics_address}/metrics") as page:
+        families = text_string_to_metric_families(page.read().decode())
+    samples = (sample for family in families for sample in family.samples if sample.name == name)
+    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
