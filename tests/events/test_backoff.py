@@ -1,0 +1,24 @@
+import pytest
+
+from criproxy.events.backoff import Backoff
+
+
+def waits(backoff, passes):
+    seconds = []
+    for _ in range(passes):
+        seconds.append(backoff.seconds)
+        backoff.idle()
+    return seconds
+
+
+def test_it_grows_by_100_ms_after_three_idle_passes_up_to_a_second():
+    assert waits(Backoff(), 14) == pytest.approx(
+        [0.1, 0.1, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1, 1]
+    )
+
+
+def test_activity_starts_it_over():
+    backoff = Backoff()
+    waits(backoff, 50)
+    backoff.reset()
+    assert waits(backoff, 4) == pytest.approx([0.1, 0.1, 0.1, 0.2])

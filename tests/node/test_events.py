@@ -1,0 +1,134 @@
+"""Subscribers of the proxy, on each real containerd."""
+
+import signal
+
+import grpc
+import pytest
+
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.testing import FakeKubelet
+from tests.events.support import CREATED, DELETED, STARTED, STOPPED, WHOLE_LIFE, Listener, facts
+from tests.node.harness.pods import BUSYBOX
+from tests.waiting import wait_for
+
+
+@pytest.fixture(scope="module")
+def proxy(each_node):
+    return each_node.start_proxy()
+
+
+def live_a_pod(kubelet, name):
+    """Every ordinary way for a container to end. Returns the sandbox's ID and each ID's expected events."""
+    pod = kubelet.run_sandbox(name)
+
+    def create(name, *command):
+        return kubelet.create_container(pod, name, image=BUSYBOX, command=command)
+
+    brief = create("brief", "true")
+    kubelet.start_container(brief)
+    wait_for(lambda: kubelet.container_status(brief).state == cri.CONTAINER_EXITED)
+    kubelet.remove_container(brief)
+    unstarted = create("unstarted", "true")
+    kubelet.remove_container(unstarted)
+    stopped, forced, last = (create(name, "sleep", "600") for name in ("stopped", "forced", "last"))
+    for container in (stopped, forced, last):
+        kubelet.start_container(container)
+    kubelet.stop_container(stopped)
+    kubelet.remove_container(stopped)
+    kubelet.remove_container(forced)
+    kubelet.remove_pod(pod)
+    whole = dict.fromkeys([pod.sandbox_id, brief, stopped, forced, last], WHOLE_LIFE)
+    return pod.sandbox_id, whole | {unstarted: [CREATED, DELETED]}
+
+
+def in_order(lives):
+    """containerd's own STARTED and STOPPED of a brief container come from two goroutines, which race."""
+    return {any_id: sorted(kinds) for any_id, kinds in lives.items()}
+
+
+def test_two_subscribers_each_get_every_event(each_node, proxy):
+    with Listener(proxy.endpoint) as a, Listener(proxy.endpoint) as b, FakeKubelet(proxy.endpoint) as kubelet:
+        _, expected = live_a_pod(kubelet, "shared")
+        for listener in (a, b):
+            listener.wait_count(sum(map(len, expected.values())))
+        assert facts(proxy)["source"] == ("synthetic" if each_node.containerd_version == "1.6" else "runtime")
+    assert in_order(a.lives()) == expected
+    assert a.bodies == b.bodies
+
+
+def test_a_new_subscription_loses_nothing_to_the_one_before(proxy):
+    """On 1.7 a subscriber that has left, as the proxy just has, swallows one more event."""
+    Listener(proxy.endpoint).close()
+    wait_for(lambda: facts(proxy)["source"] == "idle")
+    with Listener(proxy.endpoint) as listener, FakeKubelet(proxy.endpoint) as kubelet:
+        pod = kubelet.run_sandbox("after")
+        listener.wait_event(pod.sandbox_id, STARTED)
+        kubelet.remove_pod(pod)
+        listener.wait_event(pod.sandbox_id, DELETED)
+    assert listener.lives()[pod.sandbox_id] == WHOLE_LIFE
+
+
+@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
+def test_an_exit_while_containerd_is_away_is_told_once(each_node, proxy, signum):
+    with Listener(proxy.endpoint) as listener, FakeKubelet(proxy.endpoint) as kubelet:
+        pod = kubelet.run_sandbox(f"away-{signum}")
+        container = kubelet.create_container(pod, image=BUSYBOX, command=["sleep", "600"])
+        kubelet.start_container(container)
+        listener.wait_event(container, STARTED)
+        rows = [row.split() for row in each_node.ctr("tasks", "list").splitlines()]
+        [pid] = [row[1] for row in rows if row[0] == container]
+
+        each_node.stop_containerd(signum)
+        each_node.run(["sh", "-c", f"kill -KILL {pid}; while [ -e /proc/{pid} ]; do sleep 0.01; done"])
+        each_node.start_containerd()
+
+        [status] = listener.wait_event(container, STOPPED).containers_statuses
+        assert status.state == cri.CONTAINER_EXITED
+        assert status == kubelet.container_status(container)
+        kubelet.remove_pod(pod)
+        listener.wait_event(pod.sandbox_id, DELETED)
+        listener.wait_event(container, DELETED)
+    assert listener.lives()[container] == listener.lives()[pod.sandbox_id] == WHOLE_LIFE
+
+
+def test_our_events_match_those_of_containerd_2_1(make_node):
+    with make_node("2.1") as node:
+        proxy = node.start_proxy("--event-source=synthetic")
+        with (
+            Listener(node.containerd_endpoint, wait=False) as theirs,
+            Listener(proxy.endpoint) as ours,
+            FakeKubelet(proxy.endpoint) as kubelet,
+        ):
+            sandbox, expected = live_a_pod(kubelet, "compared")
+            for listener in (theirs, ours):
+                listener.wait_count(sum(map(len, expected.values())))
+        assert proxy.logs("feature.crashed") == []
+    assert ours.lives() == in_order(theirs.lives()) == expected
+
+    def endings(listener):
+        return {
+            status.id: status.exit_code
+            for event in listener.events
+            for status in event.containers_statuses
+            if (event.container_event_type, event.container_id) == (STOPPED, status.id)
+        }
+
+    assert endings(ours) == endings(theirs)
+    # Equality covers the fields that our views lack.
+    assert (
+        ours.wait_event(sandbox, STOPPED).pod_sandbox_status
+        == theirs.wait_event(sandbox, STOPPED).pod_sandbox_status
+    )
+
+
+@pytest.mark.parametrize("each_node", ["1.6"], indirect=True)
+def test_a_failed_start_is_told_as_a_stop(proxy):
+    with Listener(proxy.endpoint) as listener, FakeKubelet(proxy.endpoint) as kubelet:
+        pod = kubelet.run_sandbox("failing")
+        container = kubelet.create_container(pod, image=BUSYBOX, command=["/absent"])
+        with pytest.raises(grpc.RpcError):
+            kubelet.start_container(container)
+        assert listener.wait_event(container, STOPPED).containers_statuses[0].reason == "StartError"
+        kubelet.remove_pod(pod)
+        listener.wait_event(container, DELETED)
+    assert listener.lives()[container] == [CREATED, STOPPED, DELETED]
