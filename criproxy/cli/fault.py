@@ -1,5 +1,6 @@
 """`criproxy fault`."""
 
+import re
 from collections.abc import Sequence
 from typing import BinaryIO
 
@@ -66,10 +67,12 @@ def list_faults(admin_socket: str, output: str) -> None:
 
 
 def _seconds(context: click.Context, option: click.Parameter, text: str) -> float:
-    from criproxy.policy.units import parse_duration  # slow to import, and only `wait` needs it
+    if plain := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)s?", text):
+        return float(plain[1])
+    from criproxy.policy.units import parse_duration  # slow to import
 
     try:
-        return parse_duration(f"{text}s" if text.replace(".", "", 1).isdigit() else text)
+        return parse_duration(text)
     except UserError as error:
         raise click.BadParameter(str(error)) from None
 

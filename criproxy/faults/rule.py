@@ -109,6 +109,9 @@ def describe(spec: FaultSpec) -> str:
         steps.append(f"fail {(spec.error or FaultError()).code}")
     elif action and action != "Delay":
         steps.append(action.lower())
-    if spec.stream:
-        return f"{', '.join(steps)} from message {spec.stream.after_messages + 1}"
-    return ", ".join(steps) + (" after the runtime acts" if spec.when == "After" else "")
+    if spec.stream is None:
+        return ", ".join(steps) + (" after the runtime acts" if spec.when == "After" else "")
+    passed = spec.stream.after_messages
+    if action != "Fail":
+        return f"{', '.join(steps)} from message {passed + 1}"
+    return f"{', '.join(steps)} after {passed} message{'' if passed == 1 else 's'}"

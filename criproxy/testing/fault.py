@@ -29,6 +29,7 @@ class Fault:
         self._client = client
         self._document = document
         self._required = required
+        self._entered = False
         self._armed = False
         self._last: faults_pb2.Fault | None = None
         #: The calls that an earlier fault of this name hit.
@@ -89,6 +90,7 @@ class Fault:
         __tracebackhide__ = True
         if self._armed:
             raise UserError(f"fault {self.name} is armed already; enter it once at a time")
+        self._entered, self._complaint = True, None
         earlier = self._client.calls(fault=self.name)
         self._namesakes = {call.sequence for call in earlier if call.HasField("code")}
         self._last = self._client.faults.apply(self._document, filename="fault")[0]
@@ -139,7 +141,7 @@ class Fault:
         """For `Proxy.verify`: what is wrong that no block has raised."""
         if not self._required or self._armed:
             return None
-        if self._last is None:
+        if not self._entered:
             return f"fault {self.name} was never armed; write `with criproxy.fault(...):`"
         return self._complaint
 
