@@ -15,6 +15,9 @@ from criproxy.policy.kinds.fault import Fault
 from criproxy.policy.load import PolicySet
 from criproxy.relay.call import Call, Code
 
+#: The journal names this many of the faults that hit a call. A stream can outlive any number of them.
+MAX_NOTED = 32
+
 
 class Injector:
     def __init__(self, notices: Notices, on_change: Callable[[], None]) -> None:
@@ -76,7 +79,7 @@ class Injector:
             return None
         names = call.notes["fault"].split(",") if "fault" in call.notes else []
         if rule.name not in names:
-            call.notes["fault"] = ",".join([*names, rule.name])
+            call.notes["fault"] = ",".join([*names, rule.name][-MAX_NOTED:])
         ticket = self.room.enter(rule)
         self._notices.publish(
             told.FaultHit(fault=rule.name, method=call.method.name, subject=subject, hits=rule.hits)

@@ -78,7 +78,8 @@ class Tap:
 
     async def start(self, headers: Metadata) -> None:
         async with self._starting:
-            await self._sink.start(headers)
+            if self._open:
+                await self._sink.start(headers)
 
     async def send(self, message: bytes) -> None:
         if not (self._seen or self._last_in_lane):

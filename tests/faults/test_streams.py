@@ -9,9 +9,11 @@ from criproxy.core.subject import NOBODY
 from criproxy.cri.methods import METHODS
 from criproxy.cri.v1 import cri_pb2 as pb
 from criproxy.faults import streams
+from criproxy.faults.book import Refusal
 from criproxy.faults.feature import FaultFeature
 from criproxy.faults.rule import failure
 from criproxy.notices.bus import Notices
+from criproxy.policy.load import PolicySet
 from criproxy.relay.call import Call, CallError, Code
 from tests.faults.documents import fault
 from tests.waiting import until
@@ -43,7 +45,8 @@ class Stream:
         self.received = []
         self.forwarded = False
         self.source = asyncio.Queue()
-        self.task = asyncio.create_task(feature.stream(Call(METHODS[EVENTS], b""), self, self._forward))
+        self.call = Call(METHODS[EVENTS], b"")
+        self.task = asyncio.create_task(feature.stream(self.call, self, self._forward))
 
     async def _forward(self, call, sink):
         self.forwarded = True
@@ -245,3 +248,23 @@ async def test_only_so_many_messages_are_set_aside(subscribe, arm, feature, monk
     assert stream.source.qsize() == 2
     feature.injector.release(rule, None, None)
     assert await stream.seen() == "a1 a2 a3 a4 a5"
+
+
+async def test_a_long_stream_notes_only_the_newest_faults_that_hit_it(stream, arm):
+    for number in range(40):
+        arm("Drop", name=f"f{number}", times=2)
+        await stream.emit("a1 a2")
+    assert stream.call.notes["fault"].split(",") == [f"f{number}" for number in range(8, 40)]
+
+
+async def test_a_shutdown_ends_waits_and_arms_nothing_more(feature, arm):
+    injector, rule = feature.injector, arm("Drop")
+    waiter = asyncio.create_task(injector.wait(rule, 1, 60))
+    await settle()
+    feature.begin_shutdown()
+    with pytest.raises(Refusal, match="the daemon's shutdown"):
+        await waiter
+    feature.configure(PolicySet(faults=(fault("late", hold=True),)))
+    assert list(injector.book) == []
+    with pytest.raises(Refusal, match="shutting down"):
+        arm("Drop")

@@ -1,5 +1,8 @@
 """The scenarios in policies/faults/ that need the kubelet set up or restarted, armed as a test would."""
 
+from collections import Counter
+from itertools import takewhile
+
 import pytest
 
 from tests.node.faults import PATIENCE_SECONDS, attached, scenario
@@ -76,6 +79,21 @@ def test_lists_that_fail_across_a_kubelet_restart_leave_running_pods_untouched(n
     ]
     changes = ["StopContainer", "StopPodSandbox", "RunPodSandbox", "CreateContainer"]
     assert proxy.client.calls(changes, pod="steady", after=restart) == []
+
+
+def test_a_stream_fault_picks_one_containers_events_out_of_the_runtimes(node, proxy):
+    node.start_kubelet(proxy.endpoint)
+    with (
+        proxy.fault("GetContainerEvents", pods="echo", containers="app", stream="Duplicate"),
+        proxy.kubelet.events(timeout=PATIENCE_SECONDS) as events,
+    ):
+        wait_for(lambda: proxy.client.status().features["events"]["source"] == "runtime")
+        for name in ("echo", "plain", "last"):
+            node.run_pod(name)
+        last = node.container_id("last")
+        seen = Counter(event.container_id for event in takewhile(lambda e: e.container_id != last, events))
+    # Each was created and started.
+    assert (seen[node.container_id("echo")], seen[node.container_id("plain")]) == (4, 2)
 
 
 def test_a_cut_event_stream_makes_evented_pleg_fall_back_to_polling(node, proxy):
