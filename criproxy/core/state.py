@@ -70,12 +70,8 @@ class StateFolder:
     def lock(self) -> None:
         """Make the folder and own it until `close`. Only a second daemon is an error."""
         try:
-            self.path.mkdir(0o700, parents=True, exist_ok=True)
-            # Locking the folder itself needs no write, so it holds on a full or read-only disk.
-            self._lock_fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
-            fcntl.flock(self._lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._own()
         except BlockingIOError:
-            self.close()
             raise UserError(
                 f"another criproxy owns the state folder {self.path}; stop it, or choose another --state-dir"
             ) from None
@@ -109,6 +105,25 @@ class StateFolder:
 
     def close(self) -> None:
         wait([self._writer.submit(lambda: None)], CLOSE_SECONDS)
+        self._release()
+
+    def _own(self) -> None:
+        """Also before each write, since the folder may have been repaired or removed since the start."""
+        if self._lock_fd is not None and self.path.is_dir():
+            return
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        # Locking the folder itself needs no write, so it holds on a full or read-only disk.
+        fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            os.close(fd)
+            raise
+        self._release()
+        self._lock_fd = fd
+        self._problems.pop("", None)
+
+    def _release(self) -> None:
         if self._lock_fd is not None:
             os.close(self._lock_fd)
             self._lock_fd = None
@@ -118,6 +133,7 @@ class StateFolder:
             text, _ = self._unwritten.pop(name)
         path = self.path / f"{name}.json"
         try:
+            self._own()
             write_atomically(path, text)
         except OSError as error:
             self._trouble(name, f"can't write {path}: {error.strerror}")

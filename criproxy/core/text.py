@@ -5,15 +5,19 @@ import re
 MAX_TEXT = 1024
 
 # A URL's credentials, query and fragment can hold signatures. Runtimes quote whole URLs in errors.
-_URL_USER = re.compile(r"(?<=://)[^\s/\"']*@")
-_URL_QUERY = re.compile(r"(://[^\s?#\"]*)[?#][^\s\"]*")
+_URL = re.compile(r"://[^\s\"]+")
 _AUTHORIZATION = re.compile(r"\b(Bearer|Basic) (?!realm=)[\w.~+/=-]{12,}")
 
 
 def redact(text: str) -> str:
-    text = _URL_USER.sub("REDACTED@", text)
-    text = _URL_QUERY.sub(r"\1?REDACTED", text)
-    return _AUTHORIZATION.sub(r"\1 REDACTED", text)
+    return _AUTHORIZATION.sub(r"\1 REDACTED", _URL.sub(_redact_url, text))
+
+
+def _redact_url(url: re.Match[str]) -> str:
+    address, *query = re.split(r"[?#]", url[0].removeprefix("://"), maxsplit=1)
+    authority, slash, path = address.partition("/")
+    _, at, host = authority.rpartition("@")
+    return f"://{'REDACTED@' if at else ''}{host}{slash}{path}{'?REDACTED' if query else ''}"
 
 
 def inert(text: str) -> str:
@@ -25,11 +29,7 @@ def inert(text: str) -> str:
 
 def safe(text: str, limit: int = MAX_TEXT) -> str:
     """Outside text as it may be logged, stored or listed: redacted, inert and at most `limit` long."""
-    # The first cut bounds the work. It falls on a space, so that no half of a secret escapes redaction.
-    if len(text) > 8 * limit:
-        head = text[: 8 * limit]
-        text = (head.rpartition(" ")[0] or head) + "…"
-    text = inert(redact(text))
+    text = inert(redact(text)[: limit + 1])  # cut only afterwards, or half of a secret could escape
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 

@@ -1,0 +1,64 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from criproxy.cli.main import COMMANDS
+from criproxy.testing import FakeKubelet
+
+POLICY = "{apiVersion: criproxy/v1, kind: PullPolicy, metadata: {name: mine}, spec: {maxParallel: %s}}"
+
+
+@pytest.fixture
+def daemon(runtime, start_daemon):
+    return start_daemon(runtime.endpoint, policies=POLICY % 2)
+
+
+def test_status(daemon, cli):
+    assert "PullPolicy/mine" in cli("status", daemon=daemon).stdout
+    status = json.loads(cli("status", "-o", "json", daemon=daemon).stdout)
+    assert (status["pid"], status["runtime"]["reachable"], status["lastCall"]) == (daemon.pid, True, 0)
+    assert yaml.safe_load(cli("status", "-o", "yaml", daemon=daemon).stdout) == status
+
+
+def test_reload_refuses_a_bad_file_and_status_says_so(daemon, cli):
+    daemon.write_policy(POLICY % "many")
+    assert "policy.yaml:1" in cli("reload", daemon=daemon, code=1).stderr
+    assert "the last good policies are in force" in cli("status", daemon=daemon).stdout
+    daemon.write_policy(POLICY % 3)
+    assert "mine" in cli("reload", daemon=daemon).stdout
+    assert list(daemon.client.status().warnings) == []
+
+
+def test_calls_name_their_pod_also_after_a_restart(daemon, cli):
+    with FakeKubelet(daemon.endpoint) as kubelet:
+        pod = kubelet.run_pod("web\x1b[31m", namespace="prod")
+    [start] = json.loads(cli("calls", "-m", "StartContainer", "-o", "json", daemon=daemon).stdout)
+    assert (start["pod"], start["container"], start["code"]) == (r"web\x1b[31m", "app", "OK")
+    daemon.restart()
+    with FakeKubelet(daemon.endpoint) as kubelet:
+        kubelet.call("Version")
+        kubelet.container_status(pod.container_id)
+    _, row = cli("calls", "-n", "prod", daemon=daemon).stdout.splitlines()
+    assert row.split()[2:6] == ["ContainerStatus", r"prod/web\x1b[31m", "app", "OK"]
+    assert [call.sequence for call in daemon.client.calls(after=1)] == [2]
+    assert daemon.client.calls(failed=True) == []
+    assert "did you mean PullImage?" in cli("calls", "-m", "Pullimage", daemon=daemon, code=1).stderr
+
+
+def test_without_a_daemon_the_error_names_the_socket(folder, cli):
+    error = cli("status", "--admin-socket", folder / "none.sock", code=1).stderr
+    assert error.startswith(f"Error: no criproxy is listening at {folder}/none.sock")
+
+
+def test_help_lists_every_command_and_imports_none():
+    command = [sys.executable, "-X", "importtime", "-m", "criproxy", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert all(f"\n  {name} " in result.stdout for name in COMMANDS)
+    assert not any(heavy in result.stderr for heavy in ("grpc", "pydantic", "rich", "protobuf"))
+
+
+def test_a_mistyped_command_gets_a_suggestion(cli):
+    assert "Did you mean 'status'?" in cli("statsu", code=2).stderr

@@ -1,0 +1,63 @@
+import stat
+
+import pytest
+
+from criproxy.core.errors import UserError
+from criproxy.core.state import StateFolder
+
+
+@pytest.fixture
+def problems():
+    return []
+
+
+@pytest.fixture
+def state(tmp_path, problems):
+    state = StateFolder(tmp_path / "new/state", problems.append)
+    state.lock()
+    yield state
+    state.close()
+
+
+def test_the_newest_write_wins_and_is_private(state, problems):
+    assert state.load("things", 1, list) is None
+    for written in [state.save("things", 1, [number]) for number in range(100)]:
+        written.result()
+    assert state.load("things", 1, list) == [99]
+    modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in (state.path, *state.path.iterdir())}
+    assert (modes, problems) == ({"state": 0o700, "things.json": 0o600}, [])
+
+
+def test_one_daemon_owns_a_folder_until_it_closes(state):
+    with pytest.raises(UserError, match="another criproxy owns"):
+        StateFolder(state.path, print).lock()
+    state.close()
+    state.lock()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"\xff{", b"[]", b'{"version": 1, "data": 5}', b'{"version": 2, "data": []}', b"[" * 10**5],
+)
+def test_what_cannot_be_understood_is_reported_and_kept(state, problems, content):
+    (state.path / "things.json").write_bytes(content)
+    assert state.load("things", 1, list) is None
+    state.save("things", 1, []).result()
+    assert (state.path / "things.unreadable").read_bytes() == content
+    assert len(problems) == 1
+
+
+def test_an_unusable_folder_is_reported_once_and_used_when_repaired(tmp_path, problems):
+    (tmp_path / "state").touch()
+    state = StateFolder(tmp_path / "state", problems.append)
+    state.lock()
+    assert state.load("things", 1, list) is None
+    for _ in range(3):
+        state.save("things", 1, []).result()
+    assert len(problems) == 2
+    (tmp_path / "state").unlink()
+    state.save("things", 1, [1]).result()
+    assert (state.load("things", 1, list), state.problems) == ([1], [])
+    with pytest.raises(UserError, match="another criproxy owns"):
+        StateFolder(state.path, print).lock()
+    state.close()

@@ -1,0 +1,57 @@
+import asyncio
+import time
+
+import pytest
+
+from criproxy.core.pods import PodWatch
+from criproxy.cri.directory import Directory
+from criproxy.cri.methods import METHODS
+from criproxy.relay.call import Call, CallError, Code, Method, Reply, Shape
+from criproxy.telemetry.journal import MAX_ENTRIES, Journal
+
+
+@pytest.fixture
+def journal():
+    return Journal(Directory(None, PodWatch()))
+
+
+async def succeed(call):
+    return Reply(b"")
+
+
+async def hang(call):
+    await asyncio.Future()
+
+
+async def test_polling_is_bounded_and_does_not_push_out_other_calls(journal):
+    await journal.unary(Call(METHODS["RunPodSandbox"], b""), succeed)
+    for _ in range(2 * MAX_ENTRIES):
+        await journal.unary(Call(METHODS["ListContainers"], b""), succeed)
+    entries = await journal.entries()
+    assert (len(entries), entries[0].method) == (MAX_ENTRIES + 1, "RunPodSandbox")
+    assert journal.totals["ListContainers"].codes == {Code.OK: 2 * MAX_ENTRIES}
+
+
+async def test_calls_in_flight_show_and_end_with_the_reason(journal):
+    calls = [Call(METHODS["PullImage"], b"", deadline=deadline) for deadline in (None, time.monotonic())]
+    tasks = [asyncio.create_task(journal.unary(call, hang)) for call in calls]
+    await asyncio.sleep(0)
+    assert [(entry.code, entry.concurrent) for entry in await journal.entries()] == [(None, 1), (None, 2)]
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+    assert [entry.code for entry in await journal.entries()] == [Code.CANCELLED, Code.DEADLINE_EXCEEDED]
+    assert journal.in_flight == journal.totals["PullImage"].in_flight == 0
+
+
+async def test_unknown_methods_share_one_total(journal):
+    async def refuse(call, sink):
+        raise CallError(Code.UNIMPLEMENTED, "")
+
+    for path in ("/a/A", "/b/B"):
+        with pytest.raises(CallError):
+            await journal.stream(Call(Method(path, path, Shape.UNKNOWN), b""), None, refuse)
+    assert [entry.method for entry in await journal.entries()] == ["/a/A", "/b/B"]
+    assert {name: totals.codes for name, totals in journal.totals.items()} == {
+        "other": {Code.UNIMPLEMENTED: 2}
+    }
