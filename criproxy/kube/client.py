@@ -1,22 +1,21 @@
-"""The API server over HTTP.
-
-lightkube supplies the credentials. Its own client isn't used: it would build every pod in full, and its
-watch neither notices a silent connection nor tells when it is down.
-"""
+"""The API server's REST calls, each with a time limit and each failure an ApiError."""
 
 import asyncio
-import importlib
+import os
 import random
+import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
-from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from typing import TypeVar
+from urllib.parse import urlencode
 
-import httpx2
+import h11
 import msgspec
-from lightkube import ConfigError
 
+from criproxy import __version__
 from criproxy.kube.api import ApiError, Change, Collection, Json
-from criproxy.kube.kubeconfig import Credentials
+from criproxy.kube.credentials import Credentials
+from criproxy.kube.http import Connection, Pool
 
 T = TypeVar("T")
 
@@ -26,10 +25,6 @@ LIST_SECONDS = 60.0
 WATCH_SECONDS = (60, 120)
 MAX_OBJECT_BYTES = 8 << 20
 MAX_LIST_BYTES = 64 << 20
-
-# The first request would otherwise import this, on the event loop.
-with suppress(ImportError):
-    importlib.import_module("anyio._backends._asyncio")
 
 
 class _Version(msgspec.Struct, rename="camel"):
@@ -58,11 +53,14 @@ class HttpApi:
     """Implements `Api`."""
 
     def __init__(self, credentials: Credentials) -> None:
-        self._http = credentials.http
-        self._server = credentials.server
+        self._credentials = credentials
+        self._pool = Pool(credentials.server, credentials.tls, credentials.tls_server_name)
+        self._headers = {"User-Agent": f"criproxy/{__version__}", "Accept": "application/json"}
+        if credentials.token:
+            self._headers["Authorization"] = f"Bearer {credentials.token}"
 
-    async def aclose(self) -> None:
-        await self._http.aclose()
+    def close(self) -> None:
+        self._pool.close()
 
     async def create(self, path: str, body: Json) -> bytes:
         return await self._write("POST", path, body, "application/json")
@@ -74,10 +72,10 @@ class HttpApi:
         query = {"fieldSelector": collection.field_selector}
         if not_older_than is not None:
             query |= {"resourceVersion": not_older_than, "resourceVersionMatch": "NotOlderThan"}
-        request = self._http.build_request("GET", collection.path, params=query)
+        target = f"{collection.path}?{urlencode(query)}"
         with self._explained():
-            async with asyncio.timeout(LIST_SECONDS), self._answer(request) as response:
-                found = msgspec.json.decode(await _read(response, MAX_LIST_BYTES), type=_List)
+            async with asyncio.timeout(LIST_SECONDS), self._answer("GET", target, self._headers) as answer:
+                found = msgspec.json.decode(await _read(answer, MAX_LIST_BYTES), type=_List)
             items = [collection.decode(bytes(item)) for item in found.items or ()]
         return items, found.metadata.resource_version
 
@@ -90,52 +88,60 @@ class HttpApi:
             "allowWatchBookmarks": "true",
             "timeoutSeconds": str(seconds),
         }
-        patience = httpx2.Timeout(REQUEST_SECONDS, read=seconds + REQUEST_SECONDS)
-        request = self._http.build_request("GET", collection.path, params=query, timeout=patience)
+        target = f"{collection.path}?{urlencode(query)}"
         with self._explained():
-            async with self._answer(request) as response, aclosing(_lines(response)) as lines:
+            async with AsyncExitStack() as stack:
+                async with asyncio.timeout(REQUEST_SECONDS):
+                    answer = await stack.enter_async_context(self._answer("GET", target, self._headers))
                 yield Change(version)
-                async for line in lines:
-                    yield _change(line, collection)
+                rest = b""
+                while chunk := await _read_within(answer, seconds + REQUEST_SECONDS):
+                    *lines, rest = (rest + chunk).split(b"\n")
+                    _check_size(rest, MAX_OBJECT_BYTES)
+                    for line in filter(None, lines):
+                        yield _change(line, collection)
 
     async def _write(self, method: str, path: str, body: Json, content_type: str) -> bytes:
-        headers: Mapping[str, str] = {"Content-Type": content_type}
-        request = self._http.build_request(method, path, json=body, headers=headers)
+        headers = self._headers | {"Content-Type": content_type}
+        data = msgspec.json.encode(body)
         with self._explained():
-            async with asyncio.timeout(REQUEST_SECONDS), self._answer(request) as response:
-                return bytes(await _read(response, MAX_OBJECT_BYTES))
+            async with asyncio.timeout(REQUEST_SECONDS), self._answer(method, path, headers, data) as answer:
+                return bytes(await _read(answer, MAX_OBJECT_BYTES))
 
     @asynccontextmanager
-    async def _answer(self, request: httpx2.Request) -> AsyncIterator[httpx2.Response]:
-        async with asyncio.timeout(LIST_SECONDS):  # a credential plugin may hang, too
-            response = await self._http.send(request, stream=True)
-        try:
-            if not response.is_success:
-                message = response.reason_phrase
-                with suppress(msgspec.MsgspecError):
-                    body = await _read(response, MAX_OBJECT_BYTES)
-                    message = msgspec.json.decode(body, type=_Status).message or message
-                raise ApiError(response.status_code, f"{response.status_code} {message}")
-            yield response
-        finally:
-            await response.aclose()
+    async def _answer(
+        self, method: str, target: str, headers: Mapping[str, str], body: bytes = b""
+    ) -> AsyncIterator[Connection]:
+        async with self._pool.request(method, target, headers, body) as answer:
+            if answer.status == 401:
+                self._credentials.were_rejected()
+            if answer.status >= 300:
+                message = "no reason given"
+                with suppress(msgspec.MsgspecError, UnicodeError):
+                    reason = await _read(answer, MAX_OBJECT_BYTES)
+                    message = msgspec.json.decode(reason, type=_Status).message or message
+                raise ApiError(answer.status, f"{answer.status} {message}")
+            yield answer
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
+        server = self._credentials.server
         try:
             yield
-        except (TimeoutError, httpx2.TimeoutException):
-            raise ApiError(None, f"{self._server} didn't answer in time") from None
-        except httpx2.LocalProtocolError:  # its text would quote the header
-            raise ApiError(None, "the kubeconfig's token isn't fit for an HTTP header") from None
-        except (httpx2.HTTPError, OSError) as error:
-            raise ApiError(None, f"can't reach {self._server}: {str(error) or 'connection lost'}") from None
-        except msgspec.MsgspecError as error:
-            raise ApiError(None, f"{self._server} doesn't answer like an API server: {error}") from None
-        except (ConfigError, ValueError, LookupError, TypeError):  # a plugin's output may hold the token
-            raise ApiError(
-                None, "the kubeconfig's token file or exec plugin (v1beta1 at most) gave no token"
-            ) from None
+        except TimeoutError:
+            raise ApiError(None, f"{server} didn't answer in time") from None
+        except ssl.SSLError as error:
+            cause = (
+                getattr(error, "verify_message", None) or getattr(error, "reason", None) or "it ended early"
+            )
+            raise ApiError(None, f"TLS with {server} failed: {cause}") from None
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            raise ApiError(None, f"can't reach {server}: {cause or 'the connection failed'}") from None
+        except h11.RemoteProtocolError:
+            raise ApiError(None, f"{server} broke off, or doesn't speak HTTP") from None
+        except (msgspec.MsgspecError, UnicodeError) as error:
+            raise ApiError(None, f"{server} doesn't answer like an API server: {error}") from None
 
 
 def _change(line: bytes, collection: Collection[T]) -> Change[T]:
@@ -149,22 +155,17 @@ def _change(line: bytes, collection: Collection[T]) -> Change[T]:
     return Change(version, collection.decode(bytes(event.object)), event.type == "DELETED")
 
 
-async def _read(response: httpx2.Response, limit: int) -> bytearray:
+async def _read(answer: Connection, limit: int) -> bytearray:
     data = bytearray()
-    async for chunk in response.aiter_bytes():
+    while chunk := await answer.read():
         data += chunk
         _check_size(data, limit)
     return data
 
 
-async def _lines(response: httpx2.Response) -> AsyncGenerator[bytes]:
-    """The library's own would also break at the Unicode line ends that JSON leaves in strings."""
-    rest = b""
-    async for chunk in response.aiter_bytes():
-        *lines, rest = (rest + chunk).split(b"\n")
-        _check_size(rest, MAX_OBJECT_BYTES)
-        for line in filter(None, lines):
-            yield line
+async def _read_within(answer: Connection, seconds: float) -> bytes:
+    async with asyncio.timeout(seconds):
+        return await answer.read()
 
 
 def _check_size(data: bytes | bytearray, limit: int) -> None:

@@ -1,98 +1,112 @@
-"""A kubeconfig and the files that it names, turned into an HTTP client. Everything here blocks."""
+"""The fields of a kubeconfig that we act on, and the choice of its current context."""
 
-import os
-import ssl
-from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
 
-import httpx2
 import msgspec
 import yaml
-from lightkube import ConfigError, KubeConfig, SingleConfig
-from lightkube.config.client_adapter import user_auth, verify_cluster
-from lightkube.config.models import User
+from msgspec import Struct
 
-from criproxy import __version__
-from criproxy.core.errors import UserError
-from criproxy.core.text import safe
-
-MAX_KUBECONFIG_BYTES = 1 << 20
-
-Stamp = tuple[tuple[int, ...] | None, ...]
+MAX_BYTES = 1 << 20
 
 
-@dataclass(frozen=True)
-class Credentials:
-    server: str
-    http: httpx2.AsyncClient
-    files: tuple[Path, ...]
-    #: Taken before the files were read, so that no change can slip between.
-    stamp: Stamp
-
-    def are_current(self) -> bool:
-        return _stamp(self.files) == self.stamp
+class Unusable(Exception):
+    """The text gives the cause and never quotes the file, which may hold a key."""
 
 
-def load(path: Path) -> Credentials:
-    """Raises UserError, whose text never quotes the files: they hold keys."""
+class Cluster(Struct, rename="kebab"):
+    server: str = ""
+    certificate_authority: str = ""
+    certificate_authority_data: bytes = b""
+    insecure_skip_tls_verify: bool = False
+    tls_server_name: str = ""
+    proxy_url: str = ""
+
+
+class Variable(Struct):
+    name: str
+    value: str
+
+
+class Plugin(Struct, rename="camel"):
+    api_version: str
+    command: str
+    args: list[str] | None = None
+    env: list[Variable] | None = None
+
+
+class User(Struct, rename="kebab"):
+    client_certificate: str = ""
+    client_certificate_data: bytes = b""
+    client_key: str = ""
+    client_key_data: bytes = b""
+    token: str = ""
+    token_file: str = msgspec.field(name="tokenFile", default="")
+    exec: Plugin | None = None
+    auth_provider: Any = None
+    password: str = ""
+
+
+class _Context(Struct):
+    cluster: str = ""
+    user: str = ""
+
+
+class _Entry(Struct):
+    name: str
+    cluster: Cluster | None = None
+    user: User | None = None
+    context: _Context | None = None
+
+
+class _Kubeconfig(Struct, rename="kebab"):
+    current_context: str = ""
+    clusters: list[_Entry] | None = None
+    users: list[_Entry] | None = None
+    contexts: list[_Entry] | None = None
+
+
+def read_kubeconfig(path: Path) -> tuple[Cluster, User]:
+    """Raises Unusable or OSError. There is no default server: credentials go only where the file says."""
+    if path.stat().st_size > MAX_BYTES or not path.is_file():
+        raise Unusable("it isn't a file of at most 1 MiB")
     try:
-        own_stamp = _stamp([path])
-        config = _parse(path)
-        user = config.user or User()
-        named = (config.cluster.certificate_auth, user.client_cert, user.client_key, user.token_file)
-        files = [Path(config.abs_file(name)) for name in named if name]
-        stamp = _stamp(files)
-        if None in stamp:
-            raise ConfigError(f"it names {files[stamp.index(None)]}, which can't be found")
-        if user.token_file:
-            user.token_file = str(files[-1])
-        tls = verify_cluster(config.cluster, user, config.abs_file, trust_env=False)
-        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # many clusters' authorities lack a key identifier
-        http = httpx2.AsyncClient(
-            base_url=config.cluster.server,
-            verify=tls,
-            auth=user_auth(user),
-            headers={"User-Agent": f"criproxy/{__version__}", "Accept": "application/json"},
-            timeout=None,
-            trust_env=False,
-        )
-        return Credentials(safe(config.cluster.server), http, (path, *files), own_stamp + stamp)
-    except ssl.SSLError as error:
-        cause = f"a certificate or key is damaged ({error.reason or 'not PEM'})"
-    except OSError as error:
-        cause = error.strerror or type(error).__name__
-    except (yaml.YAMLError, RecursionError) as error:
+        config = msgspec.convert(yaml.safe_load(path.read_bytes()) or {}, _Kubeconfig)
+    except msgspec.ValidationError as error:
+        raise Unusable(str(error)) from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
-        cause = "it isn't YAML" + (f" at line {mark.line + 1}" if mark else "")
-    except (ConfigError, msgspec.ValidationError) as error:
-        cause = str(error)
-    except (LookupError, TypeError, AttributeError, ValueError, httpx2.InvalidURL):
-        cause = "it lacks a valid cluster, user or context"
-    raise UserError(safe(f"can't use the kubeconfig {path}: {cause}"))
+        raise Unusable("it isn't YAML" + (f" at line {mark.line + 1}" if mark else "")) from None
+    if not config.current_context:
+        raise Unusable("it has no current-context")
+    context = _find("context", config.current_context, config.contexts).context or _Context()
+    cluster = _find("cluster", context.cluster, config.clusters).cluster or Cluster()
+    user = (_find("user", context.user, config.users).user if context.user else None) or User()
+    if not _is_server_url(cluster.server):
+        raise Unusable("its cluster has no valid server; write server: https://HOST:PORT")
+    unsupported = {
+        "proxy-url": cluster.proxy_url,
+        "auth-provider": user.auth_provider,
+        "password": user.password,
+    }
+    for field, value in unsupported.items():
+        if value:
+            raise Unusable(f"{field} isn't supported; give criproxy a kubeconfig without it")
+    return cluster, user
 
 
-def _parse(path: Path) -> SingleConfig:
-    if path.stat().st_size > MAX_KUBECONFIG_BYTES or not path.is_file():
-        raise ConfigError("it isn't a file of at most 1 MiB")
-    document = yaml.safe_load(path.read_bytes())
-    # The library would fall back on a port of this host, and hand our credentials to whoever is there.
-    for cluster in document["clusters"]:
-        cluster["cluster"].setdefault("server", "")
-    config = KubeConfig.from_dict(document, path.absolute()).get()
-    if config is None or not config.cluster.server.startswith(("https://", "http://")):
-        raise ConfigError("its cluster has no server; write server: https://HOST:PORT")
-    return config
+def _find(kind: str, name: str, entries: list[_Entry] | None) -> _Entry:
+    for entry in entries or ():
+        if entry.name == name:
+            return entry
+    raise Unusable(f"it has no {kind} named {name!r}")
 
 
-def _stamp(files: Iterable[Path]) -> Stamp:
-    """Changes when a file is rewritten, or when a symlink is pointed at another."""
-    return tuple(map(_identity, files))
-
-
-def _identity(path: Path) -> tuple[int, ...] | None:
+def _is_server_url(text: str) -> bool:
     try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino, status.st_ctime_ns, status.st_size
+        url = urlsplit(text)
+        is_plain = text.isascii() and text.isprintable() and not set(text) & set(" @?#")
+        return is_plain and url.scheme in ("https", "http") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False

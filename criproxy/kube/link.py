@@ -6,7 +6,7 @@ the state of the API server can't reach a call.
 
 import asyncio
 import importlib
-from contextlib import aclosing, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,7 @@ from criproxy.kube.configmap import PolicyConfigMap, SeenConfigMap
 from criproxy.kube.events import Events
 from criproxy.kube.follow import Follower
 from criproxy.kube.outbox import Outbox
+from criproxy.kube.pacing import backoff_seconds
 from criproxy.kube.pods import PodTable, SeenPod
 from criproxy.notices.bus import Notices
 from criproxy.notices.cluster import ClusterEvent, PodCondition
@@ -29,7 +30,7 @@ from criproxy.notices.kube import CredentialsLoaded, CredentialsUnusable, WatchU
 from criproxy.policy.store import PolicyStore
 
 if TYPE_CHECKING:
-    from criproxy.kube.kubeconfig import Credentials
+    from criproxy.kube.credentials import Credentials
 
 #: How often the kubeconfig and its certificates are looked at.
 LOOK_SECONDS = 2.0
@@ -86,20 +87,14 @@ class _Link:
         notices.subscribe(WatchUp, self._resume_writes)
 
     async def run(self) -> None:
-        await self._serving.wait()  # the import is slow enough to hold up the kubelet's socket
+        await self._serving.wait()  # nothing of ours may hold up the kubelet's socket
         await asyncio.to_thread(_import_libraries)
         from criproxy.kube.client import HttpApi
 
         credentials = await self._next_credentials(None)
         while True:
-            async with aclosing(HttpApi(credentials)) as api, asyncio.TaskGroup() as group:
-                work = group.create_task(self._work(api))
-                try:
-                    credentials = await self._next_credentials(credentials)
-                except asyncio.CancelledError:
-                    await self._flush()
-                    raise
-                work.cancel()
+            with closing(HttpApi(credentials)) as api:
+                credentials = await self._work_until_rotation(api, credentials)
 
     def report(self) -> Report:
         facts: dict[str, object] = {
@@ -122,6 +117,17 @@ class _Link:
         warnings += [f"can't {what}: {problem}" for what, problem in problems.items() if problem]
         return Report(facts, warnings)
 
+    async def _work_until_rotation(self, api: Api, credentials: "Credentials") -> "Credentials":
+        async with asyncio.TaskGroup() as group:
+            work = group.create_task(self._work(api))
+            try:
+                renewed = await self._next_credentials(credentials)
+            except asyncio.CancelledError:
+                await self._flush()
+                raise
+            work.cancel()
+        return renewed
+
     async def _work(self, api: Api) -> None:
         from criproxy.kube import wire
 
@@ -135,20 +141,22 @@ class _Link:
 
     async def _next_credentials(self, current: "Credentials | None") -> "Credentials":
         """Wait for files that are new and usable. Until then the current ones stay in use."""
-        from criproxy.kube import kubeconfig
+        from criproxy.kube.credentials import PluginFailed, load_credentials
 
+        plugin_failures = 0
         while True:
             if current is None or not await asyncio.to_thread(current.are_current):
                 try:
-                    credentials = await asyncio.to_thread(kubeconfig.load, self._kubeconfig)
+                    credentials = await asyncio.to_thread(load_credentials, self._kubeconfig)
                     break
                 except UserError as error:
+                    plugin_failures += isinstance(error, PluginFailed)
                     if self._problem != str(error):
                         self._problem = str(error)
                         self._notices.publish(CredentialsUnusable(problem=self._problem))
             else:
                 self._problem = None
-            await asyncio.sleep(LOOK_SECONDS)
+            await asyncio.sleep(LOOK_SECONDS + (backoff_seconds(plugin_failures) if plugin_failures else 0))
         self._server, self._problem = credentials.server, None
         self._notices.publish(CredentialsLoaded(kubeconfig=str(self._kubeconfig), server=credentials.server))
         return credentials
@@ -174,5 +182,5 @@ class _Link:
 
 
 def _import_libraries() -> None:
-    for module in ("criproxy.kube.client", "criproxy.kube.wire", "httpcore2"):
+    for module in ("criproxy.kube.client", "criproxy.kube.wire"):
         importlib.import_module(module)

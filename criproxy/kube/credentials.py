@@ -1,0 +1,172 @@
+"""Who we are to the API server, from a kubeconfig and the files that it names. Everything here blocks."""
+
+import json
+import math
+import os
+import re
+import ssl
+import subprocess
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+
+import msgspec
+
+from criproxy.core.errors import UserError
+from criproxy.core.text import safe
+from criproxy.kube.kubeconfig import Cluster, Plugin, Unusable, User, read_kubeconfig
+
+PLUGIN_SECONDS = 30.0
+#: A plugin's credentials are renewed this long before they expire, and never more often than this.
+RENEWAL_SECONDS = 30.0
+
+_Stamp = tuple[tuple[int, ...] | None, ...]
+
+
+class PluginFailed(UserError):
+    """Trying again costs a process, and perhaps a cloud's quota."""
+
+
+@dataclass(kw_only=True)
+class Credentials:
+    server: str
+    tls: ssl.SSLContext | None
+    tls_server_name: str | None
+    token: str = field(repr=False)
+    files: tuple[Path, ...]
+    #: Taken before the files were read, so that no change can slip between.
+    stamp: _Stamp
+    #: Both in epoch seconds, and infinite unless a plugin gave the credentials.
+    renew_at: float = math.inf
+    earliest_renewal: float = math.inf
+
+    def are_current(self) -> bool:
+        return time.time() < max(self.renew_at, self.earliest_renewal) and _stamp(self.files) == self.stamp
+
+    def were_rejected(self) -> None:
+        self.renew_at = 0.0
+
+
+class _Issued(msgspec.Struct, rename="camel"):
+    token: str = ""
+    client_certificate_data: str = ""
+    client_key_data: str = ""
+    expiration_timestamp: datetime | None = None
+
+
+class _ExecCredential(msgspec.Struct):
+    status: _Issued
+
+
+def load_credentials(path: Path) -> Credentials:
+    """Raises UserError."""
+    try:
+        return _load(path)
+    except ssl.SSLError as error:
+        cause = f"a certificate or key is damaged ({error.reason or 'not PEM'})"
+    except OSError as error:
+        cause = error.strerror or type(error).__name__
+    except Unusable as error:
+        cause = str(error)
+    except ValueError:
+        cause = "a path, certificate or token has bytes that don't belong there"
+    raise UserError(safe(f"can't use the kubeconfig {path}: {cause}"))
+
+
+def _load(path: Path) -> Credentials:
+    own_stamp = _stamp([path])
+    cluster, user = read_kubeconfig(path)
+    names = (cluster.certificate_authority, user.client_certificate, user.client_key, user.token_file)
+    files = [path.parent / name for name in names if name]
+    stamp = _stamp(files)
+    for file in files:
+        if not file.is_file():
+            raise Unusable(f"it names {file}, and there is no such file")
+    credentials = Credentials(
+        server=cluster.server,
+        tls=None,
+        tls_server_name=cluster.tls_server_name or None,
+        token="",
+        files=(path, *files),
+        stamp=own_stamp + stamp,
+    )
+    if cluster.server.startswith("https:"):  # like kubectl, we send no secret in the clear
+        credentials.tls = _trust(cluster, path.parent)
+        _identify(credentials, credentials.tls, user, path.parent)
+    return credentials
+
+
+def _trust(cluster: Cluster, folder: Path) -> ssl.SSLContext:
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # a cluster's authority may be an intermediate one
+    if authority := cluster.certificate_authority_data or _read(folder, cluster.certificate_authority):
+        tls.load_verify_locations(cadata=authority.decode("ascii", errors="ignore"))
+    elif cluster.insecure_skip_tls_verify:
+        tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+    else:
+        tls.load_default_certs()
+    return tls
+
+
+def _identify(credentials: Credentials, tls: ssl.SSLContext, user: User, folder: Path) -> None:
+    certificate = user.client_certificate_data or _read(folder, user.client_certificate)
+    key = user.client_key_data or _read(folder, user.client_key)
+    token = _read(folder, user.token_file).decode().strip() or user.token
+    if user.exec and not (token or certificate):
+        issued = _run_plugin(user.exec, folder)
+        certificate, key = issued.client_certificate_data.encode(), issued.client_key_data.encode()
+        token = issued.token
+        credentials.earliest_renewal = time.time() + RENEWAL_SECONDS
+        if issued.expiration_timestamp:
+            credentials.renew_at = issued.expiration_timestamp.timestamp() - RENEWAL_SECONDS
+    if not re.fullmatch(r"[!-~]*", token):
+        raise Unusable("its token has a space or a character that isn't ASCII")
+    credentials.token = token
+    if certificate or user.client_certificate:
+        with open(os.memfd_create("key"), "wb", buffering=0) as pem:  # OpenSSL wants a file; no disk gets one
+            pem.write(certificate + b"\n" + key)
+            tls.load_cert_chain(f"/proc/self/fd/{pem.fileno()}", password="")
+
+
+def _run_plugin(plugin: Plugin, folder: Path) -> _Issued:
+    command = str(folder / plugin.command) if "/" in plugin.command else plugin.command
+    request = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": {"interactive": False}}
+    environment = os.environ | {variable.name: variable.value for variable in plugin.env or ()}
+    try:
+        output = subprocess.run(
+            [command, *(plugin.args or ())],
+            env=environment | {"KUBERNETES_EXEC_INFO": json.dumps(request)},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=PLUGIN_SECONDS,
+            check=True,
+        ).stdout
+        return msgspec.json.decode(output, type=_ExecCredential).status
+    except OSError as error:
+        cause = f"can't be run: {error.strerror}"
+    except subprocess.TimeoutExpired:
+        cause = f"took more than {PLUGIN_SECONDS:g}s"
+    except subprocess.CalledProcessError as error:  # its output may hold a secret
+        cause = f"exited with status {error.returncode}; run it by hand to see why"
+    except msgspec.MsgspecError:
+        cause = "printed no ExecCredential"
+    raise PluginFailed(safe(f"the kubeconfig's credential plugin {command} {cause}"))
+
+
+def _read(folder: Path, name: str) -> bytes:
+    return (folder / name).read_bytes() if name else b""
+
+
+def _stamp(files: Iterable[Path]) -> _Stamp:
+    """Changes when a file is rewritten, or when a symlink is pointed at another."""
+    return tuple(map(_identity, files))
+
+
+def _identity(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino, status.st_ctime_ns, status.st_size
