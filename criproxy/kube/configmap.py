@@ -78,7 +78,7 @@ class PolicyConfigMap:
             )
         except PolicyError as error:
             self._was_refused = True
-            message = f"node {node} keeps its last good policies: {error}"
+            message = f"node {node} keeps its last good policies: " + " | ".join(map(str, error.problems))
             self._events.record(target, "refused", "PoliciesRejected", message, warning=True)
             return
         if self._was_refused:  # good edits are otherwise silent, or each would cost an Event per node

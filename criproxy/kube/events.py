@@ -53,15 +53,21 @@ class _Series:
 
 def bounded(text: str) -> str:
     """One safe line. The API's limits count bytes."""
-    data = safe(text.replace("\n", "; "), MAX_MESSAGE_BYTES).encode()
+    data = safe(text.replace("\n", " "), MAX_MESSAGE_BYTES).encode()
     if len(data) <= MAX_MESSAGE_BYTES:
         return data.decode()
     return data[: MAX_MESSAGE_BYTES - 3].decode(errors="ignore") + "…"
 
 
 class Events:
-    def __init__(self, node_name: str, notices: Notices, wall_clock: Callable[[], float] = time.time) -> None:
-        self.outbox = Outbox[str, _Series]("event", notices, retry_refused=False)
+    def __init__(
+        self,
+        node_name: str,
+        notices: Notices,
+        wall_clock: Callable[[], float] = time.time,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.outbox = Outbox[str, _Series]("event", notices, retry_refused=False, clock=clock)
         # The kubelet puts the node's name where its UID belongs, and `kubectl describe` looks for that.
         self.node = Target("Node", "", node_name, node_name)
         self._wall_clock = wall_clock

@@ -1,0 +1,57 @@
+import json
+
+import pytest
+
+from criproxy.core.pods import PodFacts
+from criproxy.kube.wire import read_configmap, read_pod
+from tests.kube.apiserver import configmap_json, pod_json
+
+RUNNING = {"name": "a", "imageID": "sha256:1", "containerID": "c://1", "state": {"running": {}}}
+
+
+def waiting(reason, **fields):
+    return {"name": "b", "imageID": "", "state": {"waiting": {"reason": reason}}} | fields
+
+
+def read(**parts):
+    return read_pod(json.dumps(pod_json("web", **parts)).encode())
+
+
+def test_only_a_pods_facts_are_kept():
+    seen = read(
+        metadata={"labels": {"app": "web"}, "annotations": {"last-applied": "CANARY"}},
+        spec={"priority": 5, "containers": [{"env": [{"name": "A", "value": "CANARY"}]}]},
+        status={"conditions": [{"type": "Ready", "status": "False", "message": "CANARY"}]},
+    )
+    assert seen.facts == PodFacts({"app": "web"}, 5)
+    assert "CANARY" not in repr(seen)
+
+
+def test_a_mirror_goes_by_its_static_pods_uid():
+    seen = read(metadata={"annotations": {"kubernetes.io/config.mirror": "hash"}})
+    assert (seen.uid, seen.api_uid, seen.is_mirror) == ("hash", "uid-web", True)
+
+
+@pytest.mark.parametrize(
+    ("init", "containers", "present"),
+    [
+        ([], [], False),
+        ([], [RUNNING], True),
+        ([], [RUNNING, waiting("ContainerCreating")], False),
+        ([RUNNING], [waiting("PodInitializing")], False),
+        ([waiting("ImagePullBackOff")], [RUNNING], False),
+        ([], [waiting("CrashLoopBackOff", imageID="sha256:1")], True),
+        ([], [waiting("CreateContainerConfigError")], True),
+        ([], [waiting("ErrImagePull", imageID="sha256:older")], False),
+        ([], [{"name": "a", "state": {"terminated": {"reason": "ContainerStatusUnknown"}}}], False),
+    ],
+)
+def test_when_the_images_are_evidently_there(init, containers, present):
+    seen = read(status={"initContainerStatuses": init, "containerStatuses": containers})
+    assert seen.images.all_present is present
+
+
+def test_a_configmaps_text_and_binary_keys_are_files_in_order():
+    data = json.dumps(configmap_json({"b.yaml": "é"}, binaryData={"a.yaml": "/w=="})).encode()
+    files = read_configmap(data).files
+    assert [(file.name, file.data) for file in files] == [("a.yaml", b"\xff"), ("b.yaml", "é".encode())]
