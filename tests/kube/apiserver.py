@@ -72,7 +72,8 @@ class ApiServer(ThreadingHTTPServer):
     def finish_request(self, request, address):
         request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with contextlib.suppress(OSError):  # the client left, or was turned away
-            with self.tls.wrap_socket(request, server_side=True) if self.tls else request as connection:
+            connection = self.tls.wrap_socket(request, server_side=True) if self.tls else request
+            with connection:
                 super().finish_request(connection, address)
 
     def put(self, resource, item, kind="MODIFIED"):

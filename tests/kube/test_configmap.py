@@ -8,7 +8,8 @@ from tests.waiting import until
 
 
 def pull_policy(max_parallel):
-    return f"apiVersion: criproxy/v1\nkind: PullPolicy\nmetadata: {{name: p}}\nspec:\n  maxParallel: {max_parallel}\n"
+    head = "apiVersion: criproxy/v1\nkind: PullPolicy\nmetadata: {name: p}\n"
+    return f"{head}spec:\n  maxParallel: {max_parallel}\n"
 
 
 @pytest.fixture
@@ -30,7 +31,7 @@ async def events(link, server):
 
 
 def max_parallel(link):
-    return link.policies.current.pull.max_parallel
+    return link.policies.current.pull.spec.max_parallel
 
 
 async def test_one_configmap_is_read_fresh_and_followed_in_silence(link, server):

@@ -15,7 +15,7 @@ def event(message="one", pod=WEB, key="k", **fields):
 
 
 @pytest.fixture
-def publish(start_link, notices):
+async def publish(start_link, notices):
     """Publishes an Event, and waits until the link is done with it."""
     link = start_link()
 

@@ -67,7 +67,7 @@ def test_a_daemon_serves_and_stops_whatever_the_api_server_does(start_daemon, ru
         kubeconfig = write_kubeconfig(folder / "k", f"http://127.0.0.1:{port.getsockname()[1]}")
         daemon = start_daemon(runtime.endpoint, f"--kubeconfig={kubeconfig}", "--policy-configmap=a/b")
         wait_for(lambda: daemon.logs("kube.credentials_loaded" if listening else "kube.watch_down"))
-        with testing.Kubelet(daemon.endpoint) as kubelet:
+        with testing.FakeKubelet(daemon.endpoint) as kubelet:
             kubelet.run_pod("web")
         assert {call.code for call in daemon.client.calls()} == {"OK"}
         assert daemon.stop() == 0
