@@ -1,0 +1,92 @@
+"""`criproxy doctor`."""
+
+import asyncio
+import sys
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from criproxy.cli.output import output_option, print_data
+from criproxy.cli.serve import _namespaced
+from criproxy.core.endpoints import DEFAULT_ADMIN_SOCKET, socket_path
+from criproxy.core.text import safe
+from criproxy.doctor.checks import judge
+from criproxy.doctor.daemon import Setup
+from criproxy.doctor.findings import Finding
+from criproxy.doctor.survey import Aim, survey
+
+_COLOURS = {"ok": "green", "note": "cyan", "skipped": "cyan", "warning": "yellow", "error": "red"}
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@click.command(
+    epilog="A running daemon tells its own settings. The last five options stand in for them while it is down."
+)
+@click.option(
+    "--admin-socket",
+    envvar="CRIPROXY_ADMIN_SOCKET",
+    metavar="PATH",
+    type=socket_path,
+    help=f"The daemon's admin socket.  [default: {DEFAULT_ADMIN_SOCKET} on the node]",
+)
+@output_option
+@click.option("--strict", is_flag=True, help="Exit with 1 on warnings too.")
+@click.option(
+    "--root",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Where the node's files, sockets and /proc are.  [default: the kubelet's own root]",
+)
+@click.option(
+    "--kubelet-pid", type=click.IntRange(1), help="The kubelet's process.  [default: the one found]"
+)
+@click.option("--kubelet-config", type=_FILE, help="Read this file in place of the kubelet's own.")
+@click.option("--listen", metavar="ENDPOINT", type=socket_path, help="The proxy's socket.")
+@click.option("--runtime-endpoint", metavar="ENDPOINT", type=socket_path, help="The runtime's socket.")
+@click.option("--kubeconfig", type=_FILE, help="Check the API rights of this identity.")
+@click.option("--node-name", help="This node's name at the API server.")
+@click.option(
+    "--policy-configmap", metavar="NAMESPACE/NAME", type=_namespaced, help="Check the rights to it too."
+)
+def doctor(
+    admin_socket: Path | None,
+    output: str,
+    strict: bool,
+    root: Path | None,
+    kubelet_pid: int | None,
+    kubelet_config: Path | None,
+    **setup: Any,
+) -> None:
+    """Check this node's set-up, and give the cure for each problem. Changes nothing; exits with 1 on errors."""
+    aim = Aim(
+        root=root,
+        kubelet_pid=kubelet_pid,
+        kubelet_config=kubelet_config,
+        admin_socket=admin_socket,
+        setup=Setup(**setup),
+    )
+    findings = judge(asyncio.run(survey(aim)))
+    if output == "table":
+        _print_findings(findings)
+    else:
+        print_data(
+            [{key: "\n".join(_lines(text)) for key, text in asdict(f).items()} for f in findings], output
+        )
+    if any(finding.severity == "error" or (strict and finding.severity == "warning") for finding in findings):
+        sys.exit(1)
+
+
+def _lines(text: str) -> list[str]:
+    return [safe(line) for line in text.split("\n")]
+
+
+def _print_findings(findings: list[Finding]) -> None:
+    width = max(len(finding.check) for finding in findings) + 2
+    for finding in findings:
+        lines = _lines(finding.message) + ([f"Cure: {safe(finding.cure)}"] if finding.cure else [])
+        severity = click.style(f"{finding.severity.upper():<9}", fg=_COLOURS[finding.severity])
+        click.echo(f"{severity}{finding.check:<{width}}" + ("\n" + " " * (9 + width)).join(lines))
+    counts = Counter(finding.severity for finding in findings)
+    click.echo(f"\nErrors: {counts['error']}, warnings: {counts['warning']}")

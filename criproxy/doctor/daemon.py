@@ -1,0 +1,76 @@
+"""How the proxy is set up: what a running one says, or else what it would start with."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
+
+from criproxy.admin.v1.daemon_pb2 import Status
+from criproxy.client import AdminError, Client
+from criproxy.core.endpoints import socket_path
+from criproxy.doctor.root import Root
+from criproxy.doctor.sockets import PROBE_SECONDS, Socket, knock
+
+#: A kubelet makes one of these at least every 30 s, at either endpoint. Our probes make none of them.
+_ROUTINE_CALLS = ("Status", "ListPodSandbox", "ListImages")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """None is unknown, or off."""
+
+    listen: Path | None = None
+    runtime_endpoint: Path | None = None
+    image_endpoint: Path | None = None
+    kubeconfig: Path | None = None
+    node_name: str | None = None
+    policy_configmap: tuple[str, str] | None = None
+    enable_faults: bool | None = None
+
+    def over(self, other: "Setup") -> "Setup":
+        return Setup(**vars(other) | {name: value for name, value in vars(self).items() if value is not None})
+
+
+@dataclass
+class Daemon:
+    admin: Socket
+    status: Status | None = None
+    #: Since its start or the last call of a kubelet.
+    quiet_seconds: float = 0.0
+
+    def facts(self, feature: str) -> dict[str, Any]:
+        if self.status is None or feature not in self.status.features:
+            return {}
+        return MessageToDict(self.status.features[feature])
+
+    @property
+    def setup(self) -> Setup | None:
+        if self.status is None:
+            return None
+        link = self.facts("kube")
+        namespace, _, name = link.get("configMap", {}).get("name", "").partition("/")
+        return Setup(
+            listen=socket_path(self.status.listen),
+            runtime_endpoint=socket_path(self.status.runtime.endpoint),
+            image_endpoint=socket_path(self.status.runtime.image_endpoint),
+            kubeconfig=Path(link["kubeconfig"]) if link else None,
+            node_name=link.get("node"),
+            policy_configmap=(namespace, name) if name else None,
+            enable_faults=self.facts("faults").get("enabled", False),
+        )
+
+
+def ask_daemon(root: Root, admin_socket: Path) -> Daemon:
+    with knock(root, admin_socket) as (admin, short):
+        if short is None:
+            return Daemon(admin)
+        try:
+            with Client(short, timeout_seconds=2 * PROBE_SECONDS) as client:
+                status, calls = client.status(), client.calls(_ROUTINE_CALLS, limit=1)
+        except AdminError as error:
+            admin.problem = f"its answer is {error.code}"
+            return Daemon(admin)
+    heard_at = calls[-1].started_at if calls else status.started_at
+    return Daemon(admin, status, time.time() - heard_at.seconds)

@@ -1,0 +1,60 @@
+"""A node's file system, which needn't be ours."""
+
+import errno
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+
+MAX_FILE_BYTES = 1 << 20
+MAX_LINKS = 40
+
+
+@dataclass(frozen=True)
+class Root:
+    """Methods take paths as the node spells them."""
+
+    folder: Path
+
+    @property
+    def is_ours(self) -> bool:
+        """By name: another mount namespace has the same folder for its root, with other things in it."""
+        return self.folder == Path("/")
+
+    def resolve(self, path: Path) -> Path:
+        """The path without symlinks. They are followed inside the root; the kernel would leave it."""
+        resolved, remaining, links = Path("/"), list(reversed(path.parts)), 0
+        while remaining:
+            part = remaining.pop()
+            step = resolved.parent if part == ".." else resolved / part
+            try:
+                target = self._join(step).readlink() if step.name else None
+            except OSError:
+                target = None
+            if target is None:
+                resolved = step
+            elif (links := links + 1) > MAX_LINKS:
+                return Path("/dev/null/loop")  # nothing can be there
+            else:
+                remaining += reversed(target.parts)
+        return resolved
+
+    def locate(self, path: Path) -> Path:
+        """Where this process finds it."""
+        return self._join(self.resolve(path))
+
+    def read(self, path: Path) -> str:
+        return read_text(self.locate(path))
+
+    def _join(self, path: Path) -> Path:
+        return self.folder.joinpath(*path.parts[1:])
+
+
+def read_text(path: Path) -> str:
+    """Raises OSError, also for a pipe or anything else that might never end."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise OSError(errno.EINVAL, "Not a regular file")
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise OSError(errno.EFBIG, "Larger than 1 MiB")
+    return data.decode(errors="replace")
