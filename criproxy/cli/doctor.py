@@ -22,9 +22,7 @@ _COLOURS = {"ok": "green", "note": "cyan", "skipped": "cyan", "warning": "yellow
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-@click.command(
-    epilog="A running daemon tells its own settings. The last five options stand in for them while it is down."
-)
+@click.command(epilog="A running daemon tells its own settings. The last five options take their place.")
 @click.option(
     "--admin-socket",
     envvar="CRIPROXY_ADMIN_SOCKET",
@@ -59,7 +57,7 @@ def doctor(
     kubelet_config: Path | None,
     **setup: Any,
 ) -> None:
-    """Check this node's set-up, and give the cure for each problem. Changes nothing; exits with 1 on errors."""
+    """Check this node's set-up, and give each problem's cure. Changes nothing; exits with 1 on errors."""
     aim = Aim(
         root=root,
         kubelet_pid=kubelet_pid,

@@ -10,6 +10,8 @@ from criproxy.core.subject import Pod
 class PodFacts:
     labels: Mapping[str, str] = field(default_factory=dict)
     priority: int = 0
+    #: Of the init containers and then the others, as written in the pod, each once.
+    images: tuple[str, ...] = ()
 
 
 class PodWatch:

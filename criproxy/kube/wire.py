@@ -1,7 +1,7 @@
 """The API server's JSON, read into plain values.
 
-The decoders skip whatever isn't named here, so a pod's spec and annotations, secrets and all, never
-become objects.
+The decoders skip whatever isn't named here, so a pod's environment, arguments and annotations, secrets and
+all, never become objects.
 """
 
 from urllib.parse import quote
@@ -38,8 +38,14 @@ class _Metadata(Struct, rename="camel"):
     annotations: _Annotations = field(default_factory=_Annotations)
 
 
-class _Spec(Struct):
+class _ContainerSpec(Struct):
+    image: str = ""
+
+
+class _Spec(Struct, rename="camel"):
     priority: int = 0
+    init_containers: list[_ContainerSpec] = []
+    containers: list[_ContainerSpec] = []
 
 
 class _Waiting(Struct):
@@ -95,13 +101,14 @@ def configmap_named(namespace: str, name: str) -> Collection[SeenConfigMap]:
 
 def read_pod(data: bytes) -> SeenPod:
     pod = msgspec.json.decode(data, type=_Pod)
-    metadata = pod.metadata
+    metadata, spec = pod.metadata, pod.spec
+    images = dict.fromkeys(container.image for container in spec.init_containers + spec.containers)
     return SeenPod(
         namespace=metadata.namespace,
         name=metadata.name,
         uid=metadata.annotations.static_uid or metadata.uid,
         api_uid=metadata.uid,
-        facts=PodFacts(metadata.labels, pod.spec.priority),
+        facts=PodFacts(metadata.labels, spec.priority, tuple(images)),
         terminating=metadata.deletion_timestamp is not None,
         images=_images(pod.status),
         conditions={

@@ -58,7 +58,7 @@ class FolderNode:
     def doctor(self, *options):
         result = self.run("-ojson", *options)
         findings = Findings(json.loads(result.stdout))
-        assert result.exit_code == ("error" in findings.trouble.values())
+        assert result.exit_code == any(finding["severity"] == "error" for finding in findings)
         return findings
 
 

@@ -20,10 +20,14 @@ def read(**parts):
 def test_only_a_pods_facts_are_kept():
     seen = read(
         metadata={"labels": {"app": "web"}, "annotations": {"last-applied": "CANARY"}},
-        spec={"priority": 5, "containers": [{"env": [{"name": "A", "value": "CANARY"}]}]},
+        spec={
+            "priority": 5,
+            "initContainers": [{"image": "b"}],
+            "containers": [{"image": "a", "env": [{"name": "A", "value": "CANARY"}]}, {"image": "b"}],
+        },
         status={"conditions": [{"type": "Ready", "status": "False", "message": "CANARY"}]},
     )
-    assert seen.facts == PodFacts({"app": "web"}, 5)
+    assert seen.facts == PodFacts({"app": "web"}, 5, ("b", "a"))
     assert "CANARY" not in repr(seen)
 
 

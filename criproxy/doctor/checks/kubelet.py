@@ -44,7 +44,7 @@ def endpoint(survey: Survey) -> Iterator[Finding]:
         message = f"pulls go around the proxy, to {images.value} (from {images.origin})"
         yield Finding("kubelet-endpoint", "warning", message, images.cure(survey.endpoint))
     elif kubelet.process and survey.daemon.quiet_seconds > SILENCE_SECONDS:
-        message = f"the kubelet is pointed at the proxy, but hasn't called it for {survey.daemon.quiet_seconds:.0f}s"
+        message = f"the kubelet names the proxy, but hasn't called it for {survey.daemon.quiet_seconds:.0f}s"
         yield Finding("kubelet-endpoint", "error", message, "restart the kubelet")
     elif not has_runtime:
         message = "only image calls pass through the proxy, so resize policies have no effect"
@@ -73,8 +73,8 @@ def pull_limits(survey: Survey) -> Iterator[Finding]:
         )
     if rate.value > 0:
         message = (
-            f"registryPullQPS is {rate.value} (from {rate.origin}), so the kubelet fails pulls beyond a burst of "
-            f"{kubelet['registryBurst'].value} before the proxy can queue them"
+            f"registryPullQPS is {rate.value} (from {rate.origin}), so the kubelet fails pulls beyond "
+            f"a burst of {kubelet['registryBurst'].value} before the proxy can queue them"
         )
         yield Finding("registry-pull-qps", "warning", message, rate.cure("0"))
     if not (kubelet.serializes_pulls or cap.value or rate.value > 0):
@@ -104,8 +104,8 @@ def kubeadm(survey: Survey) -> Iterator[Finding]:
         return  # the record is true to the kubelet, or there is a greater problem
     for place, recorded in survey.recorded.items():
         if place == SOCKET_ANNOTATION:
-            where = "the node's annotation"
-            cure = f"`kubectl annotate --overwrite node {survey.setup.node_name or 'NAME'} {place}={survey.endpoint}`"
+            where, node = "the node's annotation", survey.setup.node_name or "NAME"
+            cure = f"`kubectl annotate --overwrite node {node} {place}={survey.endpoint}`"
         else:
             where, cure = place, f"replace it there with {survey.endpoint}"
         if survey.is_proxy(recorded):

@@ -76,7 +76,7 @@ def _exposure(socket: Socket) -> Iterator[Finding]:
         yield Finding(
             "socket-permissions",
             "error",
-            f"{socket.path} has mode {socket.access.mode:04o}, and whoever can use it controls the node's pods",
+            f"{socket.path} has mode {socket.access.mode:04o}, so others can control the node's pods",
             f"`chmod 600 {shlex.quote(str(socket.path))}`",
         )
     folder, access = socket.real_path.parent, socket.folder_access

@@ -35,7 +35,7 @@ def abilities(survey: Survey) -> Iterator[Finding]:
         yield Finding(
             "pod-resize",
             "note",
-            "this runtime lacks UpdatePodSandboxResources; policies judge the call, but it does nothing there",
+            "this runtime lacks UpdatePodSandboxResources; policies still judge the call",
             "containerd has it from 2.3, and CRI-O from 1.33",
         )
     if limit := _event_limit(runtime):
