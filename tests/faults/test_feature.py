@@ -7,8 +7,7 @@ import pytest
 
 from criproxy.cri.v1 import cri_pb2 as pb
 from criproxy.relay.call import Code
-from criproxy.testing import FakeKubelet
-from criproxy.testing.kubelet import FakePod
+from criproxy.testing import FakeKubelet, FakePod
 from tests.faults.documents import failure
 from tests.waiting import wait_for
 
