@@ -3,13 +3,13 @@
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
-from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
 from criproxy.client import AdminError
 from criproxy.testing import FakeKubelet
 from tests.faults.documents import document, failure, text
+from tests.scraping import metric
 from tests.waiting import wait_for
 
 PULL_POLICY = {"apiVersion": "criproxy/v1", "kind": "PullPolicy", "metadata": {"name": "p"}, "spec": {}}
@@ -19,13 +19,6 @@ def refusal(function, *arguments, **options):
     with pytest.raises(AdminError) as caught:
         function(*arguments, **options)
     return f"{caught.value.code}: {caught.value}"
-
-
-def metrics(daemon):
-    with build_opener(ProxyHandler({})).open(
-        f"http://{daemon.client.status().metrics_address}/metrics"
-    ) as page:
-        return page.read().decode().splitlines()
 
 
 def test_wait_says_why_the_count_was_not_reached(arm, faults, kubelet):
@@ -85,17 +78,18 @@ def test_armed_faults_show_in_status_logs_and_metrics(arm, faults, kubelet, daem
     status = daemon.client.status()
     assert list(status.features["faults"]["armed"]) == ["seen"]
     assert "faults are armed: seen" in status.warnings
-    assert {
-        "criproxy_faults_armed 1.0",
-        "criproxy_faults_waiting 1.0",
-        'criproxy_fault_hits_total{fault="seen"} 1.0',
-        'criproxy_faults_injected_total{method="ImageStatus"} 1.0',
-    } <= set(metrics(daemon))
 
+    def numbers():
+        return [
+            metric(daemon, "criproxy_faults_armed"),
+            metric(daemon, "criproxy_faults_waiting"),
+            metric(daemon, "criproxy_fault_hits_total", fault="seen"),
+            metric(daemon, "criproxy_faults_injected_total", method="ImageStatus"),
+        ]
+
+    assert numbers() == [1, 1, 1, 1]
     faults.delete("seen")
-    lines = metrics(daemon)
-    assert {"criproxy_faults_armed 0.0", "criproxy_faults_waiting 0.0"} <= set(lines)
-    assert not [line for line in lines if '"seen"' in line]
+    assert numbers() == [0, 0, 0, 1]
     wait_for(lambda: any(line["fault"] == "seen" for line in daemon.logs("fault.removed")))
     assert [(line["event"], line["level"]) for line in daemon.logs() if line.get("fault") == "seen"] == [
         ("fault.armed", "warning"),
