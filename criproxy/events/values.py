@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from criproxy.core.subject import NOBODY, Pod, Subject
 from criproxy.core.text import safe
@@ -67,6 +68,7 @@ class Snapshot:
     containers: Mapping[str, cri.ContainerStatus | None]
 
 
+@cache
 def type_name(is_sandbox: bool, stage: Stage) -> str:
     return f"{'sandbox' if is_sandbox else 'container'}.{stage.name.lower()}"
 
