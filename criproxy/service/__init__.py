@@ -1,0 +1,1 @@
+"""Life under systemd: notifications, the bypass, and installing, upgrading and removing the units."""

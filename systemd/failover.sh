@@ -1,0 +1,87 @@
+# failover.sh VERB LISTEN [RUNTIME]: keeps the kubelet's socket, LISTEN, alive while criproxy is down.
+# The units call it. It uses no Python, because that may be what is broken.
+#
+# The bypass always listens on a name of its own. We put it in the kubelet's path by linking it to LISTEN,
+# and criproxy takes the name back by a rename. Both are atomic, and neither side unlinks the other's socket.
+# A serving criproxy holds a lock on LISTEN's folder, so that a live proxy is never displaced.
+set -u
+verb=$1 listen=$2
+run=/run/criproxy
+bypass=$run/bypass.sock
+
+STEADY_SECONDS=30       # a run that served this long ends a series of crashes
+LOOP_CRASHES=3          # this many in a series are a crash loop
+FIRST_HOLD_SECONDS=10   # how long the bypass then stays; it doubles with each further crash
+LONGEST_HOLD_SECONDS=300
+RETRY_SECONDS=2         # between starts that fail
+
+centiseconds() { read -r uptime _ </proc/uptime && echo $((${uptime%.*} * 100 + 1${uptime#*.} - 100)); }
+now() { echo $(($(centiseconds) / 100)); }
+bypassed() { [ "$listen" -ef "$bypass" ]; }
+serving() { [ -d "${listen%/*}" ] && ! flock -n "${listen%/*}" true; }
+
+engage() {
+  if [ -S "$bypass" ] && ! bypassed; then
+    (umask 077 && mkdir -p "${listen%/*}")
+    flock -n "${listen%/*}" ln -fT "$bypass" "$listen" &&
+      echo "<4>$1: the kubelet now reaches the runtime through the bypass, and no policy applies"
+  fi
+}
+
+# Each try of a proxy that crashes under traffic costs the kubelet its connection, so the tries get rarer.
+count_crash() {
+  crashes=0 hold=0
+  [ -s "$run/crashes" ] && read -r crashes hold <"$run/crashes"
+  [ $(($(now) - $1 - hold)) -ge $STEADY_SECONDS ] && crashes=0 hold=0
+  crashes=$((crashes + 1))
+  rm -f "$run/hold-back.env"
+  if [ $crashes -ge $LOOP_CRASHES ]; then
+    hold=$((hold ? hold * 2 : FIRST_HOLD_SECONDS))
+    hold=$((hold > LONGEST_HOLD_SECONDS ? LONGEST_HOLD_SECONDS : hold))
+    echo "CRIPROXY_TAKE_OVER_DELAY=${hold}s" >"$run/hold-back.env"
+    engage "criproxy crashed $crashes times in a row"
+  fi
+  echo "$crashes $hold" >"$run/crashes"
+}
+
+stopped() {
+  started_at=$(cat "$run/started" 2>/dev/null)
+  rm -f "$run/started"
+  fail_open=${FAIL_OPEN:-}
+  if [ "$SERVICE_RESULT" = success ]; then
+    rm -f "$run/crashes" "$run/hold-back.env"
+  elif [ -z "$started_at" ]; then
+    [ "$fail_open" ] && engage "criproxy can't start"
+    sleep $RETRY_SECONDS
+  elif [ "$fail_open" ]; then
+    count_crash "$started_at"
+  fi
+  # This is refused while the machine shuts down, and rightly.
+  [ -z "$fail_open" ] || bypassed || systemctl start --no-block criproxy-failover.service
+}
+
+guard() {
+  deadline=$(($(centiseconds) + PATIENCE_SECONDS * 100))
+  until serving || bypassed; do
+    if [ "$(centiseconds)" -ge $deadline ]; then
+      engage "criproxy hasn't served for $PATIENCE_SECONDS s"
+      break
+    fi
+    sleep 0.2
+  done
+  serving || bypassed
+}
+
+# The kubelet keeps a connection for as long as it works. Ending the relay sends it back to the proxy.
+relay() {
+  (while bypassed; do sleep 0.2; done; kill $$) &
+  PATH=/usr/lib/systemd:/lib/systemd:$PATH exec systemd-socket-proxyd "$1"
+}
+
+case $verb in
+  started) now >"$run/started" ;;
+  stopped) stopped ;;
+  guard) guard ;;
+  relay) relay "$3" ;;
+  *) echo "unknown verb: $verb" >&2; exit 2 ;;
+esac
