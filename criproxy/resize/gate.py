@@ -48,7 +48,11 @@ class Gate:
         async with self._turns.setdefault(any_id, asyncio.Lock()):
             started = time.monotonic()
             case = await (self._inquiry.pod if for_pod else self._inquiry.container)(any_id, update)
-            if not case.step.fields or (case.failure and case.failure.code is Code.NOT_FOUND):
+            if case.failure and case.failure.code is Code.NOT_FOUND:
+                return await forward(call)
+            if not case.step.fields:
+                if update.cpu_quota:
+                    self._end_hold(case)
                 return await forward(call)
             if not case.policies:
                 return await self._forward(call, forward, case)
@@ -118,6 +122,13 @@ class Gate:
             if (applied or self._ledger.get(case.sandbox_id)) and (record := self._record(case)):
                 (record.applied if applied else record.failed)(case.step, self._clock())
                 self._ledger.keep(case.sandbox_id)
+
+    def _end_hold(self, case: Case) -> None:
+        """The kubelet asks for the quota that the container has, so a rescue holds nothing back any more."""
+        record = self._ledger.get(case.sandbox_id)
+        if record and (container := record.containers.get(case.step.target)) and container.hold:
+            container.hold = None
+            self._ledger.keep(case.sandbox_id)
 
     def _record(self, case: Case) -> PodRecord | None:
         if not case.sandbox_id:

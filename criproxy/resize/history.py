@@ -15,6 +15,8 @@ class Entry:
     resize: Resize
     verdict: Verdict
     first_at: float
+    #: The Event repeats this one. A text that varied with usage would be a write at each retry.
+    first_chief: Finding | None
     last_at: float = 0.0
     count: int = 0
     #: These three are from the latest repeat.
@@ -38,11 +40,11 @@ class History:
         """The entry's `count` is 1 if the verdict is news."""
         remarks, decline = decision.remarks, decision.decline
         causes = tuple((each.policy, each.verdict, each.rule) for each in ([decline] if decline else remarks))
-        key = (_whose(resize), resize.old, resize.new, causes)
-        entry = self._repeatable.setdefault(key, Entry(resize, decision.verdict, now))
+        key = (_whose(resize), resize.old, resize.new, hash(causes))
+        entry = self._repeatable.setdefault(key, Entry(resize, decision.verdict, now, decision.chief))
         entry.count, entry.last_at = entry.count + 1, now
         entry.chief, entry.exemption = decision.chief, decision.exemption
-        entry.remarks = tuple(remarks[-MAX_REMARKS:])
+        entry.remarks = (*remarks[:-1][: MAX_REMARKS - 1], *remarks[-1:])
         self._entries.pop(entry, None)
         self._entries[entry] = key
         if len(self._entries) > MAX_ENTRIES:

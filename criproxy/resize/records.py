@@ -80,7 +80,7 @@ class PodRecord:
 
     def applied(self, step: Step, now: float) -> None:
         if self._is_rollback(step, now):
-            self.rounds.rolled_back(step)
+            self.rounds.rolled_back()
             self.size, self.previous_size = step.new, None
             return
         self.rounds.applied(step, now)

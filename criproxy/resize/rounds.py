@@ -1,14 +1,15 @@
 """Tells when a pod's resize is half applied, so that the way back can stay open.
 
 The kubelet applies one resize as a round of calls: memory for the pod and each container, then CPU for
-each, and it stops at the first error. It never says where a round begins. A call belongs to the current
-one if it comes soon, in that order, and for something that the round hasn't touched yet.
+each, and it stops at the first error. It never says where a round begins, so we take the longest run of
+calls that could be one: soon after each other, in that order, and with nothing touched twice.
 
 When a call is refused, what the round has changed so far may go back, for as long as it takes. The way
 closes when the refused call goes through after all, or one of those values moves on to a third.
 """
 
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from criproxy.resize.sizes import Amount, Size, changed_fields
 
@@ -49,57 +50,61 @@ class Step:
         return {key: [value] for key, name in self.fields.items() if (value := self.old[name]) is not None}
 
 
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    """Of a step that was applied."""
+
+    touched: list[str]
+    is_memory_pass: bool
+    left_behind: Values
+
+
 @dataclass(slots=True)
 class Rounds:
-    """Times are Unix seconds, because they must outlive the process."""
-
-    touched: set[str] = field(default_factory=set)
-    in_cpu_pass: bool = False
+    #: The latest steps, as many as could be one round.
+    trail: list[Footprint] = field(default_factory=list)
+    #: In Unix seconds, because it must outlive the process.
     last_step_at: float = 0.0
-    #: Becomes part of `way_back` if the current round is cut short.
-    left_behind: Values = field(default_factory=dict)
     way_back: Values = field(default_factory=dict)
-    refused_keys: set[str] = field(default_factory=set)
+    refused_keys: list[str] = field(default_factory=list)
 
     def leads_back(self, step: Step) -> bool:
         return all(step.new[name] in self.way_back.get(key, ()) for key, name in step.fields.items())
 
     def applied(self, step: Step, now: float) -> None:
+        left_behind = step.left_behind
         if self.leads_back(step):
             self._went_back(step)
-            return
-        if not self._continues(step, now):
-            self._end_round()
-        if step.touches & (self.refused_keys | self.way_back.keys()):
+        elif not step.touches.isdisjoint((*self.refused_keys, *self.way_back)):
             # The same round may yet be refused further on, and then all of this counts again.
-            self.left_behind = _joined(self.way_back, self.left_behind)
-            self.way_back, self.refused_keys = {}, set()
-        self.left_behind = _joined(self.left_behind, step.left_behind)
-        self.touched |= step.touches
-        self.in_cpu_pass, self.last_step_at = not step.is_memory_pass, now
+            left_behind = _joined(self.way_back, left_behind)
+            self.way_back, self.refused_keys = {}, []
+        footprint = Footprint(sorted(step.touches), step.is_memory_pass, left_behind)
+        self.trail, self.last_step_at = [*self._round_before(step, now), footprint], now
 
     def refused(self, step: Step, now: float) -> None:
-        if self._continues(step, now):
-            self.way_back = _joined(self.way_back, self.left_behind)
-        self.refused_keys = step.touches if self.way_back else set()
-        self._end_round()
+        done = self._round_before(step, now)
+        self.way_back = _joined(self.way_back, *(footprint.left_behind for footprint in done))
+        self.refused_keys = sorted(step.touches) if self.way_back else []
+        self.trail, self.last_step_at = [], 0.0
 
     def strayed(self, step: Step, now: float) -> None:
         """The step failed, or was declined, and may have taken effect nonetheless."""
         self.way_back = _joined(self.way_back, step.left_behind)
         self.refused(step, now)
 
-    def rolled_back(self, step: Step) -> None:
-        """The kubelet couldn't write the pod's last change, and `step` takes it back."""
-        earlier = {key: values for key, values in self.left_behind.items() if key not in step.fields}
-        self.way_back = _joined(self.way_back, earlier)
-        self.refused_keys = step.touches if self.way_back else set()
-        self._end_round()
+    def rolled_back(self) -> None:
+        """The last step is undone. That opens no way back, because a user's quick undo looks the same."""
+        self.trail = self.trail[:-1]
 
-    def _continues(self, step: Step, now: float) -> bool:
-        in_order = not (self.in_cpu_pass and step.is_memory_pass)
-        soon = abs(now - self.last_step_at) <= ROUND_GAP_SECONDS
-        return in_order and soon and not step.touches & self.touched
+    def _round_before(self, step: Step, now: float) -> list[Footprint]:
+        def fits(earlier: Footprint) -> bool:
+            in_order = earlier.is_memory_pass or not step.is_memory_pass
+            return in_order and step.touches.isdisjoint(earlier.touched)
+
+        if abs(now - self.last_step_at) > ROUND_GAP_SECONDS:
+            return []
+        return list(takewhile(fits, reversed(self.trail)))[::-1]
 
     def _went_back(self, step: Step) -> None:
         for key, name in step.fields.items():
@@ -108,10 +113,7 @@ class Rounds:
             if position:
                 self.way_back[key] = values[:position]
         if not self.way_back:
-            self.refused_keys = set()
-
-    def _end_round(self) -> None:
-        self.touched, self.left_behind, self.in_cpu_pass, self.last_step_at = set(), {}, False, 0.0
+            self.refused_keys = []
 
 
 def _joined(*parts: Values) -> Values:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from criproxy.policy.cel.tree import children
-from criproxy.policy.cel.variables import TEXTS
+from criproxy.policy.cel.variables import MAPS, TEXTS
 from criproxy.policy.v1.cel_pb2 import Loop, Node
 
 MAX_COST = 1_000_000
@@ -38,6 +38,7 @@ _VARIABLES = {
     "pod.labels": Extent(64, 128, 1),
     "pod.annotations": Extent(64, 4096, 1),  # Kubernetes allows 256 KiB in all
 }
+_KEY = Extent(length=128)
 _NUMBER_AS_TEXT = 32
 _LOOKUPS = frozenset({"_[_]", "_[?_]", "_?._"})
 _CHOICES = frozenset({"_?_:_", "orValue", "or", "value", "dyn", "optional.of", "optional.ofNonZeroValue"})
@@ -93,7 +94,8 @@ def _result(function: str, arguments: list[Extent]) -> Extent:
 
 def _loop(loop: Loop, names: Mapping[str, Extent]) -> tuple[int, Extent]:
     (over_cost, over), (start_cost, start) = _estimate(loop.over, names), _estimate(loop.start, names)
-    inside = {**names, loop.item_name: over.element, loop.total_name: start}
+    item = _KEY if loop.over.variable.name in MAPS else over.element
+    inside = {**names, loop.item_name: item, loop.total_name: start}
     (condition_cost, _), (step_cost, step) = _estimate(loop.condition, inside), _estimate(loop.step, inside)
     # The macros that build a list add at most one item in each turn.
     total = step._replace(items=max(step.items, over.items)) if step.depth else step

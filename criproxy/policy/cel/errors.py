@@ -45,8 +45,10 @@ def _diagnose(source: str, offset: int, text: str) -> tuple[str, str]:
             return f"unknown function {name}", "use CEL's own functions, quantity, formatCpu or formatMemory"
         group = name.partition(".")[0] + "."
         related = [variable.removeprefix(group) for variable in VARIABLES if variable.startswith(group)]
+        if name + "." == group and related:
+            return f"{name} can't be used as a whole", f"name one of its fields: {', '.join(related)}"
         if related:
-            return f"unknown field {name}", suggest(name.partition(".")[2], related)
+            return f"unknown field {name}", suggest(name.removeprefix(group).partition(".")[0], related)
         return f"unknown variable {name}", suggest(name, VARIABLES)
     if overload := _NO_OVERLOAD.search(text):
         message, types = f"{overload[1]} doesn't apply to ({overload[2]})", set(overload[2].split(", "))

@@ -6,10 +6,10 @@ result of the type that was asked for, or an exception.
 
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from cel_expr_python import cel  # type: ignore[import-untyped]
-from cel_expr_python.ext import ext_optional, ext_strings  # type: ignore[import-untyped]
 from google.protobuf import any_pb2
 from google.protobuf.message import DecodeError
 
@@ -29,7 +29,13 @@ def _function(name: str, takes: cel.Type, gives: cel.Type, run: Callable[[Any], 
 
 
 @functools.cache
-def _environment() -> cel.Env:
+def _environment(extended: bool) -> cel.Env:
+    """The extensions cost 5 MiB, so they are loaded only for an expression that needs them."""
+    extensions = []
+    if extended:
+        from cel_expr_python.ext import ext_optional, ext_strings  # type: ignore[import-untyped]
+
+        extensions = [ext_strings.ExtStrings(), ext_optional.ExtOptional()]
     number, text = cel.Type.DOUBLE, cel.Type.STRING
     return cel.NewEnv(
         variables={
@@ -37,7 +43,7 @@ def _environment() -> cel.Env:
             **dict.fromkeys(variables.TEXTS, text),
             **dict.fromkeys(variables.MAPS, cel.Type.Map(text, text)),
         },
-        extensions=[ext_strings.ExtStrings(), ext_optional.ExtOptional()],
+        extensions=extensions,
         functions=[
             _function("quantity", text, number, functools.lru_cache(256)(parse_quantity)),
             _function("formatCpu", number, text, format_cpu),
@@ -51,7 +57,13 @@ class Bindings:
     """Values by variable name, converted once for any number of programs. What is left out is unknown."""
 
     def __init__(self, values: Mapping[str, object]) -> None:
-        self.activation = _environment().Activation(values)
+        self._values = dict(values)
+        self._activations: dict[bool, cel.Activation] = {}
+
+    def activation(self, extended: bool) -> cel.Activation:
+        if extended not in self._activations:
+            self._activations[extended] = _environment(extended).Activation(self._values)
+        return self._activations[extended]
 
 
 class Program(Generic[T]):
@@ -59,10 +71,7 @@ class Program(Generic[T]):
         """Raises Invalid."""
         self.source = source
         self._result: type[T] = result
-        try:
-            compiled = _environment().compile(source)
-        except RuntimeError as error:
-            raise explain_compilation(source, str(error)) from None
+        self._extended, compiled = _compile(source)
         _check_type(compiled.return_type(), result)
         envelope = any_pb2.Any.FromString(compiled.serialize())
         try:
@@ -81,12 +90,12 @@ class Program(Generic[T]):
         self.reads = frozenset(node.variable.name for node in nodes).intersection(variables.VARIABLES)
         tree.round_arithmetic(checked)
         envelope.value = checked.SerializeToString()
-        self._expression = _environment().deserialize(envelope.SerializeToString())
+        self._expression = _environment(self._extended).deserialize(envelope.SerializeToString())
 
     def evaluate(self, bindings: Bindings) -> T:
         """Raises EvaluationError."""
         try:
-            outcome = self._expression.eval(bindings.activation)
+            outcome = self._expression.eval(bindings.activation(self._extended))
             if outcome.type() != cel.Type.ERROR:
                 if type(value := outcome.value()) is self._result:
                     return value
@@ -95,6 +104,16 @@ class Program(Generic[T]):
         except (RuntimeError, UnicodeError) as raised:
             error = str(raised)
         raise explain_evaluation(self.source, error, confidential="pod.annotations" in self.reads)
+
+
+def _compile(source: str) -> tuple[bool, cel.Expression]:
+    """Also says whether it took the extensions."""
+    with suppress(RuntimeError):
+        return False, _environment(False).compile(source)
+    try:
+        return True, _environment(True).compile(source)
+    except RuntimeError as error:
+        raise explain_compilation(source, str(error)) from None
 
 
 def _noun(result: type) -> str:
@@ -116,7 +135,7 @@ def _check_literals(node: Node) -> None:
             if one.variable.name in variables.NUMBERS:
                 _check_quantity(other, parse_bytes if "memory" in one.variable.name else parse_cores)
     if (pattern := tree.literal_argument(node, "matches")) is not None:
-        outcome = _environment().compile("''.matches(pod.name)").eval(data={"pod.name": pattern})
+        outcome = _environment(False).compile("''.matches(pod.name)").eval(data={"pod.name": pattern})
         if outcome.type() == cel.Type.ERROR:
             raise Invalid(str(outcome.value()).partition(": ")[2], "patterns use RE2's syntax")
 
