@@ -18,7 +18,9 @@ async def main(listen: str, runtime: str) -> None:
         return grpc.unary_unary_rpc_method_handler(handle)
 
     handlers = {name: relay(name) for name in ("Version", "ListContainers")}
-    server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("runtime.v1.RuntimeService", handlers)])
+    server = grpc.aio.server(
+        handlers=[grpc.method_handlers_generic_handler("runtime.v1.RuntimeService", handlers)]
+    )
     server.add_insecure_port(f"unix:{listen}")
     await server.start()
     await server.wait_for_termination()

@@ -42,10 +42,17 @@ def start_relays(node: Node) -> dict[str, Path]:
     haproxy, bare, config = node.dir / "haproxy.sock", node.dir / "bare.sock", node.dir / "haproxy.cfg"
     config.write_text(HAPROXY.format(listen=haproxy, runtime=node.containerd_socket))
     node.spawn("haproxy", [find_program("haproxy"), "-db", "-f", config])
-    node.spawn("bare", [sys.executable, Path(__file__).with_name("bare_relay.py"), bare, node.containerd_socket])
+    node.spawn(
+        "bare", [sys.executable, Path(__file__).with_name("bare_relay.py"), bare, node.containerd_socket]
+    )
     proxy = node.start_proxy(policies=POLICIES)
     wait_for(lambda: is_live(haproxy) and is_live(bare))
-    return {"direct": node.containerd_socket, "HAProxy": haproxy, "bare relay": bare, "criproxy": proxy.listen}
+    return {
+        "direct": node.containerd_socket,
+        "HAProxy": haproxy,
+        "bare relay": bare,
+        "criproxy": proxy.listen,
+    }
 
 
 def create_containers(node: Node, count: int) -> None:
@@ -79,7 +86,9 @@ def report(title: str, times: dict[str, list[float]]) -> None:
 
     print(f"\n{title}\n{'':12}{'µs a call':>10}{'/ direct':>10}{'/ HAProxy':>11}{'/ bare':>8}")
     for name, values in times.items():
-        ratios = f"{ratio(name, 'direct'):10.2f}{ratio(name, 'HAProxy'):11.2f}{ratio(name, 'bare relay'):8.2f}"
+        ratios = (
+            f"{ratio(name, 'direct'):10.2f}{ratio(name, 'HAProxy'):11.2f}{ratio(name, 'bare relay'):8.2f}"
+        )
         print(f"{name:12}{median(values):10.0f}{ratios}")
 
 

@@ -1,0 +1,121 @@
+"""Write docs/reference.md from the code: commands, policy fields and metrics. With --check, fail if stale."""
+
+import json
+import sys
+import typing
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import click
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from criproxy.cli.main import criproxy
+from criproxy.notices.bus import Notices
+from criproxy.policy.load import KINDS
+from criproxy.policy.match import Match
+from criproxy.telemetry.metrics import daemon
+from criproxy.telemetry.metrics.registry import feature_registry
+
+PAGE = Path(__file__).resolve().parent.parent / "docs/reference.md"
+SHARED_OPTIONS = ("admin_socket", "output")
+
+
+def table(header: list[str], rows: Iterable[Iterable[str]]) -> list[str]:
+    cells = [[" ".join(cell.split()).replace("|", r"\|") for cell in row] for row in rows]
+    return (
+        [f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *cells]] + [""] if cells else []
+    )
+
+
+def commands(command: click.Command, context: click.Context) -> Iterator[str]:
+    is_group = isinstance(command, click.Group)
+    if not is_group or command.invoke_without_command:
+        options = [item for item in command.params if isinstance(item, click.Option) and not item.hidden]
+        shared = set(SHARED_OPTIONS) <= {option.name for option in options}
+        usage = [piece for piece in command.collect_usage_pieces(context) if piece != "[OPTIONS]"]
+        yield f"### `{' '.join([context.command_path, *([] if is_group else usage)])}`{' †' if shared else ''}"
+        yield from ["", " ".join((command.help or "").split("\n\n")[0].split()), ""]
+        own = [option for option in options if not (shared and option.name in SHARED_OPTIONS)]
+        records = (option.get_help_record(context) for option in own)
+        yield from table(["Flag", "Meaning"], ((f"`{flag}`", text) for flag, text in records))
+    for name in command.list_commands(context) if is_group else ():
+        child = command.get_command(context, name)
+        yield from commands(child, click.Context(child, context, name))
+
+
+def nested_model(annotation: object) -> tuple[type[BaseModel], str] | None:
+    """The model inside a field's type, and `[]` if the field is a list of them."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation, ""
+    for argument in typing.get_args(annotation):
+        if found := nested_model(argument):
+            return found[0], "[]" if typing.get_origin(annotation) in (tuple, list) else found[1]
+    return None
+
+
+def default_of(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    value = field.get_default(call_default_factory=True)
+    if value is None or value == () or value == {} or isinstance(value, BaseModel):
+        return ""
+    return f"`{value if isinstance(value, str) else json.dumps(value)}`"
+
+
+def fields(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str, str]]:
+    for name, field in model.model_fields.items():
+        path = prefix + (field.alias or name)
+        yield f"`{path}`", default_of(field), field.description or ""
+        if (found := nested_model(field.annotation)) and found[0] is not Match:
+            yield from fields(found[0], f"{path}{found[1]}.")
+
+
+def policies() -> Iterator[str]:
+    specs = {kind: model.model_fields["spec"].annotation for kind, model in KINDS.items()}
+    for title, model in {**specs, "`match`": Match}.items():
+        yield from [f"### {title}", "", *table(["Field", "Default", "Meaning"], fields(model))]
+
+
+def metrics() -> Iterator[tuple[str, str, str, str]]:
+    registry = feature_registry(Notices())
+    daemon.register(registry, Notices(), {}, int, int)
+    for collector in registry._collector_to_names:
+        for family in collector.collect():
+            if family.name.startswith("criproxy_"):
+                name = family.name + {"counter": "_total", "info": "_info"}.get(family.type, "")
+                labels = getattr(collector, "_labelnames", None) or getattr(family, "_labelnames", ())
+                yield (
+                    f"`{name}`",
+                    family.type,
+                    ", ".join(f"`{label}`" for label in labels),
+                    family.documentation,
+                )
+
+
+def page() -> str:
+    lines = [
+        *("# Reference", "", "Generated from the code by `make docs`.", ""),
+        *("## Commands", ""),
+        "Each flag of `serve` can also be set in the environment: `--state-dir` is `CRIPROXY_STATE_DIR`.",
+        "Commands marked † also take `--admin-socket PATH` (or `CRIPROXY_ADMIN_SOCKET`) and `-o table|json|yaml`.",
+        "",
+        *commands(criproxy, click.Context(criproxy, info_name="criproxy")),
+        *(
+            "## Policy fields",
+            "",
+            "These go under `spec`. [Policies](policies.md) explains files and units.",
+            "",
+        ),
+        *policies(),
+        *("## Metrics", "", "The standard `process_*` metrics are there too.", ""),
+        *table(["Name", "Type", "Labels", "Meaning"], sorted(metrics())),
+    ]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    if "--check" not in sys.argv:
+        PAGE.write_text(page())
+    elif PAGE.read_text() != page():
+        sys.exit("docs/reference.md is stale; run `make docs`")
