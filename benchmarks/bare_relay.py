@@ -1,4 +1,4 @@
-"""The least that grpc.aio can relay with: no metadata, deadline or error. It shows what grpcio itself costs."""
+"""The least that grpc.aio can relay with: no metadata, deadline or error. This is grpcio's own cost."""
 
 import sys
 

@@ -44,7 +44,7 @@ def main() -> None:
     medians = {name: median(times[name] for times in rounds) for name in cases}
     for name, seconds in medians.items():
         print(
-            f"{name:24}{seconds * 1000:6.0f} ms{seconds / medians['python -c pass']:7.1f} times Python's start"
+            f"{name:24}{seconds * 1000:6.0f} ms{seconds / medians['python -c pass']:7.1f} times Python's"
         )
 
 

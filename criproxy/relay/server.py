@@ -32,8 +32,8 @@ class Relay(grpc.GenericRpcHandler):
         self._open_ended: set[asyncio.Task[Any]] = set()
         self._stopping = False
 
-    async def start(self, path: Path) -> None:
-        self._socket = sockets.bind(self._server, path)
+    async def start(self, path: Path, take_over: Path | None = None) -> None:
+        self._socket = sockets.bind(self._server, path, take_over)
         await self._server.start()
         self._socket.publish()
 
@@ -137,24 +137,24 @@ class _CallerSink:
     async def start(self, headers: Metadata) -> None:
         if not self._started:
             self._started = True
-            with _caller_may_leave():
+            try:
                 await self._context.send_initial_metadata(headers)
+            except grpc.aio.BaseError:
+                raise _caller_left() from None
 
     async def send(self, message: bytes) -> None:
         if not self._started:
             await self.start(())
-        with _caller_may_leave():
+        try:
             await self._context.write(message)
+        except grpc.aio.BaseError:
+            raise _caller_left() from None
         self._trimmer.saw(len(message))
 
 
-@contextmanager
-def _caller_may_leave() -> Iterator[None]:
+def _caller_left() -> CallError:
     """A write can fail just before the cancellation arrives. That is no feature's bug."""
-    try:
-        yield
-    except grpc.aio.BaseError:
-        raise CallError(Code.CANCELLED, "the caller has left") from None
+    return CallError(Code.CANCELLED, "the caller has left")
 
 
 def _shutting_down() -> CallError:
