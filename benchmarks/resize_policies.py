@@ -145,9 +145,7 @@ def main() -> None:
         added = report("Look-ups aside", asyncio.run(time_feature(simulator, Path(name), rounds)))
         report("Through the daemon, with two look-ups", time_daemons(simulator, Path(name), rounds))
     verdict = "under" if added[50] < TARGET_MILLISECONDS else "OVER"
-    print(
-        f"\n50 policies add {added[50]:.2f} ms, look-ups aside: {verdict} the {TARGET_MILLISECONDS:g} ms target"
-    )
+    print(f"\n50 policies add {added[50]:.2f} ms, look-ups aside: {verdict} {TARGET_MILLISECONDS:g} ms")
 
 
 if __name__ == "__main__":
