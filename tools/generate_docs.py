@@ -98,7 +98,7 @@ def page() -> str:
         *("# Reference", "", "Generated from the code by `make docs`.", ""),
         *("## Commands", ""),
         "Each flag of `serve` can also be set in the environment: `--state-dir` is `CRIPROXY_STATE_DIR`.",
-        "Commands marked † also take `--admin-socket PATH` (or `CRIPROXY_ADMIN_SOCKET`) and `-o table|json|yaml`.",
+        "Those marked † also take `--admin-socket` (or `CRIPROXY_ADMIN_SOCKET`) and `-o table|json|yaml`.",
         "",
         *commands(criproxy, click.Context(criproxy, info_name="criproxy")),
         *(
