@@ -1,6 +1,7 @@
 """How the proxy is set up: what a running one says, or else what it would start with."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,14 @@ from google.protobuf.json_format import MessageToDict
 from criproxy.admin.v1.daemon_pb2 import Status
 from criproxy.client import AdminError, Client
 from criproxy.core.endpoints import socket_path
+from criproxy.core.errors import UserError
+from criproxy.doctor.kubelet import parse_flags
 from criproxy.doctor.root import Root
 from criproxy.doctor.sockets import PROBE_SECONDS, Socket, knock
+from criproxy.doctor.units import command_in, environment_in
 
+_UNIT = Path("/etc/systemd/system/criproxy.service")
+_ENVIRONMENT = Path("/etc/criproxy/criproxy.env")
 #: A kubelet makes one of these at least every 30 s, at either endpoint. Our probes make none of them.
 _ROUTINE_CALLS = ("Status", "ListPodSandbox", "ListImages")
 
@@ -50,16 +56,43 @@ class Daemon:
         if self.status is None:
             return None
         link = self.facts("kube")
-        namespace, _, name = link.get("configMap", {}).get("name", "").partition("/")
         return Setup(
             listen=socket_path(self.status.listen),
             runtime_endpoint=socket_path(self.status.runtime.endpoint),
             image_endpoint=socket_path(self.status.runtime.image_endpoint),
             kubeconfig=Path(link["kubeconfig"]) if link else None,
             node_name=link.get("node"),
-            policy_configmap=(namespace, name) if name else None,
+            policy_configmap=_split(link.get("configMap", {}).get("name", "")),
             enable_faults=self.facts("faults").get("enabled", False),
         )
+
+
+def installed_setup(root: Root) -> Setup:
+    """From the files that `criproxy install` and the operator wrote. A flag wins over a variable."""
+    flags, variables = parse_flags(command_in(root, _UNIT)), environment_in(root, _ENVIRONMENT)
+
+    def value(flag: str) -> str:
+        return flags.get(flag) or variables.get("CRIPROXY_" + flag.upper().replace("-", "_"), "")
+
+    def endpoint(flag: str) -> Path | None:
+        with suppress(UserError):  # the daemon's log says what is wrong with it
+            return socket_path(value(flag))
+        return None
+
+    return Setup(
+        listen=endpoint("listen"),
+        runtime_endpoint=endpoint("runtime-endpoint"),
+        image_endpoint=endpoint("image-endpoint"),
+        kubeconfig=Path("/", value("kubeconfig")) if value("kubeconfig") else None,
+        node_name=value("node-name") or None,
+        policy_configmap=_split(value("policy-configmap")),
+        enable_faults=value("enable-faults").lower() in ("1", "true", "t", "yes", "y", "on"),
+    )
+
+
+def _split(configmap: str) -> tuple[str, str] | None:
+    namespace, _, name = configmap.partition("/")
+    return (namespace, name) if name else None
 
 
 def ask_daemon(root: Root, admin_socket: Path) -> Daemon:

@@ -1,7 +1,6 @@
 """The kubelet's settings as it merges them: its file, then its drop-ins in order, then its flags."""
 
 import os
-import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,10 +11,12 @@ import yaml
 
 from criproxy.doctor.processes import Process
 from criproxy.doctor.root import Root, read_text
+from criproxy.doctor.units import command_in, environment_in
 
 KUBEADM_CONFIG = Path("/var/lib/kubelet/config.yaml")
 KUBEADM_FLAGS = Path("/var/lib/kubelet/kubeadm-flags.env")
 _EXTRA_FLAGS = (Path("/etc/default/kubelet"), Path("/etc/sysconfig/kubelet"))
+_OUR_DROP_IN = Path("/etc/systemd/system/kubelet.service.d/zz-criproxy.conf")
 _DEFAULT = "the kubelet's default"
 
 
@@ -101,14 +102,8 @@ def parse_flags(arguments: Sequence[str]) -> dict[str, str]:
 
 def flags_in(root: Root, path: Path) -> list[str]:
     """The arguments in a systemd environment file, if there is one."""
-    arguments: list[str] = []
-    with suppress(OSError):
-        for line in root.read(path).splitlines():
-            name, _, value = line.strip().partition("=")
-            if name in ("KUBELET_KUBEADM_ARGS", "KUBELET_EXTRA_ARGS"):
-                with suppress(ValueError):
-                    arguments += " ".join(shlex.split(value)).split()
-    return arguments
+    variables = environment_in(root, path)
+    return " ".join(variables.get(name, "") for name in ("KUBELET_KUBEADM_ARGS", "KUBELET_EXTRA_ARGS")).split()
 
 
 def read_kubelet(root: Root, process: Process | None, config: Path | None) -> Kubelet | None:
@@ -119,6 +114,7 @@ def read_kubelet(root: Root, process: Process | None, config: Path | None) -> Ku
             return None
         arguments = [f"--config={KUBEADM_CONFIG}"]
         arguments += [flag for path in (KUBEADM_FLAGS, *_EXTRA_FLAGS) for flag in flags_in(root, path)]
+        arguments += command_in(root, _OUR_DROP_IN)
     flags = parse_flags(arguments)
     start = process.working_folder if process else Path("/")
     kubelet = Kubelet(process)

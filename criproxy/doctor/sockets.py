@@ -56,27 +56,39 @@ class Socket:
         return self.listener_pid is not None
 
 
+def look_at(root: Root, path: Path) -> Socket:
+    """What the file itself tells."""
+    found, location = Socket(path=path, real_path=root.resolve(path)), root.locate(path)
+    with _noting_trouble(found):
+        own, folder = location.stat(), location.parent.stat()
+        if not stat.S_ISSOCK(own.st_mode):
+            raise OSError(errno.ENOTSOCK, "Not a socket")
+        found.access = Access(stat.S_IMODE(own.st_mode), own.st_uid)
+        found.folder_access = Access(stat.S_IMODE(folder.st_mode), folder.st_uid)
+    return found
+
+
 @contextmanager
 def knock(root: Root, path: Path) -> Iterator[tuple[Socket, Path | None]]:
     """The socket, and if something listens there, a path to dial while the block lasts."""
-    location = root.locate(path)
-    found = Socket(path=path, real_path=root.resolve(path))
-    short = None
+    found, short = look_at(root, path), None
     with ExitStack() as stack:
-        try:
-            own, folder = location.stat(), location.parent.stat()
-            if not stat.S_ISSOCK(own.st_mode):
-                raise OSError(errno.ENOTSOCK, "Not a socket")
-            found.access = Access(stat.S_IMODE(own.st_mode), own.st_uid)
-            found.folder_access = Access(stat.S_IMODE(folder.st_mode), folder.st_uid)
-            descriptor = os.open(location, os.O_PATH)
-            stack.callback(os.close, descriptor)
-            short = Path(f"/proc/self/fd/{descriptor}")  # under a root, the path may be too long for a socket
-            found.listener_pid = _listener_pid(short)
-        except OSError as error:
-            found.problem = (error.strerror or "No answer").lower()
-            found.is_forbidden = isinstance(error, PermissionError)
+        if not found.problem:
+            with _noting_trouble(found):
+                descriptor = os.open(root.locate(path), os.O_PATH)
+                stack.callback(os.close, descriptor)
+                short = Path(f"/proc/self/fd/{descriptor}")  # under a root, the path may be too long to dial
+                found.listener_pid = _listener_pid(short)
         yield found, short if found.is_listening else None
+
+
+@contextmanager
+def _noting_trouble(found: Socket) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        found.problem = (error.strerror or "No answer").lower()
+        found.is_forbidden = isinstance(error, PermissionError)
 
 
 async def probe(root: Root, path: Path, *, abilities: bool = False) -> Socket:

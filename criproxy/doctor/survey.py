@@ -10,11 +10,12 @@ from pathlib import Path
 from criproxy.core.endpoints import DEFAULT_ADMIN_SOCKET, DEFAULT_LISTEN, RUNTIME_SOCKETS, socket_path
 from criproxy.core.errors import UserError
 from criproxy.doctor.cluster import SOCKET_ANNOTATION, Cluster, ask_cluster
-from criproxy.doctor.daemon import Daemon, Setup, ask_daemon
+from criproxy.doctor.daemon import Daemon, Setup, ask_daemon, installed_setup
 from criproxy.doctor.kubelet import KUBEADM_FLAGS, Kubelet, flags_in, parse_flags, read_kubelet, read_yaml
 from criproxy.doctor.processes import Process, find_kubelet, read_process
 from criproxy.doctor.root import Root
-from criproxy.doctor.sockets import Socket, probe
+from criproxy.doctor.sockets import Socket, look_at, probe
+from criproxy.service.bypass import BYPASS_SOCKET, is_bypassed
 
 KUBEADM_INSTANCE = Path("/var/lib/kubelet/instance-config.yaml")
 _OUR_ROOT = Root(Path("/"))
@@ -36,6 +37,7 @@ class Survey:
     daemon: Daemon
     setup: Setup
     proxy: Socket
+    is_bypassed: bool
     #: None if it isn't known which it is. `images` is `runtime` unless it has a socket of its own.
     runtime: Socket | None = None
     images: Socket | None = None
@@ -63,8 +65,12 @@ async def survey(aim: Aim) -> Survey:
     root = Root(aim.root.absolute()) if aim.root else Root(process.root) if process else _OUR_ROOT
     admin = (_OUR_ROOT, aim.admin_socket) if aim.admin_socket else (root, DEFAULT_ADMIN_SOCKET)
     daemon = await asyncio.to_thread(ask_daemon, *admin)
-    setup = aim.setup.over(daemon.setup or Setup())
-    found = Survey(daemon=daemon, setup=setup, proxy=await probe(root, setup.listen or DEFAULT_LISTEN))
+    setup = aim.setup.over(daemon.setup or installed_setup(root))
+    listen = setup.listen or DEFAULT_LISTEN
+    bypassed = is_bypassed(root.locate(listen), root.locate(BYPASS_SOCKET))
+    # A connection to the bypass would make systemd start it.
+    proxy = look_at(root, listen) if bypassed else await probe(root, listen)
+    found = Survey(daemon=daemon, setup=setup, proxy=proxy, is_bypassed=bypassed)
 
     if runtime := setup.runtime_endpoint or _only_runtime(root, found.proxy):
         found.runtime = found.images = await probe(root, runtime, abilities=True)

@@ -1,4 +1,5 @@
 import re
+import select
 import socket
 from dataclasses import replace
 from pathlib import Path
@@ -60,9 +61,33 @@ def test_with_the_daemon_down_the_runtime_is_still_found_and_asked(node, contain
     assert findings.of("runtime")["message"].startswith("containerd ")
 
 
-def test_something_else_at_the_proxys_socket_is_the_bypass(node, containerd):
+def test_the_bypass_is_found_without_waking_it_even_with_the_daemon_up(node, serve):
+    daemon = serve()
+    with socket.socket(socket.AF_UNIX) as bypass:
+        bypass.bind(str(node.path("/run/criproxy/bypass.sock")))
+        node.path("/run/criproxy/bypass.sock").chmod(0o600)
+        bypass.listen()
+        daemon.listen.unlink()
+        daemon.listen.hardlink_to(bypass.getsockname())
+        findings = node.doctor()
+        assert select.select([bypass], [], [], 0)[0] == []
+    assert findings.trouble == {"bypass": "error"}
+    assert "the fail-open bypass is active" in findings.of("bypass")["message"]
+
+
+def test_with_the_daemon_down_its_installed_settings_are_read(node):
+    command = "/bin/criproxy serve --listen /run/p.sock \\\n --runtime-endpoint '/run/r r.sock'"
+    node.write("/etc/systemd/system/criproxy.service", f"[Service]\nExecStart={command}\n")
+    node.write("/etc/criproxy/criproxy.env", "CRIPROXY_LISTEN=/x\nCRIPROXY_ENABLE_FAULTS='true'\n#'\n")
+    findings = node.doctor()
+    assert "/run/r r.sock" in findings.of("runtime")["message"]
+    assert "unix:///run/p.sock" in findings.of("kubelet-endpoint")["cure"]
+    assert findings.trouble["faults"] == "warning"
+
+
+def test_another_program_at_the_proxys_socket(node, containerd):
     with testing.SimulatedRuntime(node.path(PROXY)):
-        assert "bypass or another program" in node.doctor().of("bypass")["message"]
+        assert "served by another process" in node.doctor().of("bypass")["message"]
 
 
 def test_a_link_to_the_runtime_is_a_bypass_without_return(node, containerd):

@@ -1,5 +1,6 @@
 import os
 import time
+from pathlib import Path
 
 import pytest
 
@@ -76,6 +77,16 @@ def test_a_stopped_kubelet_is_read_from_kubeadms_files(node):
     findings = node.doctor()
     assert findings.of("kubelet")["severity"] == "note"
     assert f"--container-runtime-endpoint={PROXY}" in findings.of("kubelet-endpoint")["cure"]
+
+
+def test_the_installed_drop_in_has_the_last_word_and_makes_kubeadms_record_harmless(node):
+    node.write(CONFIG, GOOD | {"containerRuntimeEndpoint": RUNTIME})
+    node.write("/var/lib/kubelet/instance-config.yaml", {"containerRuntimeEndpoint": RUNTIME})
+    shipped = Path(__file__).parents[2] / "systemd/kubelet.service.d/zz-criproxy.conf"
+    node.write("/etc/systemd/system/kubelet.service.d/zz-criproxy.conf", shipped.read_text())
+    findings = node.doctor()
+    assert findings.trouble == ABSENT
+    assert "overrides" in findings.of("kubeadm-socket")["message"]
 
 
 def test_no_kubelet_at_all(node):

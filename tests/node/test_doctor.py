@@ -1,6 +1,7 @@
 """The doctor before a real kubelet, containerd and API server."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -40,7 +41,7 @@ def test_a_stock_kubelet_is_cured_by_following_the_findings(node, proxy, cli):
     }
     assert findings.of("api-rights")["severity"] == "ok"
 
-    cures = [findings.of(check)["cure"].split("`")[1] for check in findings.trouble]
+    cures = [re.search("set `(.*?)`", findings.of(check)["cure"])[1] for check in findings.trouble]
     drop_in = node.path("/run/kubelet.d/50-criproxy.conf")
     drop_in.parent.mkdir()
     drop_in.write_text(

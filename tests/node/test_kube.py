@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.node.harness import BUSYBOX, NODE_NAME
+from tests.node.harness import BUSYBOX, NODE_NAME, REGISTRY
 from tests.waiting import wait_for
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -24,6 +24,13 @@ def proxy(node):
     wait_for(lambda: "default" in in_force(proxy))
     yield proxy
     assert proxy.logs("feature.crashed") == []
+
+
+@pytest.fixture
+def slow_link(node):
+    node.link.rate = 0.05
+    yield
+    node.link.reset()
 
 
 def in_force(proxy):
@@ -50,6 +57,20 @@ def wait_condition(node, pod, status, reason):
 def leave_stale(node, pod):
     stale = {"type": IMAGES_PULLED, "status": "False", "reason": "Pulling", "message": "42% of 1 GiB"}
     node.api.patch(f"/api/v1/namespaces/default/pods/{pod}/status", {"status": {"conditions": [stale]}})
+
+
+def give_busybox(node, pod):
+    change = {"spec": {"containers": [{"name": "app", "image": BUSYBOX}]}}
+    node.api.patch(f"/api/v1/namespaces/default/pods/{pod}", change)
+
+
+def add_static_pod(node, name, image):
+    """Returns its mirror's name."""
+    spec = {"containers": [{"name": "app", "image": str(image)}], "terminationGracePeriodSeconds": 1}
+    manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
+    (node.dir / "static.json").write_text(json.dumps(manifest))
+    (node.dir / "static.json").replace(node.dir / f"manifests/{name}.json")
+    return wait_for(lambda: node.get_pod(f"{name}-{NODE_NAME}"), "the mirror", 120)["metadata"]["name"]
 
 
 def test_an_edit_takes_effect_and_a_bad_one_is_only_reported(node, proxy):
@@ -90,20 +111,38 @@ def test_conditions_that_a_crash_left_are_settled_as_the_pod_changes(node, proxy
     proxy.start()
     wait_condition(node, "running", "True", "Pulled")
     assert "ErrImageNeverPull" in wait_condition(node, "stuck", "False", "Failed")["message"]
-    present = {"spec": {"containers": [{"name": "app", "image": BUSYBOX}]}}
-    node.api.patch("/api/v1/namespaces/default/pods/stuck", present)
+    give_busybox(node, "stuck")
     wait_condition(node, "stuck", "True", "Pulled")
 
 
 def test_a_static_pods_condition_is_settled_on_its_mirror(node, proxy):
-    spec = {"containers": [{"name": "app", "image": BUSYBOX}], "terminationGracePeriodSeconds": 1}
-    manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "static"}, "spec": spec}
-    (node.dir / "static.json").write_text(json.dumps(manifest))
-    (node.dir / "static.json").replace(node.dir / "manifests/static.json")
-    mirror = f"static-{NODE_NAME}"
-    wait_for(lambda: node.get_pod(mirror), "the mirror", 120)
+    mirror = add_static_pod(node, "static", BUSYBOX)
     leave_stale(node, mirror)
     wait_condition(node, mirror, "True", "Pulled")
+
+
+def test_a_static_pods_pull_shows_on_its_mirror_and_outlives_it(node, proxy, slow_link):
+    edit(node, "with-condition", {"progress": {"interval": "1s", "podCondition": True}})
+    wait_for(lambda: "with-condition" in in_force(proxy))
+    mirror = add_static_pod(node, "slow", node.push_image("slow", [8]))
+    wait_condition(node, mirror, "False", "Pulling")
+    wait_for(lambda: "PullProgress" in node.kubectl("describe", "pod", mirror))
+    pods = facts(proxy)["pods"]
+    node.api.request("DELETE", f"/api/v1/namespaces/default/pods/{mirror}", {"gracePeriodSeconds": 0})
+    wait_for(lambda: facts(proxy)["pods"] < pods)
+    node.link.reset()
+    wait_for(lambda: node.get_pod(mirror), "the next mirror", 180)
+    wait_condition(node, mirror, "True", "Pulled")
+    assert [call.code for call in proxy.client.calls("PullImage", pod=mirror)] == ["OK"]
+
+
+def test_a_pod_whose_pull_failed_turns_true_when_it_runs_without_another(node, proxy):
+    edit(node, "with-condition", {"progress": {"podCondition": True}})
+    wait_for(lambda: "with-condition" in in_force(proxy))
+    node.create_pod("misspelt", f"{REGISTRY}/absent:1")
+    wait_condition(node, "misspelt", "False", "Failed")
+    give_busybox(node, "misspelt")
+    wait_condition(node, "misspelt", "True", "Pulled")
 
 
 def test_an_expired_certificate_is_reported_and_its_successor_taken_up(node, proxy):

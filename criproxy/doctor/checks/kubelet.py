@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from criproxy.doctor.cluster import SOCKET_ANNOTATION
 from criproxy.doctor.findings import Finding
+from criproxy.doctor.kubelet import KUBEADM_FLAGS
 from criproxy.doctor.survey import Survey
 
 CRIO_SUFFIX = "run/crio/crio.sock"
@@ -39,11 +40,12 @@ def endpoint(survey: Survey) -> Iterator[Finding]:
     has_runtime, has_images = survey.is_proxy(runtime.value), survey.is_proxy(images.value)
     if not has_runtime and not has_images:
         message = f"the kubelet isn't pointed at the proxy, but at {runtime.value} (from {runtime.origin})"
-        yield Finding("kubelet-endpoint", "error", message, runtime.cure(survey.endpoint))
+        cure = f"run `criproxy install` and `systemctl restart kubelet`; or {runtime.cure(survey.endpoint)}"
+        yield Finding("kubelet-endpoint", "error", message, cure)
     elif not has_images:
         message = f"pulls go around the proxy, to {images.value} (from {images.origin})"
         yield Finding("kubelet-endpoint", "warning", message, images.cure(survey.endpoint))
-    elif kubelet.process and survey.daemon.quiet_seconds > SILENCE_SECONDS:
+    elif kubelet.process and not survey.is_bypassed and survey.daemon.quiet_seconds > SILENCE_SECONDS:
         message = f"the kubelet names the proxy, but hasn't called it for {survey.daemon.quiet_seconds:.0f}s"
         yield Finding("kubelet-endpoint", "error", message, "restart the kubelet")
     elif not has_runtime:
@@ -94,7 +96,7 @@ def crio_suffix(survey: Survey) -> Iterator[Finding]:
             "crio-socket",
             "error",
             f"{used} doesn't end in {CRIO_SUFFIX}, so the kubelet takes its statistics from another source",
-            f"serve with --listen unix:///run/criproxy/{CRIO_SUFFIX}, and point the kubelet there",
+            f"run `criproxy install`; or listen at /run/criproxy/{CRIO_SUFFIX}, and point the kubelet there",
         )
 
 
@@ -102,6 +104,12 @@ def kubeadm(survey: Survey) -> Iterator[Finding]:
     kubelet = survey.kubelet
     if kubelet and not survey.is_proxy(kubelet["containerRuntimeEndpoint"].value):
         return  # the record is true to the kubelet, or there is a greater problem
+    # A flag that isn't kubeadm's own, such as the one that `criproxy install` adds, outlasts an upgrade.
+    is_pinned = (
+        kubelet is not None
+        and kubelet["containerRuntimeEndpoint"].flag is not None
+        and not survey.is_proxy(survey.recorded.get(str(KUBEADM_FLAGS), ""))
+    )
     for place, recorded in survey.recorded.items():
         if place == SOCKET_ANNOTATION:
             where, node = "the node's annotation", survey.setup.node_name or "NAME"
@@ -110,6 +118,9 @@ def kubeadm(survey: Survey) -> Iterator[Finding]:
             where, cure = place, f"replace it there with {survey.endpoint}"
         if survey.is_proxy(recorded):
             yield Finding("kubeadm-socket", "ok", f"kubeadm has recorded the proxy in {where}")
+        elif is_pinned:
+            message = f"kubeadm has recorded {recorded} in {where}, but the kubelet's own flag overrides that"
+            yield Finding("kubeadm-socket", "ok", message)
         else:
             message = f"kubeadm has recorded {recorded} in {where}, and an upgrade puts it back"
             yield Finding("kubeadm-socket", "warning", message, cure)

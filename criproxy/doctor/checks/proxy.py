@@ -9,6 +9,7 @@ from criproxy.doctor.sockets import Socket
 from criproxy.doctor.survey import Survey
 
 _LOG = "`journalctl -u criproxy`"
+_RESTART = "`systemctl restart criproxy`"
 _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 
@@ -17,11 +18,11 @@ def daemon(survey: Survey) -> Iterator[Finding]:
     if admin.is_forbidden:
         yield Finding("daemon", "error", f"no permission to use {admin.path}", "run this as root")
     elif status is None:
-        cure = f"`systemctl restart criproxy`, and read {_LOG}; or name the daemon's --admin-socket"
+        cure = f"{_RESTART}, and read {_LOG}; or name the daemon's --admin-socket"
         yield Finding("daemon", "error", f"no criproxy answers at {admin.path}: {admin.problem}", cure)
-    elif not proxy.is_listening or (proxy.problem and status.runtime.reachable):
+    elif proxy.problem and (not proxy.is_listening or status.runtime.reachable):
         message = f"criproxy runs, but doesn't serve {proxy.path}: {proxy.problem}"
-        yield Finding("daemon", "error", message, "`systemctl restart criproxy`")
+        yield Finding("daemon", "error", message, _RESTART)
     else:
         yield Finding("daemon", "ok", f"criproxy {status.version} answers at {admin.path}")
     for warning in status.warnings if status else ():
@@ -34,9 +35,15 @@ def daemon(survey: Survey) -> Iterator[Finding]:
 
 
 def bypass(survey: Survey) -> Iterator[Finding]:
-    """Whatever listens at the proxy's socket must be the process behind the admin socket."""
     admin, proxy = survey.daemon.admin, survey.proxy
-    if any(other and other.real_path == proxy.real_path for other in (survey.runtime, survey.images)):
+    if survey.is_bypassed:
+        yield Finding(
+            "bypass",
+            "error",
+            f"the fail-open bypass is active: {proxy.path} is a plain relay, and no policy applies",
+            f"mend what {_LOG} shows; criproxy then takes over by itself, or at once on {_RESTART}",
+        )
+    elif any(other and other.real_path == proxy.real_path for other in (survey.runtime, survey.images)):
         yield Finding(
             "bypass",
             "error",
@@ -47,8 +54,8 @@ def bypass(survey: Survey) -> Iterator[Finding]:
         yield Finding(
             "bypass",
             "error",
-            f"the fail-open bypass or another program serves {proxy.path}, so no policy applies",
-            f"mend what {_LOG} shows; the kubelet returns to the proxy by itself",
+            f"{proxy.path} is served by another process than the criproxy at {admin.path}",
+            "stop that process and restart criproxy; or, if it is a criproxy, name its --admin-socket",
         )
     elif proxy.is_listening:
         yield Finding("bypass", "ok", f"criproxy itself serves {proxy.path}")
