@@ -23,7 +23,9 @@ def memory_mib(pid: int) -> float:
 
 def cpu_seconds(pid: int) -> float:
     """Of all its threads, to the nanosecond."""
-    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+    return (
+        sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+    )
 
 
 def main() -> None:
@@ -35,7 +37,9 @@ def main() -> None:
         plain, linked = node.start_proxy(), node.start_proxy(kube=True)
 
         def wait_for_pods(count: int) -> None:
-            wait_for(lambda: plain.client.status() and linked.client.status().features["kube"]["pods"] == count)
+            wait_for(
+                lambda: plain.client.status() and linked.client.status().features["kube"]["pods"] == count
+            )
 
         def added_cpu_seconds() -> float:
             return cpu_seconds(linked.pid) - cpu_seconds(plain.pid)
@@ -54,7 +58,9 @@ def main() -> None:
         per_change = (added_cpu_seconds() - before) / CHANGES
 
         without, with_link = memory_mib(plain.pid), memory_mib(linked.pid)
-        print(f"memory: {without:.1f} MiB without the link, {with_link:.1f} with it ({with_link / without:.2f}x)")
+        print(
+            f"memory: {without:.1f} MiB without the link, {with_link:.1f} with ({with_link / without:.2f}x)"
+        )
         print(f"CPU added while idle: {idle:.2%} of a core")
         print(f"CPU added by a change to a pod: {per_change * 1000:.2f} ms")
 

@@ -80,12 +80,15 @@ async def catalogue(start_daemon, runtime, folder):
         with testing.FakeKubelet(daemon.endpoint) as kubelet, kubelet.events():
             wait_for(lambda: metric(daemon, "criproxy_event_source"))
             kubelet.resize(kubelet.run_pod("web").container_id, memory_limit=1 << 30)
-            kubelet.pull("other:1")
+            runtime.set_link_rate(50_000)
+            pull = kubelet.start_pull("other:1")
+            wait_for(lambda: metric(daemon, "criproxy_pull_bytes_total"))
+            pull.cancel()
             wait_for(
                 lambda: metric(daemon, "criproxy_events_total") and metric(daemon, "criproxy_runtime_up")
             )
         page = get(daemon, "/metrics")[1]
-        daemon.stop()
+        daemon.kill()
     registry, notices = CollectorRegistry(), Notices()  # no daemon has a bug on demand
     daemon_metrics.register(registry, notices, {}, lambda: 0, lambda: 0)
     notices.publish(FeatureCrashed.of("pulls", "a test", Exception()))

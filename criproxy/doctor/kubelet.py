@@ -103,7 +103,9 @@ def parse_flags(arguments: Sequence[str]) -> dict[str, str]:
 def flags_in(root: Root, path: Path) -> list[str]:
     """The arguments in a systemd environment file, if there is one."""
     variables = environment_in(root, path)
-    return " ".join(variables.get(name, "") for name in ("KUBELET_KUBEADM_ARGS", "KUBELET_EXTRA_ARGS")).split()
+    return " ".join(
+        variables.get(name, "") for name in ("KUBELET_KUBEADM_ARGS", "KUBELET_EXTRA_ARGS")
+    ).split()
 
 
 def read_kubelet(root: Root, process: Process | None, config: Path | None) -> Kubelet | None:

@@ -14,7 +14,7 @@ from criproxy.notices.bus import Notices
 from criproxy.notices.cluster import ClusterEvent
 
 COMPONENT = "criproxy"
-MAX_SERIES = 2048
+MAX_SERIES = 1024
 MAX_MESSAGE_BYTES = 1024
 MAX_REASON_LENGTH = 128
 MAX_REPEAT_DELAY_SECONDS = 60.0

@@ -47,7 +47,7 @@ class Outbox(Generic[K, V]):
         clock: Callable[[], float] = time.monotonic,
         limit: int = MAX_WAITING,
     ) -> None:
-        #: Why the latest write failed, until one succeeds.
+        #: Why the latest write failed, until one succeeds or none is wanted any more.
         self.problem: str | None = None
         self._kind = kind
         self._notices = notices
@@ -83,6 +83,7 @@ class Outbox(Generic[K, V]):
 
     def discard(self, key: K) -> None:
         if self._waiting.pop(key, None):
+            self.problem = self.problem if len(self) else None
             self._count("obsolete")
 
     def resume(self) -> None:

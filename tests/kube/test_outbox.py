@@ -87,6 +87,13 @@ def test_a_refused_key_backs_off_alone_even_when_it_has_news(outbox, clock):
     assert drain(outbox) == [("a", 2)]
 
 
+def test_a_failure_is_forgotten_with_the_last_write_that_was_wanted(outbox):
+    outbox.put("a", 1)
+    outbox.failed(outbox.take()[0], FORBIDDEN)
+    outbox.discard("a")
+    assert (len(outbox), outbox.problem) == (0, None)
+
+
 def test_a_refused_event_is_given_up(notices, clock):
     outbox = Outbox("event", notices, retry_refused=False, clock=clock)
     outbox.put("a", 1)

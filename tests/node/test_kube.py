@@ -1,12 +1,20 @@
 """The link under the node's own identity, before the real API server and kubelet."""
 
+import asyncio
 import json
 from pathlib import Path
 
 import pytest
 
+from criproxy.core.subject import Pod
+from criproxy.kube.api import ApiError
+from criproxy.kube.conditions import Conditions
+from criproxy.kube.pods import PodTable
+from criproxy.notices.bus import Notices
+from criproxy.notices.cluster import PodCondition
+from tests.node import harness
 from tests.node.harness import BUSYBOX, NODE_NAME, REGISTRY
-from tests.waiting import wait_for
+from tests.waiting import until, wait_for
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 CONFIGMAP = "/api/v1/namespaces/kube-system/configmaps/criproxy"
@@ -127,6 +135,8 @@ def test_a_static_pods_pull_shows_on_its_mirror_and_outlives_it(node, proxy, slo
     mirror = add_static_pod(node, "slow", node.push_image("slow", [8]))
     wait_condition(node, mirror, "False", "Pulling")
     wait_for(lambda: "PullProgress" in node.kubectl("describe", "pod", mirror))
+    node.api.delete("/api/v1/namespaces/default/events")  # as when they expire
+    wait_for(lambda: "PullProgress" in node.kubectl("describe", "pod", mirror))
     pods = facts(proxy)["pods"]
     node.api.request("DELETE", f"/api/v1/namespaces/default/pods/{mirror}", {"gracePeriodSeconds": 0})
     wait_for(lambda: facts(proxy)["pods"] < pods)
@@ -143,6 +153,24 @@ def test_a_pod_whose_pull_failed_turns_true_when_it_runs_without_another(node, p
     wait_condition(node, "misspelt", "False", "Failed")
     give_busybox(node, "misspelt")
     wait_condition(node, "misspelt", "True", "Pulled")
+
+
+async def test_an_old_pods_condition_never_lands_on_its_namesake(node, proxy):
+    class RealApi:
+        async def patch(self, path, body):
+            try:
+                return node.api.patch(path, body)
+            except harness.ApiError as error:
+                raise ApiError(error.status, json.loads(str(error).split(": ", 2)[2])["message"]) from None
+
+    node.create_pod("namesake")
+    conditions = Conditions(PodTable(Notices()), Notices())  # a watch that has seen neither pod
+    old = Pod("default", "namesake", "the-old-uid")
+    conditions.hear(PodCondition(pod=old, type=IMAGES_PULLED, status=False, reason="Failed", message="OLD"))
+    sending = asyncio.create_task(conditions.run(RealApi()))
+    await until(lambda: not len(conditions.outbox), "the write to be given up")
+    sending.cancel()
+    assert "OLD" not in str(node.get_pod("namesake")["status"])
 
 
 def test_an_expired_certificate_is_reported_and_its_successor_taken_up(node, proxy):
