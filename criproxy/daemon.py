@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import signal
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
@@ -36,6 +37,8 @@ from criproxy.relay.chain import Chain
 from criproxy.relay.server import Relay
 from criproxy.relay.upstream import Upstream
 from criproxy.resize.feature import ResizeFeature
+from criproxy.service.bypass import is_bypassed, keeping_bypass_out
+from criproxy.service.notify import Notifier
 from criproxy.telemetry.health import health_server, watch_connections
 from criproxy.telemetry.journal import Journal
 from criproxy.telemetry.logs import Logs
@@ -44,6 +47,8 @@ from criproxy.telemetry.metrics.registry import feature_registry
 
 #: How long background work may take to clean up once it is cancelled.
 WIND_DOWN_SECONDS = 1.0
+#: What systemd is asked to allow for a stop, beyond the drain.
+EXIT_SECONDS = 5.0
 
 
 def check_paths(settings: Settings) -> None:
@@ -59,15 +64,23 @@ def check_paths(settings: Settings) -> None:
     for a, b in combinations(ours, 2):
         if sockets.same_socket(ours[a], ours[b]):
             raise UserError(f"{a} and {b} are the same socket, {ours[a]}; give each its own path")
+    if settings.take_over:
+        others = (settings.runtime_endpoint, settings.image_endpoint, settings.admin_socket)
+        is_listen = os.path.realpath(settings.take_over) == os.path.realpath(settings.listen)
+        if is_listen or any(sockets.same_socket(settings.take_over, other) for other in others):
+            raise UserError(f"--take-over {settings.take_over} must be a name that only the bypass has")
 
 
 class Daemon:
     """Make it on the event loop."""
 
-    def __init__(self, settings: Settings, logs: Logs) -> None:
+    def __init__(self, settings: Settings, logs: Logs, rehearsal: StateFolder | None = None) -> None:
+        """With `rehearsal` for a state folder, it is made to `rehearse` beside a daemon that serves."""
         check_paths(settings)
-        for path in (settings.listen, settings.admin_socket):
-            sockets.check_free(path)
+        if rehearsal is None:
+            sockets.check_free(settings.listen, settings.take_over)
+            sockets.check_free(settings.admin_socket)
+        self._systemd = Notifier()
         self._settings = settings
         self._serving = False
         self._problems: list[str] = []
@@ -81,7 +94,7 @@ class Daemon:
         def state_trouble(problem: str) -> None:
             loop.call_soon_threadsafe(notices.publish, Degraded(problem=problem))
 
-        self._state = state = StateFolder(settings.state_dir, state_trouble)
+        self._state = state = rehearsal or StateFolder(settings.state_dir, state_trouble)
         state.lock()
         self._policies = policies = PolicyStore(
             settings.policies,
@@ -136,6 +149,14 @@ class Daemon:
             ]
         )
 
+    def rehearse(self) -> list[str]:
+        """Go as far towards serving as is possible without a socket. Returns the bugs that it met."""
+        crashes: list[FeatureCrashed] = []
+        self._notices.subscribe(FeatureCrashed, crashes.append)
+        self._policies.start()
+        self._configure(self._policies.current)
+        return [f"the {crash.feature} feature crashes on these policies" for crash in crashes]
+
     async def run(self) -> None:
         """Serve until SIGTERM or SIGINT. The kubelet's socket appears last and goes first."""
         stop = asyncio.Event()
@@ -150,6 +171,7 @@ class Daemon:
             loop.add_signal_handler(signal.SIGHUP, self._background, "policies", self._reload)
 
             stack.push_async_callback(self._stop_background)
+            self._background("watchdog", self._systemd.feed_watchdog)
             self._background("policies", self._policies.run)
             self._background("health", partial(watch_connections, self._upstreams.values(), self._notices))
             for feature in self._features:
@@ -160,10 +182,13 @@ class Daemon:
             stack.push_async_callback(self._admin.stop)
             await self._admin.start(self._settings.admin_socket)
             gc.freeze()  # what exists by now lives for good, so later collections needn't walk it
-            stack.push_async_callback(self._relay.stop, self._settings.drain_seconds)
-            await self._relay.start(self._settings.listen)
-            self._announce()
-            await stop.wait()
+            await self._hold_back(stop)
+            if not stop.is_set():
+                await stack.enter_async_context(keeping_bypass_out(self._settings.listen))
+                stack.push_async_callback(self._relay.stop, self._settings.drain_seconds)
+                await self._relay.start(self._settings.listen, self._settings.take_over)
+                self._announce()
+                await stop.wait()
             self._begin_shutdown()
         self._notices.publish(Stopped())
 
@@ -179,8 +204,22 @@ class Daemon:
             self._problems.append(problem)
             self._notices.publish(Degraded(problem=problem))
 
+    async def _hold_back(self, stop: asyncio.Event) -> None:
+        """After a crash loop the bypass stays a while, so that the kubelet has a steady connection."""
+        seconds = self._settings.take_over_delay_seconds
+        if not (seconds and is_bypassed(self._settings.listen, self._settings.take_over)):
+            return
+        problem = f"the bypass serves the kubelet for the first {seconds:g} s, and no policy applies"
+        self._problems.append(problem)
+        self._notices.publish(Degraded(problem=problem))
+        self._systemd.ready(problem)  # the kubelet's own start must not wait for this
+        with suppress(TimeoutError):
+            await asyncio.wait_for(stop.wait(), seconds)
+        self._problems.remove(problem)
+
     def _announce(self) -> None:
         self._serving = True
+        self._systemd.ready("serving")
         self._notices.publish(
             Serving(
                 version=__version__,
@@ -194,6 +233,7 @@ class Daemon:
 
     def _begin_shutdown(self) -> None:
         self._serving = False
+        self._systemd.stopping(self._settings.drain_seconds + EXIT_SECONDS)
         self._notices.publish(
             Draining(calls_in_flight=self._journal.in_flight, grace_seconds=self._settings.drain_seconds)
         )

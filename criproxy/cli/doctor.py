@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from criproxy.cli.output import output_option, print_data
-from criproxy.cli.serve import _namespaced
 from criproxy.core.endpoints import DEFAULT_ADMIN_SOCKET, socket_path
+from criproxy.core.settings import namespaced_name
 from criproxy.core.text import safe
 from criproxy.doctor.checks import judge
 from criproxy.doctor.daemon import Setup
@@ -46,7 +46,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--kubeconfig", type=_FILE, help="Check the API rights of this identity.")
 @click.option("--node-name", help="This node's name at the API server.")
 @click.option(
-    "--policy-configmap", metavar="NAMESPACE/NAME", type=_namespaced, help="Check the rights to it too."
+    "--policy-configmap", metavar="NAMESPACE/NAME", type=namespaced_name, help="Check the rights to it too."
 )
 def doctor(
     admin_socket: Path | None,

@@ -10,9 +10,11 @@ from typing import Any, TypeVar, get_args
 
 import click
 
+from criproxy import __version__
 from criproxy.core.endpoints import DEFAULT_ADMIN_SOCKET, DEFAULT_LISTEN, find_runtime, socket_path
 from criproxy.core.errors import UserError
-from criproxy.core.settings import EventSource, Settings
+from criproxy.core.settings import EventSource, Settings, namespaced_name
+from criproxy.core.text import inert
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,13 +40,6 @@ def _address(text: str) -> tuple[str, int] | None:
     return host.strip("[]"), int(port)
 
 
-def _namespaced(text: str) -> tuple[str, str]:
-    namespace, _, name = text.partition("/")
-    if not namespace or not name or "/" in name:
-        raise UserError(f"{text!r} is not NAMESPACE/NAME, such as kube-system/criproxy")
-    return namespace, name
-
-
 def _duration(text: str) -> float:
     from criproxy.policy.units import parse_duration
 
@@ -61,7 +56,9 @@ def _flag(name: str, *aliases: str, **details: Any) -> Callable[[F], F]:
     return click.option(name, *aliases, envvar=variable, **details)
 
 
-@click.command(epilog="Each flag can also be set in the environment: --state-dir is CRIPROXY_STATE_DIR.")
+@click.command(
+    epilog="Each flag but --check can also be set in the environment: --state-dir is CRIPROXY_STATE_DIR."
+)
 @_flag("--listen", type=_ENDPOINT, default=f"unix://{DEFAULT_LISTEN}", help="The socket for the kubelet.")
 @_flag(
     "--runtime-endpoint",
@@ -85,7 +82,7 @@ def _flag(name: str, *aliases: str, **details: Any) -> Callable[[F], F]:
 @_flag("--node-name", show_default="the host name", help="This node's name at the API server.")
 @_flag(
     "--policy-configmap",
-    type=_Parsed("namespace/name", _namespaced),
+    type=_Parsed("namespace/name", namespaced_name),
     help="Also follow the policies in this ConfigMap. Needs --kubeconfig.",
 )
 @_flag(
@@ -103,6 +100,18 @@ def _flag(name: str, *aliases: str, **details: Any) -> Callable[[F], F]:
     help="How long calls may take to finish at shutdown. Pulls and streams aren't waited for.",
 )
 @_flag(
+    "--take-over",
+    type=_ENDPOINT,
+    help="The bypass's socket. If --listen is a hard link of it, replace that link although it is live.",
+)
+@_flag(
+    "--take-over-delay",
+    "take_over_delay_seconds",
+    type=_Parsed("duration", _duration),
+    default="0s",
+    help="How long to leave the bypass in place first. The units set it during a crash loop.",
+)
+@_flag(
     "--log-level",
     type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
     default="info",
@@ -114,7 +123,12 @@ def _flag(name: str, *aliases: str, **details: Any) -> Callable[[F], F]:
     show_default="json, or console on a terminal",
     help="The style of the log on standard error.",
 )
-def serve(log_level: str, log_format: str | None, **flags: Any) -> None:
+@click.option(
+    "--check",
+    is_flag=True,
+    help="Only check the flags, policies and state, and exit. Safe beside a running daemon.",
+)
+def serve(check: bool, log_level: str, log_format: str | None, **flags: Any) -> None:
     """Run the proxy."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon takes it as a reload
     os.umask(0o077)
@@ -123,7 +137,33 @@ def serve(log_level: str, log_format: str | None, **flags: Any) -> None:
     flags["node_name"] = flags["node_name"] or socket.gethostname().lower()  # as the kubelet does
     if flags["policy_configmap"] and not flags["kubeconfig"]:
         raise click.UsageError("--policy-configmap needs --kubeconfig")
+    settings = Settings(**flags)
+    if check:
+        _check(settings)
+    else:
+        _run(settings, log_level, log_format)
 
+
+def _check(settings: Settings) -> None:
+    import asyncio
+
+    from criproxy.daemon import Daemon
+    from criproxy.service.check import RehearsedState, check_start
+    from criproxy.telemetry.logs import Logs
+
+    async def rehearse(state: RehearsedState) -> list[str]:
+        return Daemon(settings, Logs("error", "console"), state).rehearse()
+
+    known = {parameter.envvar for parameter in serve.params}
+    unknown = sorted(name for name in os.environ if name.startswith("CRIPROXY_") and name not in known)
+    warnings = [f"{name} is set, and means nothing to this version" for name in unknown]
+    warnings += check_start(settings, lambda state: asyncio.run(rehearse(state)))
+    for warning in warnings:
+        click.echo(f"Warning: {inert(warning)}", err=True)
+    click.echo(f"criproxy {__version__} accepts its flags, policies and state.")
+
+
+def _run(settings: Settings, log_level: str, log_format: str | None) -> None:
     import uvloop
 
     from criproxy.daemon import Daemon
@@ -133,7 +173,7 @@ def serve(log_level: str, log_format: str | None, **flags: Any) -> None:
     logs.capture_libraries()
 
     async def run() -> None:
-        await Daemon(Settings(**flags), logs).run()
+        await Daemon(settings, logs).run()
         logs.writer.flush()
         os._exit(0)  # a clean exit would wait for threads, and a plugin's may never return
 

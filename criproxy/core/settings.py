@@ -4,7 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from criproxy.core.errors import UserError
+
 EventSource = Literal["auto", "runtime", "synthetic"]
+
+
+def namespaced_name(text: str) -> tuple[str, str]:
+    namespace, _, name = text.partition("/")
+    if not namespace or not name or "/" in name:
+        raise UserError(f"{text!r} is not NAMESPACE/NAME, such as kube-system/criproxy")
+    return namespace, name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +33,9 @@ class Settings:
     enable_faults: bool = False
     event_source: EventSource = "auto"
     drain_seconds: float = 5.0
+    #: The bypass's own name. `listen` is taken from it even while it is live.
+    take_over: Path | None = None
+    take_over_delay_seconds: float = 0.0
 
     @property
     def policy_origin(self) -> str | None:

@@ -1,0 +1,83 @@
+"""`criproxy install`, `upgrade` and `uninstall`."""
+
+from pathlib import Path
+
+import click
+
+from criproxy.core.endpoints import socket_path
+from criproxy.core.text import inert
+from criproxy.doctor.root import Root
+from criproxy.installer.procedures import Installer
+from criproxy.installer.setup import Choices
+
+_dry_run = click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
+_root = click.option(
+    "--root",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="/",
+    show_default=True,
+    help="Work on the files under this folder, such as a machine image's. Nothing is started or stopped.",
+)
+_restart_kubelet = click.option(
+    "--restart-kubelet", is_flag=True, help="Restart the kubelet if it needs that. Pods keep running."
+)
+
+
+def _installer(root: Path, dry_run: bool) -> Installer:
+    def say(text: str) -> None:
+        click.echo("\n".join(map(inert, text.split("\n"))))
+
+    return Installer(Root(root.resolve()), dry_run, say)
+
+
+@click.command(epilog="Run again, it keeps the earlier choices unless told otherwise.")
+@click.option(
+    "--runtime-endpoint",
+    metavar="ENDPOINT",
+    show_default="the kubelet's, or the one runtime socket found",
+    help="The runtime's socket.",
+)
+@click.option(
+    "--images-only/--all-calls",
+    default=None,
+    help="Send only the kubelet's image calls through the proxy, or all of them (the default).",
+)
+@click.option(
+    "--fail-closed/--fail-open",
+    default=None,
+    help="While the proxy can't run, leave the kubelet without a runtime, or bypass the proxy (the default).",
+)
+@_restart_kubelet
+@_root
+@_dry_run
+def install(
+    runtime_endpoint: str | None,
+    images_only: bool | None,
+    fail_closed: bool | None,
+    restart_kubelet: bool,
+    root: Path,
+    dry_run: bool,
+) -> None:
+    """Write the systemd units and the kubelet drop-in for this installation, and start the proxy."""
+    runtime = None if runtime_endpoint is None else socket_path(runtime_endpoint)
+    choices = Choices(runtime, images_only, fail_closed)
+    _installer(root, dry_run).install(choices, restart_kubelet=restart_kubelet)
+
+
+@click.command()
+@click.option("--dry-run", is_flag=True, help="Run the check and show what would change, but change nothing.")
+def upgrade(dry_run: bool) -> None:
+    """Check this version with the service's flags, policies and state, then restart the service on it.
+
+    Run it from the installation that is to serve: the new one to upgrade, the old one to roll back.
+    """
+    _installer(Path("/"), dry_run).upgrade()
+
+
+@click.command()
+@_restart_kubelet
+@_root
+@_dry_run
+def uninstall(restart_kubelet: bool, root: Path, dry_run: bool) -> None:
+    """Stop the proxy, and restore what `install` changed. Policies and state stay."""
+    _installer(root, dry_run).uninstall(restart_kubelet=restart_kubelet)

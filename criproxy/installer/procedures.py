@@ -1,0 +1,195 @@
+"""Install, upgrade and uninstall, each in the order that leaves the kubelet a runtime at every step."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from criproxy import __version__
+from criproxy.core.errors import UserError
+from criproxy.doctor.root import Root
+from criproxy.installer import files, kubelet, manifest, systemctl
+from criproxy.installer.files import File, Link
+from criproxy.installer.manifest import Changes, Manifest
+from criproxy.installer.render import FAIL_OPEN_UNITS, SERVICE, Plan, program, render
+from criproxy.installer.setup import Choices, Setup, choose, is_ours
+from criproxy.installer.unitfiles import in_force, read_service
+from criproxy.service.bypass import BYPASS_SOCKET, RUN_FOLDER
+
+_RELAY_FOLDERS = "/usr/lib/systemd:/lib/systemd"  # where failover.sh looks
+_DAEMON_MODULES = (
+    *("criproxy.cli.main", "criproxy.cli.serve", "criproxy.daemon", "uvloop"),
+    *("criproxy.policy.cel.program", "criproxy.kube.client"),
+)
+
+
+@dataclass(frozen=True)
+class Installer:
+    root: Root
+    dry_run: bool
+    say: Callable[[str], None]
+    python: Path = Path(sys.executable)
+
+    @property
+    def _is_live(self) -> bool:
+        return self.root.is_ours and systemctl.is_running() and not self.dry_run
+
+    def install(self, choices: Choices, *, restart_kubelet: bool = False) -> None:
+        setup, plan, changes = self._prepare(choices, manifest.load(self.root))
+        if not self._is_live:
+            self._apply(changes)
+            if not self.dry_run:
+                self.say("Nothing was started. The units take effect when systemd next boots from this root.")
+        else:
+            if changes.steps or systemctl.is_stopped(SERVICE):
+                self._check(plan)
+                self._replace(changes, setup)
+            else:
+                self._apply(changes)
+            self._point_kubelet(plan, restart_kubelet)
+        for note in plan.notes:
+            self.say(note)
+
+    def upgrade(self) -> None:
+        if not systemctl.is_running():
+            raise UserError("systemd isn't running here, so there is no service to upgrade")
+        if (installed := manifest.load(self.root)) is None:
+            raise UserError(f"nothing is installed ({manifest.PATH} is missing); run `criproxy install`")
+        setup, plan, changes = self._prepare(Choices(), installed)
+        self._check(plan)
+        if self.dry_run:
+            self._apply(changes)
+        elif systemctl.is_stopped(SERVICE):
+            self._apply(changes)
+            self.say("criproxy is stopped, and stays so. `systemctl start criproxy` starts this version.")
+        else:
+            self._replace(changes, setup)
+
+    def uninstall(self, *, restart_kubelet: bool = False) -> None:
+        if (installed := manifest.load(self.root)) is None:
+            self.say("Nothing is installed.")
+            return
+        own = kubelet.read_unit(self.root)
+        for endpoint in filter(None, (own.runtime_endpoint, own.image_endpoint)):
+            if is_ours(self.root, endpoint):
+                raise UserError(
+                    f"the kubelet's own flags or configuration name {endpoint}; point them at "
+                    f"{installed.setup.runtime_endpoint}, restart the kubelet, and run this again"
+                )
+        if self._is_live:
+            installed = self._release_kubelet(installed, restart_kubelet)
+            systemctl.stop(SERVICE, *FAIL_OPEN_UNITS)
+            for leftover in (installed.setup.listen, BYPASS_SOCKET):
+                files.remove_socket(leftover)
+            files.remove_empty_folders(installed.setup.listen.parent, up_to=RUN_FOLDER)
+        self._apply(Changes(self.root, installed, None, {}))
+
+    def _prepare(self, choices: Choices, installed: Manifest | None) -> tuple[Setup, Plan, Changes]:
+        kubelet.check_drop_in_wins(self.root)
+        unit = kubelet.read_unit(self.root)
+        setup = choose(self.root, choices, installed.setup if installed else None, unit)
+        plan = render(self.root, setup, unit, self.python)
+        return setup, plan, Changes(self.root, installed, setup, plan.files)
+
+    def _check(self, plan: Plan) -> None:
+        """Have systemd run this version's check just as it would run the daemon."""
+        planned = {path: entry.data.decode() for path, entry in plan.files.items() if isinstance(entry, File)}
+        if any(path.name in FAIL_OPEN_UNITS for path in planned):
+            for name, folders in (("systemd-socket-proxyd", _RELAY_FOLDERS), ("flock", None)):
+                if not shutil.which(name, path=folders):
+                    raise UserError(f"the bypass needs {name}; install it, or choose --fail-closed")
+        service = read_service(self.root, SERVICE, planned)
+        starts = in_force(service, "ExecStart")
+        if not starts or not starts[-1].value.startswith(f"{program(self.python)} "):
+            culprit = next(line.file for line in reversed(service) if line.key == "ExecStart")
+            raise UserError(
+                f"{culprit} replaces the service's command, so this installation wouldn't run; "
+                "remove its ExecStart=, and put your flags in /etc/criproxy/criproxy.env"
+            )
+        _compile(self.python)
+        passed, output = systemctl.run_like(service, f"{starts[-1].value} --check")
+        if not passed:
+            raise UserError(f"criproxy {__version__} failed its check, so nothing was changed:\n{output}")
+        self.say(output)
+
+    def _replace(self, changes: Changes, setup: Setup) -> None:
+        was_stopped = systemctl.is_stopped(SERVICE)
+        self._apply(changes)
+        try:
+            systemctl.systemctl("restart", SERVICE)
+        except UserError as error:
+            if was_stopped:
+                systemctl.stop(SERVICE)
+            changes.undo()
+            systemctl.systemctl("daemon-reload")
+            if not was_stopped:
+                systemctl.systemctl("restart", "--no-block", SERVICE)
+            raise UserError(
+                f"criproxy {__version__} didn't start, so the files are as they were; "
+                "`journalctl -u criproxy` says why"
+            ) from error
+        if setup.fail_closed:
+            systemctl.stop(*FAIL_OPEN_UNITS)
+            files.remove_socket(BYPASS_SOCKET)
+        self.say(f"criproxy {__version__} is running, for {setup.listen}.")
+
+    def _point_kubelet(self, plan: Plan, restart: bool) -> None:
+        command = systemctl.main_command(kubelet.UNIT)
+        if (
+            command is None
+            or [word for word in command.split("\0") if _names_proxy(word)] == plan.kubelet_flags
+        ):
+            return
+        if restart:
+            systemctl.systemctl("restart", kubelet.UNIT)
+            self.say("The kubelet was restarted.")
+        else:
+            self.say("The kubelet was left running. `systemctl restart kubelet` moves it to the proxy.")
+
+    def _release_kubelet(self, installed: Manifest, restart: bool) -> Manifest:
+        """Take the drop-in away first. The proxy stays for as long as the running kubelet needs it."""
+        if not _names_proxy(systemctl.main_command(kubelet.UNIT) or ""):
+            return installed
+        others = installed.originals.keys() - {kubelet.DROP_IN}
+        self._apply(Changes(self.root, installed, installed.setup, {}, untouched=others))
+        if not restart:
+            raise UserError(
+                "the running kubelet still uses the proxy, so only its drop-in is gone; "
+                "run `systemctl restart kubelet`, and then `criproxy uninstall` again"
+            )
+        systemctl.systemctl("restart", kubelet.UNIT)
+        self.say("The kubelet was restarted.")
+        return manifest.load(self.root) or installed
+
+    def _apply(self, changes: Changes) -> None:
+        if not self.dry_run:
+            changes.apply()
+        if self._is_live:
+            systemctl.systemctl("daemon-reload")
+        for step in changes.steps:
+            verb = ("Would remove", "Removed") if step.new is None else ("Would write", "Wrote")
+            reason = " (your edited copy)" if step in changes.rescues else ""
+            self.say(f"{verb[not self.dry_run]} {files.place(self.root, step.path)}{reason}")
+            if self.dry_run and step.new and step.path != manifest.PATH:
+                self.say(_indented(step.new))
+        if not changes.steps:
+            self.say("The files are up to date.")
+
+
+def _compile(python: Path) -> None:
+    """Some installers leave no bytecode, and the sandbox can't write it. Every start would take seconds."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+    command = [str(python), "-P", "-c", f"import {', '.join(_DAEMON_MODULES)}"]
+    subprocess.run(command, env=environment, capture_output=True, check=False)  # the check reports faults
+
+
+def _names_proxy(text: str) -> bool:
+    return f"{RUN_FOLDER}/" in text
+
+
+def _indented(entry: File | Link) -> str:
+    text = entry.data.decode(errors="replace") if isinstance(entry, File) else f"a link to {entry.target}"
+    return "\n".join(f"    {line}".rstrip() for line in text.splitlines())

@@ -1,0 +1,100 @@
+"""Whether a daemon would start, and with everything that it is given. Stricter than a start, which makes do.
+
+The daemon is put together over a state folder that only reads. Each part loads its documents as it always
+does, so the check needs no list of them.
+"""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, TypeVar
+
+from criproxy.core.errors import UserError
+from criproxy.core.settings import Settings
+from criproxy.core.state import StateFolder, UnreadableState, read_document
+from criproxy.plugin import ENTRY_POINT_GROUP
+from criproxy.policy import store
+from criproxy.policy.load import PolicySet
+from criproxy.relay import sockets
+
+T = TypeVar("T")
+
+
+class RehearsedState(StateFolder):
+    """Takes no lock and changes nothing: another daemon may be serving from the folder."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, lambda problem: None)
+        self.unreadable: list[str] = []
+        self._asked_for: set[Path] = set()
+
+    @property
+    def unknown(self) -> list[Path]:
+        """Documents that no part of this version has asked for."""
+        return sorted(set(self.path.glob("*.json")) - self._asked_for)
+
+    def lock(self) -> None:
+        pass
+
+    def load(self, name: str, version: int, decode: Callable[[Any], T]) -> T | None:
+        path = self.path / f"{name}.json"
+        self._asked_for.add(path)
+        try:
+            return read_document(path, version, decode)
+        except UnreadableState as error:
+            self.unreadable.append(f"{path} can't be read: {error}; move it away to start without it")
+            return None
+
+    def save(self, name: str, version: int, data: object) -> Future[None]:
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+
+def check_start(settings: Settings, rehearse: Callable[[RehearsedState], list[str]]) -> list[str]:
+    """Raises UserError with every problem, or returns the warnings."""
+    start = store.check_start(
+        settings.policies,
+        settings.state_dir,
+        faults_enabled=settings.enable_faults,
+        external=settings.policy_origin,
+    )
+    state = RehearsedState(settings.state_dir)
+    problems = [*rehearse(state), *state.unreadable, *_missing_plugins(start.policies)]
+    if start.error:
+        problems.append(str(start.error))
+    if start.dropped_external:
+        problems.append(f"the kept copy of {settings.policy_origin} isn't valid for this version and flags")
+    for path in (settings.listen, settings.admin_socket):
+        if os.path.islink(path) or not os.path.exists(path) or not path.is_socket():
+            sockets.check_free(path)  # a live socket is the daemon's that this one would follow
+    if problems:
+        raise UserError("\n".join(problems))
+    return [
+        *start.policies.warnings,
+        *(f"{path} means nothing to this version, and is left alone" for path in state.unknown),
+        *_absences(settings),
+    ]
+
+
+def _missing_plugins(policies: PolicySet) -> list[str]:
+    wanted = {each.spec.plugin.name for each in policies.resize if each.spec.plugin}
+    missing = wanted - entry_points(group=ENTRY_POINT_GROUP).names
+    return [
+        f"the plugin {name} isn't installed beside this criproxy; install it in the same environment"
+        for name in sorted(filter(None, missing))
+    ]
+
+
+def _absences(settings: Settings) -> list[str]:
+    """These may yet appear, and the daemon waits for them."""
+    paths = dict.fromkeys(
+        filter(None, (settings.runtime_endpoint, settings.image_endpoint, settings.kubeconfig))
+    )
+    warnings = [f"{path} doesn't exist at the moment" for path in paths if not os.path.exists(path)]
+    nearest = next(path for path in (settings.state_dir, *settings.state_dir.parents) if os.path.exists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        warnings.append(f"the state folder {settings.state_dir} can't be written, so nothing will be kept")
+    return warnings
