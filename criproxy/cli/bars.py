@@ -33,7 +33,8 @@ def show(frames: Iterable[Frame], output: str) -> Frame:
 
 
 def line(pull: Pull) -> str:
-    return inert(f"{pull.id or '-':8}  {pull.image}  {pull.state}: {pull.summary}")
+    text = pull.summary if pull.summary.startswith(pull.state) else f"{pull.state}: {pull.summary}"
+    return inert(f"{pull.id or '-':8}  {pull.image}  {text}")
 
 
 def _key(pull: Pull) -> tuple[str, str]:

@@ -121,7 +121,7 @@ class ClusterReports:
         while not self._watch.is_deleted(record.pod):
             if (facts := self._watch.facts(record.pod)) is None:  # its pulls so far are all that is known
                 return self._show(record, settled=True)
-            wanted = [normalise(image) for image in getattr(facts, "images", ())]
+            wanted = [normalise(image) for image in facts.images]
             if wanted:  # an image that was replaced in the pod's spec no longer counts
                 record.images = {image: last for image, last in record.images.items() if image in wanted}
             if any(state is State.FAILED for state, _ in record.images.values()):

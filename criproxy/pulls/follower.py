@@ -2,16 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from criproxy.cri.client import LookupFailed
 from criproxy.notices.bus import Notices
 from criproxy.notices.pulls import BytesFetched, PullSized, ResumeLostBytes
 from criproxy.pulls.leases import Lease
-from criproxy.pulls.progress import Resumption
+from criproxy.pulls.progress import Progress, Resumption
 from criproxy.pulls.pull import Pull
 from criproxy.pulls.scheduler import Scheduler
-from criproxy.pulls.ticket import Phase
+from criproxy.pulls.sharing import Sharing
 from criproxy.pulls.tracker import Sample, Tracker
 from criproxy.relay.call import Code
 
@@ -23,15 +23,14 @@ MAX_FAILURES = 5
 
 class Follower:
     def __init__(
-        self, pull: Pull, tracker: Tracker, scheduler: Scheduler, notices: Notices, sized: dict[Pull, None]
+        self, pull: Pull, tracker: Tracker, scheduler: Scheduler, notices: Notices, sharing: Sharing
     ) -> None:
-        """`sized` is shared by all followers: the live pulls whose layers are known."""
         self._pull = pull
         self._ticket = pull.ticket
         self._tracker = tracker
         self._scheduler = scheduler
         self._notices = notices
-        self._sized = sized
+        self._sharing = sharing
         self._failures = 0
         self._bytes_reported = 0
         self._resolve_seconds = 0.0
@@ -42,6 +41,7 @@ class Follower:
         self._tracker.restart()
         while not lease.is_old:
             await asyncio.sleep(self._pause_seconds())
+            # A resumed pull may find that its tag has moved, and have bytes to fetch after all.
             if not self._ticket.is_unpacking or self._ticket.pauses:
                 await self.look(lease)
 
@@ -62,8 +62,8 @@ class Follower:
             return
         if finished:
             offsets = {layer.digest: layer.bytes_total for layer in progress.layers.values()}
-            progress.advance(offsets)
-            self._publish(offsets)
+            progress.advance(offsets, sampled=True)
+            self._publish(progress, offsets)
         else:
             self._resumption = progress.interrupt(self._resolve_seconds)
 
@@ -72,10 +72,16 @@ class Follower:
         progress = self._pull.progress
         if self._failures or self._ticket.is_unpacking:
             return 4 * USUAL_SECONDS
-        if progress is None or progress.seconds_left is None:
-            wanted = (time.monotonic() - self._ticket.since) / 3
+        if progress is None:
+            wanted = (time.monotonic() - self._ticket.since) / 5
+        elif not self._ticket.large:
+            wanted = USUAL_SECONDS
         else:
-            wanted = progress.seconds_left * 0.7 if self._ticket.large else USUAL_SECONDS
+            wanted = (
+                USUAL_SECONDS / 2
+                if progress.bytes_per_second is None
+                else progress.seconds_left or USUAL_SECONDS
+            )
         return min(max(wanted, FASTEST_SECONDS), USUAL_SECONDS)
 
     def _take(self, sample: Sample) -> None:
@@ -93,7 +99,8 @@ class Follower:
         progress.mark(now)
         self._scheduler.measured(ticket, progress.bytes_left)
         if is_new:
-            self._sized[pull] = None
+            self._sharing.add(pull, (layer.digest for layer in progress.pending()))
+            self._bytes_reported = 0
             self._resolve_seconds = now - ticket.since
             self._notices.publish(
                 PullSized(
@@ -103,7 +110,7 @@ class Follower:
                     large=ticket.large,
                 )
             )
-        self._publish(sample.offsets)
+        self._publish(progress, sample.offsets)
 
     def _is_behind_another(self, sample: Sample) -> bool:
         progress = self._pull.progress
@@ -112,7 +119,7 @@ class Follower:
         # containerd makes a pull wait while another works on a layer of both, be it only to unpack it.
         return progress is not None and any(
             other.ticket.at_runtime and (sample.others_advanced or other.ticket.is_unpacking)
-            for other in self._sharing(progress.layers)
+            for other in self._sharing.others(self._pull, progress.layers)
         )
 
     def _check_resumption(self, sample: Sample, now: float) -> None:
@@ -123,30 +130,16 @@ class Follower:
             self._scheduler.registries.lost_bytes(ticket.registry, now)
             self._notices.publish(ResumeLostBytes(registry=ticket.registry))
             self._resumption = None
-        elif not sample.offsets.keys().isdisjoint(resumption.kept):
+        elif resumption.went_on(sample.offsets):
             self._resumption = None
 
-    def _publish(self, offsets: Mapping[str, int]) -> None:
-        assert self._pull.progress
-        fetched = self._pull.progress.bytes_fetched
-        if fetched > self._bytes_reported:
-            self._notices.publish(
-                BytesFetched(registry=self._ticket.registry, count=fetched - self._bytes_reported)
-            )
-            self._bytes_reported = fetched
+    def _publish(self, progress: Progress, offsets: Mapping[str, int]) -> None:
+        if count := progress.bytes_fetched - self._bytes_reported:
+            self._notices.publish(BytesFetched(registry=self._ticket.registry, count=count))
+            self._bytes_reported += count
         # A paused pull takes no samples, but the layers that it shares with this one still arrive.
-        for other in self._sharing(offsets) if offsets else ():
-            assert other.progress
-            if other.ticket.phase is Phase.WAITING and other.progress.advance(offsets):
-                layers = other.progress.layers
-                if any(layers[digest].is_complete for digest in offsets.keys() & layers.keys()):
-                    self._scheduler.measured(other.ticket, other.progress.bytes_left)
-
-    def _sharing(self, digests: Collection[str]) -> list[Pull]:
-        return [
-            other
-            for other in self._sized
-            if other is not self._pull
-            and other.progress
-            and not other.progress.layers.keys().isdisjoint(digests)
-        ]
+        fetched = {digest: offset for digest, offset in offsets.items() if progress.layers[digest].own}
+        whole = {digest for digest in fetched if progress.layers[digest].is_complete}
+        for other in self._sharing.others(self._pull, fetched):
+            if other.progress and other.progress.advance(fetched) and whole & other.progress.layers.keys():
+                self._scheduler.measured(other.ticket, other.progress.bytes_left)

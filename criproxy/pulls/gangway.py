@@ -11,6 +11,9 @@ from criproxy.pulls.ticket import Phase, Ticket
 
 #: How long a newcomer gets nowhere before others pause for it.
 BLOCKED_SECONDS = 0.4
+#: For a while after a pause has let newcomers through, the next ones are taken to be blocked sooner.
+KNOWN_BLOCKED_SECONDS = 0.1
+MEMORY_SECONDS = 5.0
 #: How long they pause for any one newcomer, and for a stream of them.
 ALLOWANCE_SECONDS = 2.0
 LONGEST_SECONDS = 10.0
@@ -19,6 +22,7 @@ LONGEST_SECONDS = 10.0
 class Gangway:
     def __init__(self) -> None:
         self._opened_at: float | None = None
+        self._helped_at = float("-inf")
         self._priority = 0
         self._had_their_chance: set[Ticket] = set()
 
@@ -34,16 +38,18 @@ class Gangway:
         self._had_their_chance.intersection_update(running)
         newcomers = [ticket for ticket in running if self._is_newcomer(ticket)]
         if self._opened_at is not None:
-            self._had_their_chance.update(
+            too_slow = {
                 ticket
                 for ticket in newcomers
                 if now - max(ticket.since, self._opened_at) >= ALLOWANCE_SECONDS
                 or now - self._opened_at >= LONGEST_SECONDS
-            )
-            newcomers = [ticket for ticket in newcomers if ticket not in self._had_their_chance]
+            }
+            self._had_their_chance |= too_slow
+            newcomers = [ticket for ticket in newcomers if ticket not in too_slow]
             if not newcomers:
                 self._opened_at = None
-        elif any(_is_blocked(ticket, other, now) for ticket in newcomers for other in pausable):
+                self._helped_at = float("-inf") if too_slow else now
+        elif any(self._is_blocked(ticket, other, now) for ticket in newcomers for other in pausable):
             self._opened_at = now
         self._priority = max((ticket.priority for ticket in newcomers), default=0)
 
@@ -54,10 +60,10 @@ class Gangway:
             and ticket not in self._had_their_chance
         )
 
-
-def _is_blocked(newcomer: Ticket, large: Ticket, now: float) -> bool:
-    return (
-        now - newcomer.advanced_at >= BLOCKED_SECONDS
-        and large.advanced_at > newcomer.advanced_at
-        and large.priority <= newcomer.priority
-    )
+    def _is_blocked(self, newcomer: Ticket, large: Ticket, now: float) -> bool:
+        silent_seconds = now - newcomer.advanced_at
+        if large.priority > newcomer.priority:
+            return False
+        if newcomer.bytes_left is None and now - self._helped_at < MEMORY_SECONDS:
+            return silent_seconds >= KNOWN_BLOCKED_SECONDS
+        return silent_seconds >= BLOCKED_SECONDS and large.advanced_at > newcomer.advanced_at

@@ -11,6 +11,7 @@ from typing import Protocol
 from criproxy.core.subject import Subject
 from criproxy.core.text import safe
 from criproxy.feature import Context
+from criproxy.notices.bus import FeatureCrashed
 from criproxy.notices.pulls import (
     PullFinished,
     PullMerged,
@@ -29,6 +30,7 @@ from criproxy.pulls.pull import Caller, Pull
 from criproxy.pulls.registries import is_rate_limit
 from criproxy.pulls.request import PullRequest
 from criproxy.pulls.scheduler import Scheduler
+from criproxy.pulls.sharing import Sharing
 from criproxy.pulls.ticket import Phase, Ticket
 from criproxy.pulls.tracker import Tracker
 from criproxy.pulls.transfer import Services, Transfer
@@ -65,14 +67,14 @@ class Gate:
         self._joinable: dict[Hashable, Pull] = {}
         self._tasks: dict[Ticket, tuple[Pull, asyncio.Task[Reply | CallError | None]]] = {}
         self._by_pod: dict[str, dict[Caller, Pull]] = {}
-        self._sized: dict[Pull, None] = {}
+        self._sharing = Sharing()
         self._counts = PullsCounted(in_flight=0, queued=0, paused=0)
         self._services = Services(
             self.scheduler,
             self.leases,
             context.runtime,
             context.notices,
-            lambda pull: Follower(pull, Tracker(containerd), self.scheduler, context.notices, self._sized),
+            lambda pull: Follower(pull, Tracker(containerd), self.scheduler, context.notices, self._sharing),
         )
         context.pods.on_change(self._pod_changed)
 
@@ -93,7 +95,8 @@ class Gate:
         try:
             answer = await caller.answer
         except asyncio.CancelledError:
-            self._leave(pull, caller, Result.CANCELLED, verdicts.caller_left())
+            error = verdicts.interrupted() if self.shutting_down else verdicts.caller_left()
+            self._leave(pull, caller, Result.CANCELLED, error)
             raise
         if isinstance(answer, CallError):
             raise CallError(answer.code, answer.message, answer.headers, answer.trailers)
@@ -153,8 +156,11 @@ class Gate:
         self._forget(pull, caller)
         if not caller.answer.done():
             caller.answer.set_result(answer)
-        if not self.shutting_down:
-            self._audience.left(pull, caller, answer if isinstance(answer, CallError) else None)
+        try:
+            if not self.shutting_down:
+                self._audience.left(pull, caller, answer if isinstance(answer, CallError) else None)
+        except Exception as error:  # the other callers still await their answers
+            self._notices.publish(FeatureCrashed.of("pulls", "reports", error))
 
     def _forget(self, pull: Pull, caller: Caller) -> None:
         self.callers -= 1
@@ -218,7 +224,7 @@ class Gate:
         assert pull.outcome
         self.scheduler.end(pull.ticket)
         del self.pulls[pull.id], self._tasks[pull.ticket]
-        self._sized.pop(pull, None)
+        self._sharing.remove(pull)
         if not self.pulls:
             self.busy.clear()
         if pull.result is Result.SUCCESS or not self.shutting_down:

@@ -8,6 +8,8 @@ RATE_WINDOW_SECONDS = 5.0
 SHORTEST_WINDOW_SECONDS = 0.2
 #: A resumed pull may be silent this long for innocent reasons, such as hashing the bytes that it kept.
 RESUME_GRACE_SECONDS = 1.5
+#: containerd may still write this much of a layer after its pull was cancelled.
+LATE_BYTES = 2 * 2**20
 
 
 @dataclass(slots=True)
@@ -28,15 +30,13 @@ class Progress:
         self.layers = {digest: Layer(digest, size) for digest, size in layers}
         self.bytes_total = sum(layer.bytes_total for layer in self.layers.values())
         self.bytes_done = 0
+        #: Those that this pull downloaded itself.
+        self.bytes_fetched = 0
         self._history: deque[tuple[float, int]] = deque()
 
     @property
     def bytes_left(self) -> int:
         return self.bytes_total - self.bytes_done
-
-    @property
-    def bytes_fetched(self) -> int:
-        return sum(layer.bytes_done for layer in self.layers.values() if layer.own)
 
     @property
     def bytes_per_second(self) -> float | None:
@@ -54,13 +54,15 @@ class Progress:
     def pending(self) -> list[Layer]:
         return [layer for layer in self.layers.values() if not layer.is_complete]
 
-    def advance(self, offsets: Mapping[str, int]) -> bool:
-        """Take the offsets of any layers by digest, and say whether that was news."""
+    def advance(self, offsets: Mapping[str, int], *, sampled: bool = False) -> bool:
+        """Take offsets by digest, `sampled` from this pull or else from another. Says if that was news."""
         before = self.bytes_done
         for digest, offset in offsets.items():
             if (layer := self.layers.get(digest)) and offset > layer.bytes_done:
                 offset = min(offset, layer.bytes_total)
                 self.bytes_done += offset - layer.bytes_done
+                if sampled and layer.own:
+                    self.bytes_fetched += offset - layer.bytes_done
                 layer.bytes_done = offset
         return self.bytes_done > before
 
@@ -92,6 +94,9 @@ class Resumption:
 
     def started_over(self, offsets: Mapping[str, int]) -> bool:
         return any(offsets.get(digest, kept) < kept / 2 for digest, kept in self.kept.items())
+
+    def went_on(self, offsets: Mapping[str, int]) -> bool:
+        return any(offset > self.kept.get(digest, 0) + LATE_BYTES for digest, offset in offsets.items())
 
     def stood_still(self, silent_seconds: float) -> bool:
         return silent_seconds > self.suspicious_seconds

@@ -21,6 +21,8 @@ from criproxy.pulls.ticket import Phase, Ticket, Timeout, Wait
 MAX_PAUSES = 6
 #: A wait this long, or half of `queueTimeout`, is overdue.
 OVERDUE_SECONDS = 120.0
+#: An overdue pull keeps its large slot this long, even against a higher priority.
+OVERDUE_TURN_SECONDS = 60.0
 #: Changing places costs a round trip to the registry, so near-equals don't.
 WORTH_A_PAUSE = 0.9
 
@@ -160,7 +162,7 @@ class Scheduler:
         """A running pull turned out to be large. If that is one too many, it or a worse one pauses."""
         if self._large_excess() > 0:
             pausable = self._pausable()
-            loser = _displaced_by(newcomer, pausable) or newcomer
+            loser = _displaced_by(newcomer, pausable, self._clock()) or newcomer
             if loser in pausable:
                 self._pause(loser, Wait.LARGE_SLOT)
 
@@ -169,7 +171,7 @@ class Scheduler:
         if self._large_excess() != 0 or self.disk_is_busy or len(self.running) > self.spec.max_parallel:
             return
         challenger = self.waiting.best(lambda ticket: self.waits_for(ticket) is Wait.LARGE_SLOT)
-        if challenger and (loser := _displaced_by(challenger, self._pausable())):
+        if challenger and (loser := _displaced_by(challenger, self._pausable(), self._clock())):
             self._pause(loser, Wait.LARGE_SLOT)
             self._admit()
 
@@ -238,10 +240,12 @@ class Scheduler:
         self._on_phase(ticket)
 
 
-def _displaced_by(challenger: Ticket, holders: list[Ticket]) -> Ticket | None:
+def _displaced_by(challenger: Ticket, holders: list[Ticket], now: float) -> Ticket | None:
     """The worst of the holders that the challenger beats clearly."""
 
     def loses(holder: Ticket) -> bool:
+        if holder.aged and now - holder.since < OVERDUE_TURN_SECONDS:
+            return False
         if holder.priority != challenger.priority:
             return holder.priority < challenger.priority
         return not holder.aged and challenger.rank[1] < WORTH_A_PAUSE * holder.rank[1]

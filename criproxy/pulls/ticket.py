@@ -49,7 +49,7 @@ class Ticket:
     #: The runtime tells nothing about it, and couldn't resume it.
     opaque: bool = False
     pauses: int = 0
-    #: It got its slot for having waited long, so only a higher priority takes that away.
+    #: It was overdue when it got its slot, so it doesn't lose that for its size.
     aged: bool = False
     #: When it last got a byte or was sized.
     advanced_at: float = 0.0

@@ -44,29 +44,32 @@ class Tracker:
         self._samples = 0
 
     def restart(self) -> None:
-        """What moved while the pull was paused says nothing about its next attempt."""
+        """Make the next sample a thorough one, because anything may have happened in a pause."""
         self._samples = 0
 
     async def sample(self, lease_id: str) -> Sample:
         """Bring `progress` up to date. Raises LookupFailed, and then changes none of it."""
-        resources, downloads = await asyncio.gather(
-            self._containerd.resources(lease_id), self._containerd.downloads()
-        )
+        resources = await self._containerd.resources(lease_id)
         blobs = {resource.id for resource in resources if resource.type == "content"}
         ingests = {digest_in(resource.id) for resource in resources if resource.type == "ingests"}
         for resource in resources:
             if resource.type.startswith("snapshots/"):
                 self._snapshotter = resource.type.removeprefix("snapshots/")
 
+        progress = await self._size(blobs, blobs | ingests) or self.progress
+        self._samples += 1
+        if progress is None and self._samples < THOROUGH_EVERY:
+            return Sample()  # these first samples come fast, so they must be cheap
+
+        downloads = await self._containerd.downloads()
         before = downloads if self._downloads is None else self._downloads
         moved = {digest for digest, offset in downloads.items() if offset != before.get(digest, 0)}
-        progress = await self._size(blobs, {*blobs, *downloads}) or self.progress
         if progress is None:
             self._downloads = downloads
             return Sample(others_advanced=bool(moved))
 
         is_new = progress is not self.progress
-        thorough = is_new or self._samples % THOROUGH_EVERY == 0
+        thorough = is_new or self._samples % THOROUGH_EVERY == 1
         pending = {layer.digest for layer in progress.pending()}
         unsure = pending - blobs - downloads.keys()
         whole = pending & blobs | await self._on_node(
@@ -77,21 +80,21 @@ class Tracker:
         }
         offsets |= {digest: progress.layers[digest].bytes_total for digest in whole}
 
-        self.progress, self._downloads = progress, downloads
-        self._samples += 1
-        for digest in pending & (blobs | ingests):
+        # A download is another's if it was there before this look at the lease, and isn't in it.
+        foreign = (self._downloads or {}).keys() - ingests
+        for digest in pending & (ingests | blobs - foreign):
             progress.layers[digest].own = True
-        progress.advance(offsets)
+        self.progress, self._downloads = progress, downloads
+        progress.advance(offsets, sampled=True)
         missing = pending - whole
-        shares = missing.isdisjoint(ingests) and not missing.isdisjoint(downloads)
+        shares = missing.isdisjoint(ingests) and not missing.isdisjoint(foreign)
         return Sample(offsets, others_advanced=bool(moved - pending), shares=shares)
 
     async def _size(self, blobs: set[str], begun: set[str]) -> Progress | None:
         """A new Progress, if the lease has come to hold a manifest that isn't followed yet."""
         known = self.progress.layers.keys() if self.progress else set[str]()
-        for digest in sorted(blobs - self._documents.keys() - known):
-            if len(self._documents) < MAX_DOCUMENTS:
-                self._documents[digest] = await self._read(digest)
+        unread = sorted(blobs - self._documents.keys() - known)[: MAX_DOCUMENTS - len(self._documents)]
+        self._documents.update(zip(unread, await asyncio.gather(*map(self._read, unread)), strict=True))
         found = manifest.find_manifest(self._documents)
         if found is None:
             return None
@@ -100,9 +103,11 @@ class Tracker:
         if config is None and begun.isdisjoint(digest for digest, _ in found.layers):
             return None
         self._manifest, self._chain_ids = found, manifest.chain_ids(config or {}, found)
+        if self.progress is None or known != dict(found.layers).keys():
+            return Progress(found.layers)
         if config is not None:  # they have served, and the next manifest to appear is then the newest
             self._documents = {digest: {} for digest in self._documents}
-        return None if known == dict(found.layers).keys() and self.progress else Progress(found.layers)
+        return None
 
     async def _read(self, digest: str) -> manifest.Document:
         data = await self._containerd.read(digest, FIRST_READ_BYTES)

@@ -10,6 +10,7 @@ from criproxy.cri.client import LookupFailed, RuntimeClient
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.notices.bus import FeatureCrashed, Notices
 from criproxy.notices.pulls import PullPaused, PullResumed, PullStarted
+from criproxy.pulls import verdicts
 from criproxy.pulls.containerd import LEASE_HEADER
 from criproxy.pulls.follower import Follower
 from criproxy.pulls.leases import Lease, Leases
@@ -127,6 +128,8 @@ class Transfer:
         try:
             while self._ticket.phase is Phase.RUNNING and not sending.done() and not (lease and lease.is_old):
                 await self._change()
+            if sending.cancelled():  # not by us, so this is no pause
+                return verdicts.interrupted()
         finally:
             for task in tasks:
                 task.cancel()
@@ -172,7 +175,7 @@ class Transfer:
 
     async def _last_look(self, lease: Lease, *, finished: bool) -> None:
         with self._guarded():
-            if not (finished and self._pull.progress):
+            if not (finished and self._ticket.is_unpacking):
                 with suppress(TimeoutError):
                     async with asyncio.timeout(LAST_LOOK_SECONDS):
                         await self._follower.look(lease)

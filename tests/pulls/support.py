@@ -1,11 +1,9 @@
 """What the tests of pulls share."""
 
 import json
-import urllib.request
 
 import grpc
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.waiting import wait_for
 
@@ -40,10 +38,3 @@ def failure(future):
     with pytest.raises(grpc.RpcError) as caught:
         future.result(SECONDS)
     return caught.value.code(), caught.value.details()
-
-
-def metric(daemon, name, **labels):
-    with urllib.request.urlopen(f"http://{daemon.client.status().metrics_address}/metrics") as page:
-        families = text_string_to_metric_families(page.read().decode())
-    samples = (sample for family in families for sample in family.samples if sample.name == name)
-    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())

@@ -76,6 +76,18 @@ async def test_a_smaller_pull_pauses_a_larger_one_which_resumes_from_its_bytes(r
     assert not rig.heard(notices.ResumeLostBytes)
 
 
+async def test_a_tag_that_moves_during_a_pause_is_sized_again(rig):
+    rig.configure(**ONE_LARGE)
+    huge = await begin_defined(rig, "huge", [900 * MIB])
+    rig.runtime.define_image("big", [300 * MIB])
+    big = rig.pull("big")
+    await rig.state_of("huge", "paused")
+    rig.runtime.define_image("huge", [700 * MIB])
+    big.cancel()
+    await rig.state_of("huge", "downloading", lambda view: view.bytes_total == 700 * MIB)
+    await finish(rig, huge)
+
+
 async def test_a_registry_that_loses_bytes_is_not_paused_again(rig):
     rig.configure(**ONE_LARGE)
     rig.runtime.define_image("huge", [900 * MIB], resumable=False)
@@ -101,6 +113,9 @@ async def test_a_paused_pull_gains_the_layer_that_it_shares(rig):
     await rig.state_of("huge", "paused", lambda view: view.bytes_done > before)
     await finish(rig, huge, big)
     assert rig.runtime.bytes_fetched == 1100 * MIB
+    assert sum(notice.count for notice in rig.heard(notices.BytesFetched)) == pytest.approx(
+        1100 * MIB, rel=0.05
+    )
 
 
 async def test_waiting_for_a_shared_layer_and_unpacking_are_named_and_are_no_stall(rig):
