@@ -32,7 +32,7 @@ async def _measure(mode: str, seconds: float) -> None:
             await asyncio.sleep(POLL_SECONDS)
 
     with proxied(events=mode) as (runtime, daemon, direct):
-        pod = direct.run_pod("web", containers=[f"app-{number}" for number in range(EXITS)])
+        pods = [direct.run_pod(f"pod-{number}", containers=["app", "sidecar"]) for number in range(EXITS)]
         loops = [asyncio.create_task(each) for each in (poll(), reconcile(step, daemon.admin_socket))]
         await asyncio.sleep(RAMP_SECONDS)
         for times in wakes.values():
@@ -41,10 +41,10 @@ async def _measure(mode: str, seconds: float) -> None:
         idle = {name: len(times) / seconds for name, times in wakes.items()}
 
         exits, dice = [], random.Random(1)
-        for container in pod.containers.values():
+        for pod in pods:
             await asyncio.sleep(dice.uniform(0.4, 0.6))
             exits.append(time.monotonic())
-            runtime.exit_container(container)
+            runtime.exit_container(pod.container_id)
         await asyncio.sleep(1.5)
         for loop in loops:
             loop.cancel()

@@ -1,7 +1,7 @@
 """How long to wait before looking again, when looking keeps finding nothing."""
 
 STEP_SECONDS = 0.1
-MAX_STEPS = 10
+MAX_SECONDS = 1.0
 IDLE_PASSES = 3
 
 
@@ -13,7 +13,7 @@ class Backoff:
 
     @property
     def seconds(self) -> float:
-        return STEP_SECONDS * min(max(self._idle_passes - IDLE_PASSES + 2, 1), MAX_STEPS)
+        return min(STEP_SECONDS * max(self._idle_passes - IDLE_PASSES + 2, 1), MAX_SECONDS)
 
     def idle(self) -> None:
         self._idle_passes += 1

@@ -119,6 +119,7 @@ class EventFeature(Feature):
                 await self._wait_for_change()
         finally:
             task.cancel()
+            source.retire()
             self._source = None
             self._context.rewire()
             self._hub.set_live(False)

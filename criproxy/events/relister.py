@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from criproxy.cri.client import RuntimeClient
-from criproxy.events.backoff import STEP_SECONDS, Backoff
+from criproxy.events.backoff import MAX_SECONDS, Backoff
 from criproxy.events.confirmer import Confirmer
 from criproxy.events.ledger import Ledger
 from criproxy.events.limits import Limits
@@ -17,7 +17,7 @@ from criproxy.notices.events import Relisted
 from criproxy.relay.call import CallError, Code
 
 AUDIT_SECONDS = 1.0
-#: A hurried pass rests this many times as long as the last list took, so a storm can't saturate the runtime.
+#: A rest lasts at least this many times as long as the last list, so lists can't saturate a large node.
 REST_FACTOR = 4
 
 
@@ -101,9 +101,8 @@ class Relister:
     async def _rest(self) -> None:
         began = time.monotonic()
         while True:
-            seconds = self.backoff.seconds
-            if self._hurried:
-                seconds = min(REST_FACTOR * self._list_seconds, STEP_SECONDS)
+            least_seconds = min(REST_FACTOR * self._list_seconds, MAX_SECONDS)
+            seconds = least_seconds if self._hurried else max(least_seconds, self.backoff.seconds)
             if (left := began + seconds - time.monotonic()) <= 0:
                 return
             self._wake.clear()

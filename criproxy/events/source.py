@@ -73,6 +73,7 @@ class Source:
         self._refusal: Ending | None = None
         self._heard = False
         self._is_first_attempt = True
+        self._is_retired = False
         self.origin: Origin | None = None
         #: When the runtime went away, on the monotonic clock, and how many events we had made by then.
         self._interruption: tuple[float, int] | None = None
@@ -90,10 +91,14 @@ class Source:
             return CallError(
                 Code.UNAVAILABLE,
                 f"criproxy: the runtime was lost for {format_seconds(self._limits.outage_seconds)}, "
-                "so events may be lost; subscribe again, then relist",
+                "so events may be missing; subscribe again, then relist",
             )
         except CallError as error:
             return error
+
+    def retire(self) -> None:
+        """Cancelling `run` takes a few turns of the loop, in which it mustn't claim to be live."""
+        self._is_retired = True
 
     async def lifecycle(self, call: Call, forward: Forward) -> Reply:
         """Forward a call that changes a pod, after a bounded wait for what it would hide from us."""
@@ -230,6 +235,8 @@ class Source:
         return await asyncio.Future[bool]()
 
     def _go_live(self, origin: Origin) -> None:
+        if self._is_retired:
+            return
         if origin != self.origin:
             self.origin = origin
             self._notices.publish(SourceChosen(source=origin))

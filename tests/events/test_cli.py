@@ -10,15 +10,8 @@ from tests.waiting import wait_for
 
 def test_it_follows_until_interrupted_and_then_shows_history(runtime, start_daemon, cli):
     daemon = start_daemon(runtime.endpoint)
-    command = [
-        sys.executable,
-        "-m",
-        "criproxy",
-        "events",
-        f"--admin-socket={daemon.admin_socket}",
-        "-t",
-        "started",
-    ]
+    types = ["-t", "sandbox.started", "-t", "container.started"]
+    command = [sys.executable, "-m", "criproxy", "events", f"--admin-socket={daemon.admin_socket}", *types]
     with (
         subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process,
         FakeKubelet(daemon.endpoint) as kubelet,
@@ -34,19 +27,7 @@ def test_it_follows_until_interrupted_and_then_shows_history(runtime, start_daem
     assert container[2:] == ["container.started", "runtime", "shop/web\\x1b[2J", "app", pod.container_id[:13]]
 
     wait_for(lambda: facts(daemon)["source"] == "idle")
-    options = (
-        "--no-follow",
-        "--since",
-        sandbox[0],
-        "-n",
-        "sh*",
-        "--pod",
-        "web*",
-        "-t",
-        "started",
-        "-o",
-        "json",
-    )
+    options = ["--no-follow", "--since", sandbox[0], "-n", "sh*", "--pod", "web*", "-o", "json", *types]
     started, gap = map(json.loads, cli("events", *options, daemon=daemon).stdout.splitlines())
     assert (started["sequence"], started["id"]) == (int(container[0]), pod.container_id)
     assert (started["subject"]["container"], started["exitCode"]) == ("app", None)

@@ -2,16 +2,25 @@
 
 import asyncio
 import contextlib
+import re
+from pathlib import Path
 
+import grpc
 import pytest
 
 from criproxy.admin.client import events as client_module
-from criproxy.client import AdminError, EventStream, reconcile
+from criproxy.client import AdminError, Event, EventStream, reconcile
 from criproxy.testing import FakeKubelet
 from tests.events.support import Listener, facts
 from tests.waiting import until
 
-LIFECYCLE = ["sandbox", "container"]
+POLICY = """
+apiVersion: criproxy/v1
+kind: ResizePolicy
+metadata: {name: small}
+spec:
+  validations: [{expression: 'new.memoryLimit <= quantity("1Gi")', message: too large}]
+"""
 
 
 @pytest.fixture
@@ -76,6 +85,26 @@ async def test_a_pods_life_is_numbered_named_and_free_of_secrets(runtime, daemon
     assert heir.events[0].container_id == pod.sandbox_id
 
 
+async def test_pulls_and_resizes_take_their_place_among_the_events(runtime, start_daemon):
+    daemon = start_daemon(runtime.endpoint, policies=POLICY)
+    types = ["creating", "pull.finished", "resize", "container.stopped"]
+    async with EventStream(daemon.admin_socket, pods="web", types=types) as stream:
+        with FakeKubelet(daemon.endpoint) as kubelet:
+            pod = kubelet.run_pod("web", resources={"memory_limit": 2**28})
+            with pytest.raises(grpc.RpcError):
+                kubelet.resize(pod.container_id, memory_limit=2**31)
+            kubelet.stop_pod(pod)
+        events = await up_to(stream, "container.stopped")
+    assert [event.type for event in events] == [
+        "sandbox.creating",
+        "pull.finished",
+        "container.creating",
+        "resize.declined",
+        "container.stopped",
+    ]
+    assert "too large" in events[3].summary
+
+
 async def test_resuming_is_seamless_while_someone_listens_and_a_gap_otherwise(daemon, kubelet):
     async def resume(since):
         async with EventStream(daemon.admin_socket, since=since, types="sandbox.started") as stream:
@@ -118,7 +147,6 @@ async def test_an_absent_daemon_is_an_error_at_first(folder):
 async def test_reconcile_wakes_on_events_and_batches_those_of_a_long_step(
     runtime, daemon, kubelet, monkeypatch
 ):
-    monkeypatch.setattr(client_module, "MAX_BATCH", 5)
     monkeypatch.setattr(client_module.Backoff, "seconds", 3600)
     batches, proceed = [], asyncio.Event()
 
@@ -138,6 +166,34 @@ async def test_reconcile_wakes_on_events_and_batches_those_of_a_long_step(
 
     with pytest.raises(AdminError, match="no event has the type 'stoped'"):
         await reconcile(step, daemon.admin_socket, types="stoped")
+
+
+def test_a_batch_that_is_full_gives_way_to_a_gap():
+    batch = []
+    for sequence in range(1, client_module.MAX_BATCH + 3):
+        client_module.add_to_batch(batch, Event(sequence=sequence, type="container.started"))
+    assert [(event.type, event.sequence) for event in batch] == [
+        ("gap", 1000),
+        ("container.started", 1001),
+        ("container.started", 1002),
+    ]
+
+
+async def test_the_examples_in_the_docs_run(runtime, daemon, kubelet, capsys):
+    page = (Path(__file__).parents[2] / "docs/events.md").read_text()
+    examples, steps = {}, []
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), examples)
+
+    async def unmount():
+        steps.append(None)
+
+    async with (
+        running(examples["report_crashes"](daemon.admin_socket)),
+        running(examples["keep_volumes_in_order"](daemon.admin_socket, unmount)),
+    ):
+        await until(lambda: facts(daemon)["watchers"] == 2 and steps)
+        runtime.exit_container(kubelet.run_pod("web").container_id, 3)
+        await until(lambda: "web app 3" in capsys.readouterr().out)
 
 
 async def test_reconcile_runs_on_its_timer_without_a_daemon_until_a_step_raises(folder):

@@ -1,13 +1,12 @@
 """CRI subscribers of a real daemon."""
 
-import urllib.request
-
 import grpc
 import pytest
 
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.testing import FakeKubelet, SimulatedRuntime
 from tests.events.support import DELETED, STOPPED, WHOLE_LIFE, BareRuntime, Listener, facts
+from tests.scraping import metric
 from tests.waiting import wait_for
 
 SOURCES = {"broadcast": "runtime", "steal": "runtime", "none": "synthetic", "ends": "synthetic"}
@@ -61,7 +60,8 @@ def test_nothing_is_asked_of_the_runtime_unless_someone_subscribes(runtime, star
     daemon = start_daemon(runtime.endpoint, f"--event-source={source}")
 
     def asked():
-        return [call.method for call in runtime.calls() if "List" in call.method or "Events" in call.method]
+        looks = ("ListContainers", "ListPodSandbox", "ContainerStatus", "PodSandboxStatus")
+        return [call.method for call in runtime.calls() if call.method in looks or "Events" in call.method]
 
     with FakeKubelet(daemon.endpoint) as kubelet:
         kubelet.remove_pod(kubelet.run_pod("unheard"))
@@ -109,11 +109,10 @@ def test_a_frozen_subscriber_is_ended_and_the_others_go_on(bare, start_daemon):
         assert frozen.bodies == bodies[: len(frozen.bodies)]
         assert healthy.bodies == bodies
         assert not healthy.ended
-        with urllib.request.urlopen(f"http://{daemon.client.status().metrics_address}/metrics") as page:
-            metrics = page.read().decode()
-    assert "criproxy_event_subscribers_dropped_total 1.0" in metrics
-    assert 'criproxy_event_subscribers{api="cri"} 1.0' in metrics
-    assert 'criproxy_events_total{origin="runtime",type="container.created"} 120.0' in metrics
+        assert metric(daemon, "criproxy_event_subscribers_dropped_total") == 1
+        assert metric(daemon, "criproxy_events_total", origin="runtime", type="container.created") == 120
+        assert metric(daemon, "criproxy_event_source", source="runtime") == 1
+        wait_for(lambda: metric(daemon, "criproxy_event_subscribers", api="cri") == 1)
 
 
 def test_with_the_runtime_as_the_source_its_refusal_arrives_as_it_is(folder, start_daemon):

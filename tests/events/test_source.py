@@ -256,3 +256,9 @@ async def test_a_bug_ends_the_streams_instead_of_leaving_them_silent(plain):
         rig.client.before.clear()
         rig.start()  # as the daemon does
         assert (await rig.subscribe()).started
+
+
+async def test_watchers_are_limited(runtime):
+    async with Rig(runtime.path, watchers=1) as rig:
+        with rig.feature.watching(), pytest.raises(CallError, match="limit of 1 event watchers"):
+            rig.feature.watching().__enter__()

@@ -132,3 +132,19 @@ def test_a_failed_start_is_told_as_a_stop(proxy):
         kubelet.remove_pod(pod)
         listener.wait_event(container, DELETED)
     assert listener.lives()[container] == [CREATED, STOPPED, DELETED]
+
+
+@pytest.mark.parametrize("each_node", ["1.6"], indirect=True)
+def test_exec_probes_leave_the_relist_idle(proxy):
+    with Listener(proxy.endpoint) as listener, FakeKubelet(proxy.endpoint) as kubelet:
+        pod = kubelet.run_sandbox("probed")
+        container = kubelet.create_container(pod, image=BUSYBOX, command=["sleep", "600"])
+        kubelet.start_container(container)
+
+        def probe():
+            kubelet.call("ExecSync", cri.ExecSyncRequest(container_id=container, cmd=["true"]))
+            return facts(proxy)["relistSeconds"] >= 0.5
+
+        wait_for(probe, "the relist to slow down")
+        assert listener.lives()[container] == [CREATED, STARTED]
+        kubelet.remove_pod(pod)

@@ -16,6 +16,7 @@ def proxy(each_node):
     proxy = each_node.start_proxy()
     each_node.start_kubelet(proxy.endpoint, config={"featureGates": {"EventedPLEG": True}})
     wait_for(lambda: facts(proxy)["subscribers"] == 1, "the kubelet to subscribe")
+    proxy.first_stream = proxy.client.calls("GetContainerEvents")[0].sequence
     return proxy
 
 
@@ -23,7 +24,7 @@ def assert_still_evented(node, proxy):
     """Its first and only stream is still open."""
     assert facts(proxy)["subscribers"] == 1
     assert facts(proxy)["source"] == {"1.6": "synthetic", "2.1": "runtime"}[node.containerd_version]
-    assert "Failed to get container events" not in node.processes["kubelet"].log_path.read_text()
+    assert [call.sequence for call in proxy.client.calls("GetContainerEvents")] == [proxy.first_stream]
     assert proxy.logs("events.failed") == []
 
 
@@ -34,10 +35,13 @@ def exit_code(node, name):
 def test_it_runs_restarts_and_deletes_pods(each_node, proxy):
     node = each_node
     node.create_pod("job", command=["sh", "-c", "exit 3"], spec={"restartPolicy": "Never"})
+    node.create_pod("broken", command=["/absent"], spec={"restartPolicy": "Never"})
     init = {"name": "init", "image": BUSYBOX, "command": ["true"]}
     pod = node.run_pod("web", spec={"initContainers": [init]})
     assert wait_for(lambda: node.get_pod("web")["status"].get("podIP")), pod
     wait_for(lambda: exit_code(node, "job") == 3, "the job's exit code")
+    if node.containerd_version == "1.6":  # 2.1 sends no event for a failed start
+        wait_for(lambda: exit_code(node, "broken") == 128, "the failed start")
 
     crashed = node.crash_container("web")
     wait_for(

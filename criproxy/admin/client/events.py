@@ -181,24 +181,21 @@ async def _collect(stream: EventStream, arrived: list[Event], wake: asyncio.Even
             async with stream:
                 wake.set()  # something may have happened between the last step and the subscription
                 async for event in stream:
-                    if len(arrived) >= MAX_BATCH:
-                        summary = "too many events arrived during one step"
-                        last = arrived[-1]
-                        arrived[:] = [
-                            Event(
-                                sequence=last.sequence,
-                                time=last.time,
-                                type="gap",
-                                origin="proxy",
-                                summary=summary,
-                            )
-                        ]
-                    arrived.append(event)
+                    add_to_batch(arrived, event)
                     wake.set()
         except AdminError as error:
             if error.code not in _PASSING:
                 raise
         await asyncio.sleep(STEP_SECONDS)
+
+
+def add_to_batch(batch: list[Event], event: Event) -> None:
+    if len(batch) >= MAX_BATCH:
+        last, summary = batch[-1], "too many events arrived during one step"
+        batch[:] = [
+            Event(sequence=last.sequence, time=last.time, type="gap", origin="proxy", summary=summary)
+        ]
+    batch.append(event)
 
 
 def _listed(patterns: Patterns) -> list[str]:
