@@ -5,6 +5,8 @@ BIN := $(VENV)/bin
 # One real node for each worker. More workers than this only queue for the CPU on a small machine.
 WORKERS ?= 3
 PYTEST_FLAGS ?=
+# The demo and the tests start many Pythons, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
 .PHONY: help demo test lint format protos docs

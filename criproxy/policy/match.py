@@ -83,9 +83,9 @@ class Selector(Model):
         return not (self.match_labels or self.match_expressions)
 
     def matches(self, labels: Mapping[str, str]) -> bool:
-        return all(labels.get(key) == value for key, value in self.match_labels.items()) and all(
-            requirement.matches(labels) for requirement in self.match_expressions
-        )
+        if not self.match_labels.items() <= labels.items():
+            return False
+        return not self.match_expressions or all(each.matches(labels) for each in self.match_expressions)
 
 
 class Match(Model):
@@ -105,7 +105,10 @@ class Match(Model):
         return not self._tests
 
     def matches(self, subject: Subject) -> bool:
-        return all(test(subject) for test in self._tests)
+        for test in self._tests:  # noqa: SIM110 (a generator would double the cost, for every policy and call)
+            if not test(subject):
+                return False
+        return True
 
     @model_validator(mode="after")
     def _compile_while_loading(self) -> Self:

@@ -6,17 +6,24 @@ import logging
 import os
 import queue
 import select
+import sys
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
-import structlog
-
 from criproxy.core.subject import Pod, Subject
 from criproxy.core.text import safe
 from criproxy.notices.bus import Notice
+
+# structlog loads rich if it can, to print tracebacks that we never give it. That would cost 4 MiB.
+_rich_is_hidden = sys.modules.setdefault("rich", None) is None  # type: ignore[arg-type]
+try:
+    import structlog
+finally:
+    if _rich_is_hidden:
+        del sys.modules["rich"]
 
 MAX_QUEUED_LINES = 4096
 MAX_FIELD_LENGTH = 4096
