@@ -149,13 +149,9 @@ class Daemon:
             ]
         )
 
-    def rehearse(self) -> list[str]:
-        """Go as far towards serving as is possible without a socket. Returns the bugs that it met."""
-        crashes: list[FeatureCrashed] = []
-        self._notices.subscribe(FeatureCrashed, crashes.append)
+    def rehearse(self) -> None:
+        """Load what a start loads. Configuring the features is left out, since that starts plugins."""
         self._policies.start()
-        self._configure(self._policies.current)
-        return [f"the {crash.feature} feature crashes on these policies" for crash in crashes]
 
     async def run(self) -> None:
         """Serve until SIGTERM or SIGINT. The kubelet's socket appears last and goes first."""

@@ -151,8 +151,8 @@ def _check(settings: Settings) -> None:
     from criproxy.service.check import RehearsedState, check_start
     from criproxy.telemetry.logs import Logs
 
-    async def rehearse(state: RehearsedState) -> list[str]:
-        return Daemon(settings, Logs("error", "console"), state).rehearse()
+    async def rehearse(state: RehearsedState) -> None:
+        Daemon(settings, Logs("error", "console"), state).rehearse()
 
     known = {parameter.envvar for parameter in serve.params}
     unknown = sorted(name for name in os.environ if name.startswith("CRIPROXY_") and name not in known)

@@ -20,11 +20,16 @@ DROP_IN = Path(f"/etc/systemd/system/{UNIT}.d/zz-criproxy.conf")  # after 10-kub
 class KubeletUnit:
     #: As the unit spells it. None if there is no such unit.
     command: str | None = None
-    #: False if it is a shell's command line, where further words would never reach the kubelet.
-    takes_flags: bool = True
+    #: With the unit's variables filled in.
+    words: tuple[str, ...] = ()
     #: None where it has none set.
     runtime_endpoint: Path | None = None
     image_endpoint: Path | None = None
+
+    @property
+    def takes_flags(self) -> bool:
+        """Not after a shell's -c, where further words would never reach the kubelet."""
+        return not any(re.fullmatch(r"-[a-z]*c", word) for word in self.words)
 
 
 def read_unit(root: Root) -> KubeletUnit:
@@ -36,10 +41,9 @@ def read_unit(root: Root) -> KubeletUnit:
     # What a process with these arguments would run on.
     settings = read_kubelet(root, Process(0, root.folder, tuple(words[1:]), Path("/"), math.inf, 0), None)
     assert settings is not None
-    is_shell = any(re.fullmatch(r"-[a-z]*c", word) for word in words)
     return KubeletUnit(
         command=start.value,
-        takes_flags=not is_shell,
+        words=tuple(words),
         runtime_endpoint=_endpoint(settings, "containerRuntimeEndpoint"),
         image_endpoint=_endpoint(settings, "imageServiceEndpoint"),
     )
@@ -55,5 +59,9 @@ def check_drop_in_wins(root: Root) -> None:
 
 
 def _endpoint(kubelet: Kubelet, name: str) -> Path | None:
-    setting = kubelet.settings.get(name)
-    return socket_path(setting.value) if setting and setting.value else None
+    if not (setting := kubelet.settings.get(name)) or not setting.value:
+        return None
+    try:
+        return socket_path(setting.value)
+    except UserError as error:
+        raise UserError(f"the kubelet's {name}, from {setting.origin}: {error}") from error

@@ -73,18 +73,15 @@ class Installer:
             self.say("Nothing is installed.")
             return
         own = kubelet.read_unit(self.root)
-        for endpoint in filter(None, (own.runtime_endpoint, own.image_endpoint)):
-            if is_ours(self.root, endpoint):
-                raise UserError(
-                    f"the kubelet's own flags or configuration name {endpoint}; point them at "
-                    f"{installed.setup.runtime_endpoint}, restart the kubelet, and run this again"
-                )
+        endpoints = filter(None, (own.runtime_endpoint, own.image_endpoint))
+        if _names_proxy(" ".join(own.words)) or any(is_ours(self.root, each) for each in endpoints):
+            raise UserError(
+                "the kubelet's own flags or configuration name the proxy's socket; point them at "
+                f"{installed.setup.runtime_endpoint}, restart the kubelet, and run this again"
+            )
         if self._is_live:
             installed = self._release_kubelet(installed, restart_kubelet)
-            systemctl.stop(SERVICE, *FAIL_OPEN_UNITS)
-            for leftover in (installed.setup.listen, BYPASS_SOCKET):
-                files.remove_socket(leftover)
-            files.remove_empty_folders(installed.setup.listen.parent, up_to=RUN_FOLDER)
+            _stop_everything(installed.setup)
         self._apply(Changes(self.root, installed, None, {}))
 
     def _prepare(self, choices: Choices, installed: Manifest | None) -> tuple[Setup, Plan, Changes]:
@@ -116,12 +113,14 @@ class Installer:
         self.say(output)
 
     def _replace(self, changes: Changes, setup: Setup) -> None:
-        was_stopped = systemctl.is_stopped(SERVICE)
+        is_first, was_stopped = manifest.load(self.root) is None, systemctl.is_stopped(SERVICE)
         self._apply(changes)
         try:
             systemctl.systemctl("restart", SERVICE)
         except UserError as error:
-            if was_stopped:
+            if is_first:
+                _stop_everything(setup)
+            elif was_stopped:
                 systemctl.stop(SERVICE)
             changes.undo()
             systemctl.systemctl("daemon-reload")
@@ -177,6 +176,13 @@ class Installer:
                 self.say(_indented(step.new))
         if not changes.steps:
             self.say("The files are up to date.")
+
+
+def _stop_everything(setup: Setup) -> None:
+    systemctl.stop(SERVICE, *FAIL_OPEN_UNITS)  # in this order, since the first one's end starts the next
+    for leftover in (setup.listen, BYPASS_SOCKET):
+        files.remove_socket(leftover)
+    files.remove_empty_folders(setup.listen.parent, up_to=RUN_FOLDER)
 
 
 def _compile(python: Path) -> None:

@@ -53,7 +53,7 @@ class RehearsedState(StateFolder):
         return done
 
 
-def check_start(settings: Settings, rehearse: Callable[[RehearsedState], list[str]]) -> list[str]:
+def check_start(settings: Settings, rehearse: Callable[[RehearsedState], None]) -> list[str]:
     """Raises UserError with every problem, or returns the warnings."""
     start = store.check_start(
         settings.policies,
@@ -62,7 +62,8 @@ def check_start(settings: Settings, rehearse: Callable[[RehearsedState], list[st
         external=settings.policy_origin,
     )
     state = RehearsedState(settings.state_dir)
-    problems = [*rehearse(state), *state.unreadable, *_missing_plugins(start.policies)]
+    rehearse(state)
+    problems = [*state.unreadable, *_missing_plugins(start.policies)]
     if start.error:
         problems.append(str(start.error))
     if start.dropped_external:

@@ -1,0 +1,95 @@
+import json
+import os
+import subprocess
+
+import pytest
+
+from criproxy.core.errors import UserError
+from criproxy.core.settings import Settings
+from criproxy.daemon import Daemon
+from criproxy.service.check import check_start
+from criproxy.telemetry.logs import Logs
+from criproxy.testing import FakeKubelet
+
+POLICY = """
+apiVersion: criproxy/v1
+kind: ResizePolicy
+metadata: {name: small}
+spec: {validations: [{expression: "new.memoryLimit < 1e9"}]}
+"""
+
+
+@pytest.fixture
+def check(folder):
+    def run():
+        settings = Settings(
+            listen=folder / "criproxy.sock",
+            runtime_endpoint=folder,
+            image_endpoint=folder,
+            policies=folder / "policy.yaml",
+            admin_socket=folder / "admin.sock",
+            state_dir=folder / "state",
+        )
+        return check_start(settings, lambda state: Daemon(settings, Logs("error", "json"), state).rehearse())
+
+    return run
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*") if path.suffix != ".log"}
+
+
+def test_it_runs_beside_a_daemon_and_covers_every_document_that_one_writes(runtime, start_daemon):
+    daemon = start_daemon(runtime.endpoint, policies=POLICY)
+
+    def check(**environment):
+        command = [*daemon.command, "--check"]
+        return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+    with FakeKubelet(daemon.listen) as kubelet:
+        pod = kubelet.run_pod("web", resources={"memory_limit": 2**28})
+        kubelet.resize(pod.container_id, memory_limit=2**29)
+        result = check(CRIPROXY_DRAIN="1s")
+        assert (result.returncode, "CRIPROXY_DRAIN is set" in result.stderr) == (0, True), result.stderr
+        assert kubelet.call("Version")
+    daemon.stop()
+
+    documents = list(daemon.state_dir.glob("*.json"))
+    assert len(documents) >= 2
+    for document in documents:
+        document.write_text(json.dumps({"version": 99, "data": {}}))
+    before, result = contents(daemon.state_dir.parent), check()
+    assert result.returncode == 1
+    assert all(
+        f"{document} can't be read: it has format version 99" in result.stderr for document in documents
+    )
+    assert contents(daemon.state_dir.parent) == before
+
+
+async def test_it_makes_no_file(folder, check):
+    assert check() == []
+    assert contents(folder) == {}
+
+
+async def test_a_document_of_another_version_of_criproxy_is_a_warning(folder, check):
+    (folder / "state").mkdir()
+    (folder / "state" / "future.json").write_text("{}")
+    assert check() == [f"{folder}/state/future.json means nothing to this version, and is left alone"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "problem"),
+    [
+        ("policy.yaml", "kind: [", "policy.yaml"),
+        (
+            "policy.yaml",
+            POLICY.partition("spec")[0] + "spec: {plugin: {name: absent}}",
+            "absent isn't installed",
+        ),
+        ("criproxy.sock", "", "a file, not a socket"),
+    ],
+)
+async def test_what_would_spoil_a_start_fails_it(folder, check, name, text, problem):
+    (folder / name).write_text(text)
+    with pytest.raises(UserError, match=problem):
+        check()
