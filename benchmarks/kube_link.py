@@ -2,6 +2,7 @@
 
 Two daemons run side by side, one with the link and one without. No kubelet runs and neither gets a call,
 so the difference is the link's alone. Each pod has 4 kB of annotations and 40 environment variables.
+The link trims the heap after its list, which also returns what start-up left, so memory is a net figure.
 """
 
 import os
