@@ -5,28 +5,15 @@ so the difference is the link's alone. Each pod has 4 kB of annotations and 40 e
 The link trims the heap after its list, which also returns what start-up left, so memory is a net figure.
 """
 
-import os
 import time
-from pathlib import Path
 
+from benchmarks.process import cpu_seconds, resident_mib
 from tests.node.harness import Node
 from tests.waiting import wait_for
 
 PODS = 110
 IDLE_SECONDS = 20
 CHANGES = 550
-
-
-def memory_mib(pid: int) -> float:
-    pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
-    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
-
-
-def cpu_seconds(pid: int) -> float:
-    """Of all its threads, to the nanosecond."""
-    return (
-        sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
-    )
 
 
 def main() -> None:
@@ -58,7 +45,7 @@ def main() -> None:
         wait_for_pods(PODS + 1)
         per_change = (added_cpu_seconds() - before) / CHANGES
 
-        without, with_link = memory_mib(plain.pid), memory_mib(linked.pid)
+        without, with_link = resident_mib(plain.pid), resident_mib(linked.pid)
         print(
             f"memory: {without:.1f} MiB without the link, {with_link:.1f} with ({with_link / without:.2f}x)"
         )
