@@ -7,7 +7,8 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.events_rig import cpu_seconds, proxied, rss_mib
+from benchmarks.events_rig import proxied
+from benchmarks.process import cpu_seconds, resident_mib
 
 #: Brings an event to about the 2 kB of a pod that a kubelet made.
 PADDING = {"padding": "x" * 1400}
@@ -33,11 +34,11 @@ def _measure(kind: str, subscribers: int, per_second: int, seconds: float) -> No
             assert readers.stdout.readline() == "live\n"
             pids = {"daemon": daemon.pid, "subscribers": readers.pid, "runtime": os.getpid()}
             began, cpu = time.monotonic(), {name: cpu_seconds(pid) for name, pid in pids.items()}
-            memory = [rss_mib(daemon.pid)]
+            memory = [resident_mib(daemon.pid)]
             emitting = emitter.submit(runtime.emit_events, pod.container_id, count, per_second=per_second)
             for _ in range(MEMORY_SAMPLES):
                 time.sleep(seconds / MEMORY_SAMPLES)
-                memory.append(rss_mib(daemon.pid))
+                memory.append(resident_mib(daemon.pid))
             emitting.result()
             elapsed = time.monotonic() - began
             shares = [f"{name} {(cpu_seconds(pid) - cpu[name]) / elapsed:.0%}" for name, pid in pids.items()]

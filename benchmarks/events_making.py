@@ -1,11 +1,10 @@
 """What making events costs the daemon, and how soon a real kubelet hears of a crash."""
 
-import re
 import statistics
 import time
-from datetime import datetime
 
-from benchmarks.events_rig import cpu_seconds, proxied, rss_mib
+from benchmarks.events_rig import proxied
+from benchmarks.process import cpu_seconds, resident_mib
 from criproxy.testing import FakeKubelet
 
 #: The relist needs 4.7 s to slow down to once a second.
@@ -34,7 +33,7 @@ def _measure(pods: int, each: int, seconds: float) -> None:
             runtime.start()
             told = len(events.take(pods * each))
             elapsed, cpu = time.monotonic() - began, cpu_seconds(daemon.pid) - cpu
-            print(f"{pods} pods, {pods * each} containers, RSS {rss_mib(daemon.pid):.0f} MiB")
+            print(f"{pods} pods, {pods * each} containers, RSS {resident_mib(daemon.pid):.0f} MiB")
     print(f"  idle: {unheard:.1%} of a core with no subscriber, {idle:.1%} with one")
     print(
         f"  all exit while the runtime is away: {told} events in {elapsed:.2f} s, "
@@ -51,13 +50,13 @@ def _share_of_a_core(pid: int, seconds: float) -> float:
 
 def run_crash(seconds: float) -> None:
     """From SIGKILL to the time in the kubelet's own log line, on a node that has been idle."""
+    from tests.node.crashes import crash_and_wait
     from tests.node.harness import Node
-    from tests.waiting import wait_for
 
     for version in ("1.6", "2.1"):
         with Node(version) as node:
             proxy = node.start_proxy()
-            kubelet = node.start_kubelet(proxy.endpoint, config={"featureGates": {"EventedPLEG": True}})
+            node.start_kubelet(proxy.endpoint, config={"featureGates": {"EventedPLEG": True}})
             names = [f"pod-{number}" for number in range(CRASHES)]
             for name in names:
                 node.create_pod(name, spec={"restartPolicy": "Never"})
@@ -67,13 +66,7 @@ def run_crash(seconds: float) -> None:
             delays_ms = []
             for name in names:
                 time.sleep(max(seconds / CRASHES, 1))
-                killed_at = datetime.now()
-                line = re.compile(
-                    rf'^I\d+ (\S+) .*"ContainerDied","Data":"{node.crash_container(name)}"', re.M
-                )
-                found = wait_for(lambda line=line, log=kubelet.log_path: line.search(log.read_text()))
-                seen_at = datetime.combine(killed_at, datetime.strptime(found[1], "%H:%M:%S.%f").time())
-                delays_ms.append(1000 * ((seen_at - killed_at).total_seconds() % 86400))
+                delays_ms.append(1000 * crash_and_wait(node, name))
         print(
             f"containerd {version}, after a restart: the kubelet saw {CRASHES} crashes in "
             f"a median of {statistics.median(delays_ms):.0f} ms, at most {max(delays_ms):.0f} ms",

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from tests.events.support import facts
+from tests.node.crashes import crash_and_wait
 from tests.node.harness.pods import BUSYBOX
 from tests.waiting import wait_for
 
@@ -59,6 +60,6 @@ def test_it_stays_evented_through_more_restarts_of_containerd_than_it_would_forg
     for count in range(1, 7):
         node.restart_containerd(signal.SIGKILL if count % 2 else signal.SIGTERM)
         wait_for(lambda count=count: len(proxy.logs("events.resumed")) >= count, "the events to resume")
-    node.crash_container("survivor")
+    print(f"the kubelet saw the crash after {crash_and_wait(node, 'survivor'):.3f} s")
     wait_for(lambda: exit_code(node, "survivor") == 137, "the kubelet to see the crash")
     assert_still_evented(node, proxy)
