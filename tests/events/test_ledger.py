@@ -1,3 +1,5 @@
+import pytest
+
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.events import ledger as ledger_module
 from criproxy.events.ledger import Ledger
@@ -125,3 +127,13 @@ def test_a_runtime_that_never_reports_deletions_cannot_fill_the_ledger(monkeypat
         scene.teller.relay(scene.world.events[-1])
     assert len(scene.ledger) == 5
     assert len(scene.told) == 20
+
+
+@pytest.mark.parametrize("what", ["container", "sandbox"])
+def test_an_old_list_cannot_bring_back_what_was_deleted(what):
+    scene = Scene()
+    old = scene.world.listing()
+    scene.world.remove(getattr(scene, what))
+    assert steps(scene.look())[-1] == (getattr(scene, what), DELETED)
+    scene.ledger.suspects(old)
+    assert scene.look() == []
