@@ -16,6 +16,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
+import uvloop
+
 from criproxy.core.pods import PodWatch
 from criproxy.core.state import StateFolder
 from criproxy.cri.client import RuntimeClient
@@ -142,7 +144,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=200)
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory(prefix="cp") as name, SimulatedRuntime(f"{name}/r.sock") as simulator:
-        added = report("Look-ups aside", asyncio.run(time_feature(simulator, Path(name), rounds)))
+        added = report("Look-ups aside", uvloop.run(time_feature(simulator, Path(name), rounds)))
         report("Through the daemon, with two look-ups", time_daemons(simulator, Path(name), rounds))
     verdict = "under" if added[50] < TARGET_MILLISECONDS else "OVER"
     print(f"\n50 policies add {added[50]:.2f} ms, look-ups aside: {verdict} {TARGET_MILLISECONDS:g} ms")

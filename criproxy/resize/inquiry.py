@@ -39,7 +39,7 @@ class Case:
 
     @property
     def patience_seconds(self) -> float:
-        return max(policy.spec.timeout for policy in self.policies)
+        return max([policy.spec.timeout for policy in self.policies])
 
     @property
     def why_no_old_size(self) -> str:

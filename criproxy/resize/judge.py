@@ -1,6 +1,7 @@
 """Asks the policies in name order, until one declines. The daemon and `policy test` share it."""
 
 import asyncio
+import functools
 from collections.abc import Callable, Iterable, Sequence
 
 from criproxy.core.subject import Subject
@@ -38,6 +39,9 @@ class Judge:
             if clock() > turn_ends:
                 await asyncio.sleep(0)
                 turn_ends = clock() + TURN_SECONDS
+            if (all_rules := policy.spec.all_rules) and all_rules.holds(evidence.bindings):
+                findings.append(_acceptance(policy.name))
+                continue
             findings.append(await self._ask(policy, evidence, clock() + policy.spec.timeout))
             if findings[-1].declines:
                 break
@@ -67,9 +71,14 @@ def undecidable(policies: Iterable[ResizePolicy], cause: str) -> Decision:
     return Decision(tuple(findings))
 
 
+@functools.lru_cache(1024)
+def _acceptance(policy: str) -> Finding:
+    return Finding(policy, Verdict.ACCEPTED)
+
+
 def _finding(policy: ResizePolicy, objection: Objection | None) -> Finding:
     if objection is None:
-        return Finding(policy.name, Verdict.ACCEPTED)
+        return _acceptance(policy.name)
     verdict = Verdict.WOULD_DECLINE if policy.spec.mode == "Audit" else Verdict.DECLINED
     return Finding(policy.name, verdict, safe(objection.reason, MAX_REASON), objection.rule)
 

@@ -24,7 +24,7 @@ _EVENT_REASONS = {
 
 def announce(notices: Notices, entry: Entry, decision: Decision, seconds: float) -> None:
     resize, chief = entry.resize, entry.first_chief
-    said = [(finding.policy, finding.verdict.value) for finding in decision.findings]
+    said = [(finding.policy, finding.verdict) for finding in decision.findings]
     notices.publish(ResizeJudged(scope=resize.scope, verdict=entry.verdict, policies=said, seconds=seconds))
     if entry.count == 1:
         for finding in decision.remarks:

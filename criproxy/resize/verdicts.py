@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass
+from functools import cached_property
 
 from criproxy.core.subject import Subject
 from criproxy.core.text import safe
@@ -75,7 +76,7 @@ _VERBS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Decision:
     #: One for each policy that was asked, in order. Only the last can decline.
     findings: tuple[Finding, ...] = ()
@@ -86,7 +87,7 @@ class Decision:
     def decline(self) -> Finding | None:
         return self.findings[-1] if self.findings and self.findings[-1].declines else None
 
-    @property
+    @cached_property
     def remarks(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.verdict is not Verdict.ACCEPTED]
 
@@ -101,5 +102,5 @@ class Decision:
         """Accepted, Declined or WouldDecline."""
         if self.decline:
             return Verdict.DECLINED
-        audited = any(finding.verdict is Verdict.WOULD_DECLINE for finding in self.findings)
+        audited = any(finding.verdict is Verdict.WOULD_DECLINE for finding in self.remarks)
         return Verdict.WOULD_DECLINE if audited else Verdict.ACCEPTED

@@ -96,10 +96,16 @@ def test_failure_policy_decides_for_a_broken_rule_and_only_for_that(rig):
 
 def test_a_bug_of_ours_falls_to_failure_policy_too(rig, monkeypatch):
     monkeypatch.setattr(rules, "check", None)
-    rig.enforce(CEILING)
+    rig.enforce(FREEZE)
     assert "criproxy met a bug" in failed(rig.kubelet.resize, rig.run_pod().container_id, cpu_limit=1)
     (crash,) = rig.heard(FeatureCrashed)
     rig.notices.remove(crash)
+
+
+@pytest.mark.parametrize("first", ["true // a comment", "true || false", "true ? true : false"])
+def test_every_rule_counts_however_the_one_before_ends(rig, first):
+    rig.enforce(policy(first, "false"))
+    assert "it requires false" in declined(rig.kubelet.resize, rig.run_pod().container_id, cpu_limit=1)
 
 
 def test_reasons_fall_back_and_are_bounded_and_inert(rig):

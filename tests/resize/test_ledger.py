@@ -83,8 +83,9 @@ def test_a_file_that_cant_be_understood_is_set_aside(rig, text):
 
 def test_verdicts_need_no_state_folder(rig):
     shutil.rmtree(rig.state_dir)
+    rig.state_dir.write_text("in the way")
     rig.enforce(policy("new.cpuLimit <= 1.0"))
     app = rig.run_pod().container_id
     rig.kubelet.resize(app, cpu_limit=1)
     declined(rig.kubelet.resize, app, cpu_limit=2)
-    assert "can't write" in wait_for(lambda: rig.state_problems)[0]
+    assert str(rig.state_dir) in wait_for(lambda: rig.state_problems)[0]

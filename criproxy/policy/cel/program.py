@@ -92,6 +92,13 @@ class Program(Generic[T]):
         envelope.value = checked.SerializeToString()
         self._expression = _environment(self._extended).deserialize(envelope.SerializeToString())
 
+    def holds(self, bindings: Bindings) -> bool:
+        """Whether it yields true. Quicker than `evaluate`, as it doesn't tell false from an error."""
+        try:
+            return self._expression.eval(bindings.activation(self._extended)).value() is True
+        except (RuntimeError, UnicodeError):
+            return False
+
     def evaluate(self, bindings: Bindings) -> T:
         """Raises EvaluationError."""
         try:

@@ -64,4 +64,4 @@ def round_arithmetic(checked: Checked) -> None:
 
 def to_decimal(value: float) -> float:
     """Nine decimal places, as in a Kubernetes quantity, and no more digits than a double gets right."""
-    return float(f"{round(value, 9):.15g}")
+    return round(value, 9) if -1e6 < value < 1e6 else float(f"{value:.15g}")

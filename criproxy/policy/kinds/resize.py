@@ -115,12 +115,24 @@ class ResizeSpec(Model):
     )
     plugin: Plugin | None = Field(default=None, description="Decides in place of `validations`.")
 
+    @cached_property
+    def all_rules(self) -> "Program[bool] | None":
+        """The validations as one program, unless that is too large. Entering the library is the main cost."""
+        if len(self.validations) < 2:
+            return self.validations[0].rule if self.validations else None
+        try:
+            # An expression may end in a comment.
+            return _compile(" && ".join(f"({each.expression}\n)" for each in self.validations), bool, "")
+        except Invalid:
+            return None
+
     @model_validator(mode="after")
     def _decides_one_way(self) -> Self:
         if self.validations and self.plugin:
             raise Invalid("a policy has either validations or a plugin", "split it in two", at=("plugin",))
         if not self.validations and not self.plugin:
             raise Invalid("the policy decides nothing", "add validations or a plugin")
+        _ = self.all_rules
         return self
 
     @model_validator(mode="after")

@@ -66,9 +66,11 @@ class Plugins:
     ) -> None:
         """Let each plugin that answered learn the outcome, in the background."""
         for policy, finding in zip(policies, decision.findings, strict=False):
+            if (plugin := policy.spec.plugin) is None:
+                continue
             answered = finding.verdict is Verdict.ACCEPTED or finding.rule is not None
-            if policy.spec.plugin and answered and len(self._telling) < MAX_UNHEARD_OUTCOMES:
-                _detach(self._tell(policy, policy.spec.plugin, evidence, outcome), self._telling)
+            if answered and len(self._telling) < MAX_UNHEARD_OUTCOMES:
+                _detach(self._tell(policy, plugin, evidence, outcome), self._telling)
 
     async def started(self) -> None:
         """Wait until each Python plugin has loaded, or failed to."""
