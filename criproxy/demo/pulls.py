@@ -1,6 +1,5 @@
 """Small images don't wait behind a large one, and a paused pull loses nothing."""
 
-import math
 import sys
 
 from criproxy.demo.stage import Stage
@@ -41,14 +40,12 @@ def play(stage: Stage) -> None:
     calls = [stage.kubelet.start_pull(_MODEL, pod=FakePod.named("model"))]
     with stage.follow("pulls", "--watch", live=True) as lines:
         stage.wait_for(lambda: sys.stdout.isatty() or lines, "the watch to begin")
-        runtime.set_link_rate(150 * _MIB)
-        reaches(_MODEL, "downloading", 120 * _MIB)
+        runtime.set_link_rate(30 * _MIB)
+        reaches(_MODEL, "downloading", 20 * _MIB)
         calls += [stage.kubelet.start_pull(_APP, pod=FakePod.named(name)) for name in ("app-1", "app-2")]
         reaches(_MODEL, "paused")
         stage.kubelet.pull(_DNS, pod=FakePod.named("dns"))
         runtime.set_link_rate(500 * _MIB)
-        reaches(_MODEL, "downloading", 400 * _MIB)
-        runtime.set_link_rate(math.inf)
         for call in calls:
             call.result()
         stage.wait_for(lambda: not lines or f"{_MODEL}  done" in "".join(lines), "the watch to show the end")

@@ -157,11 +157,12 @@ class PullFeature(Feature):
     async def _keep_time(self) -> None:
         while await self._gate.busy.wait():
             for _ in range(SLOW_TICKS):
+                due = time.monotonic() + TICK_SECONDS
                 await asyncio.sleep(TICK_SECONDS)
                 # Only containerd 1 is known to give each pull download slots of its own.
                 version = self._gate.leases.runtime_version
                 self._scheduler.downloads_are_shared = not version.removeprefix("v").startswith("1.")
-                self._scheduler.tick()
+                self._scheduler.tick(late_seconds=max(time.monotonic() - due, 0))
             self._read_pressure()
             if self._context.settings.kubeconfig:
                 self._reports.report(Snapshot(self._scheduler).view)

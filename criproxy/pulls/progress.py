@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 RATE_WINDOW_SECONDS = 5.0
 SHORTEST_WINDOW_SECONDS = 0.2
-#: A resumed pull may be silent this long for innocent reasons, such as hashing the bytes that it kept.
+#: A resumed pull is silent for innocent reasons too: a slow first byte, and hashing the bytes that it kept.
 RESUME_GRACE_SECONDS = 1.5
+HASHED_BYTES_PER_SECOND = 200 * 2**20
 #: containerd may still write this much of a layer after its pull was cancelled.
 LATE_BYTES = 2 * 2**20
 
@@ -75,10 +76,13 @@ class Progress:
     def interrupt(self, resolve_seconds: float) -> "Resumption":
         """Forget the rate, and note what a resumed pull should find."""
         kept = {layer.digest: layer.bytes_done for layer in self.pending() if layer.own and layer.bytes_done}
-        rate = self.bytes_per_second
+        rate, kept_bytes = self.bytes_per_second, sum(kept.values())
         self._history.clear()
-        refetch_seconds = sum(kept.values()) / rate if kept and rate else float("inf")
-        return Resumption(kept, resolve_seconds + max(RESUME_GRACE_SECONDS, refetch_seconds / 2))
+        refetch_seconds = kept_bytes / rate if rate else 0
+        innocent_seconds = RESUME_GRACE_SECONDS + kept_bytes / HASHED_BYTES_PER_SECOND
+        if refetch_seconds <= innocent_seconds:  # no silence could tell the two apart
+            return Resumption(kept, float("inf"))
+        return Resumption(kept, resolve_seconds + max(innocent_seconds, refetch_seconds / 2))
 
 
 @dataclass(frozen=True, slots=True)

@@ -101,8 +101,8 @@ class Scheduler:
             self._enter(ticket, Phase.ENDED)
             self._settle()
 
-    def tick(self) -> None:
-        """Call it often while there are pulls: time-outs and cool-downs end only here."""
+    def tick(self, late_seconds: float = 0.0) -> None:
+        """Call it often while there are pulls. Time for which we didn't run is no pull's silence."""
         now, spec = self._clock(), self.spec
         if spec.queue_timeout:
             expired = itertools.takewhile(lambda t: now - t.since >= spec.queue_timeout, self.waiting)
@@ -110,6 +110,7 @@ class Scheduler:
                 ticket.timeout, ticket.held_for = Timeout.QUEUE, self.waits_for(ticket)
                 self._enter(ticket, Phase.ENDED)
         for ticket in self._active():
+            ticket.alive_at = min(ticket.alive_at + late_seconds, now)
             if 0 < spec.pull_timeout <= ticket.pull_seconds(now):
                 ticket.timeout = Timeout.PULL
             elif 0 < spec.stall_timeout <= now - ticket.alive_at and not (

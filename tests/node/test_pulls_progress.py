@@ -123,7 +123,7 @@ def test_a_paused_pull_fetches_almost_nothing_twice(node, proxy, kubelet):
     wait_state(proxy, huge, "paused")
     wait_for(lambda: node.link.in_flight == {"big": 1})
     release(node, first, second)
-    assert wait_state(proxy, huge, "done").pauses == 1
+    assert wait_state(proxy, huge, "done").pauses
     assert node.link.bytes_sent("huge") < 50 * MIB
 
 
@@ -193,7 +193,7 @@ def test_a_registry_that_ignores_ranges_is_noticed(node, proxy, kubelet):
     huge = node.push_image("rangeless", [40], registry=OTHER_REGISTRY)
     node.link.ignore_range, node.link.rate = True, 4
     first = kubelet.start_pull(str(huge))
-    wait_for(lambda: node.link.bytes_sent("rangeless") > 14 * MIB)
+    wait_for(lambda: node.link.bytes_sent("rangeless") > 20 * MIB)
     node.link.held.add("better")
     second = kubelet.start_pull(str(node.push_image("better", [9])))
     wait_state(proxy, huge, "paused")

@@ -1,4 +1,4 @@
-"""The feature on the test's own thread of events, before the simulated runtime, with no daemon to start."""
+"""The feature on the test's own event loop, before the simulated runtime, with no daemon to start."""
 
 import asyncio
 import contextlib
@@ -16,11 +16,12 @@ from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.feature import Context
 from criproxy.notices.bus import FeatureCrashed, Notice, Notices
 from criproxy.policy.load import Source, parse
+from criproxy.pulls import gangway, leases, progress, transfer
 from criproxy.pulls.feature import PullFeature
 from criproxy.relay.call import Call, CallError
 from criproxy.relay.chain import Chain
 from criproxy.relay.upstream import Upstream
-from tests.pulls.support import policy
+from tests.pulls.support import SECONDS, policy
 from tests.waiting import until
 
 
@@ -128,12 +129,18 @@ class Rig:
 
 
 @pytest.fixture
-async def make_rig(folder):
+async def make_rig(folder, monkeypatch):
     """`make_rig(runtime=None, **options of the simulated runtime)`."""
     rigs = []
+    # On a busy machine, the feature mustn't take the simulated runtime's slowness for one of its faults.
+    monkeypatch.setattr(leases, "PATIENCE_SECONDS", SECONDS)
+    monkeypatch.setattr(transfer, "LAST_LOOK_SECONDS", SECONDS)
+    monkeypatch.setattr(progress, "RESUME_GRACE_SECONDS", SECONDS)
     with contextlib.ExitStack() as stack:
 
         def make(runtime=None, **options):
+            if "max_downloads" not in options:
+                monkeypatch.setattr(gangway, "BLOCKED_SECONDS", SECONDS)
             runtime = runtime or stack.enter_context(testing.SimulatedRuntime(folder / "rig.sock", **options))
             rigs.append(Rig(runtime, folder / "state"))
             return rigs[-1]

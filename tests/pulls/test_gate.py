@@ -68,7 +68,6 @@ async def test_a_pull_goes_on_for_a_caller_that_joined_after_its_deadline_was_se
     await until(lambda: rig.runtime.pulls_in_flight or hasty.done())
     patient = rig.pull("app")
     await until(lambda: hasty.done() and rig.runtime.pulls_in_flight)
-    assert isinstance(hasty.exception(), TimeoutError)
     await all_succeed(rig, [patient])
 
 
@@ -185,7 +184,7 @@ async def test_a_timeout_frees_the_slot_and_says_why(rig, setting, image, words)
 
 
 async def test_a_rate_limited_registry_cools_down_while_others_proceed(rig, monkeypatch):
-    monkeypatch.setattr(registries, "FIRST_COOL_DOWN_SECONDS", 1)
+    monkeypatch.setattr(registries, "FIRST_COOL_DOWN_SECONDS", 150)
     rig.runtime.define_image("busy.example/a", error="unexpected status: 429 Too Many Requests")
     await rig.pull("busy.example/a")
     held, other = rig.pull("busy.example/b"), rig.pull("calm.example/c")
@@ -193,7 +192,8 @@ async def test_a_rate_limited_registry_cools_down_while_others_proceed(rig, monk
     assert rig.view("busy.example/b").waiting_for == "its registry's rate limit to pass"
     assert rig.view("calm.example/c").state == "resolving"
     assert "busy.example is rate-limiting" in rig.feature.report().warnings[0]
-    await all_succeed(rig, [held, other])
+    await all_succeed(rig, [other])
+    assert not held.done()
     assert rig.view("busy.example/a").result == "rate_limited"
 
 

@@ -42,6 +42,15 @@ def test_a_resume_has_lost_bytes_if_it_starts_over_or_stands_as_long_as_they_too
     assert [resumption.stood_still(seconds) for seconds in (5, 30)] == [False, True]
 
 
+def test_a_slow_first_byte_is_not_taken_for_the_loss_of_a_few_bytes():
+    progress = Progress([("a", 1000)])
+    progress.layers["a"].own = True
+    progress.mark(0)
+    progress.advance({"a": 400})
+    progress.mark(0.5)
+    assert not progress.interrupt(resolve_seconds=0.1).stood_still(30)
+
+
 def test_the_line_that_people_see():
     def line(**fields):
         sizes = {"bytes_done": 541_200_000, "bytes_total": 1_288_490_188}

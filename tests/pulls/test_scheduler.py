@@ -127,6 +127,25 @@ def test_a_registrys_cap_holds_up_only_its_own_pulls():
     assert node.waits_for("b") is Wait.REGISTRY_SLOT
 
 
+def test_a_cool_down_holds_up_only_its_registry_and_ends():
+    node = VirtualNode()
+    seconds = node.scheduler.registries.cool_down("busy", node.now)
+    node.submit("a", registry="busy"), node.submit("b")
+    assert (node.running, node.waits_for("a")) == (["b"], Wait.COOL_DOWN)
+    node.advance(seconds)
+    assert node.running == ["a", "b"]
+
+
+def test_time_for_which_the_daemon_was_frozen_is_no_stall():
+    node = VirtualNode(stall_timeout=10.0)
+    node.submit("a", 5)
+    node.now += 100
+    node.scheduler.tick(late_seconds=99)
+    assert node.running == ["a"]
+    node.advance(9)
+    assert node["a"].timeout is Timeout.STALL
+
+
 def test_lower_limits_stop_nothing_that_runs():
     node = VirtualNode()
     node.submit("a", 900), node.submit("b", 800), node.submit("c", 950), node.submit("small", 1)

@@ -7,7 +7,8 @@ import pytest
 
 from criproxy.notices import pulls as notices
 from criproxy.notices.bus import FeatureCrashed
-from criproxy.pulls import leases, tracker
+from criproxy.pulls import feature, gangway, leases, tracker
+from criproxy.pulls.scheduler import Scheduler
 from criproxy.relay.call import Code, Reply
 from tests.pulls.support import MIB
 from tests.waiting import until
@@ -46,7 +47,7 @@ async def begin_defined(rig, image, layers, **options):
 
 async def test_bytes_are_exact_with_an_index_and_a_present_layer(rig):
     rig.runtime.define_image("base", [], shared={"os": 300 * MIB}, present=True)
-    rig.runtime.define_image("app", [5 * MIB, 7], shared={"os": 300 * MIB}, multi_arch=True, unpack_seconds=1)
+    rig.runtime.define_image("app", [5 * MIB, 7], shared={"os": 300 * MIB}, multi_arch=True)
     rig.runtime.set_link_rate(0)
     call = rig.pull("app")
     view = await rig.state_of("app", "downloading")
@@ -120,17 +121,21 @@ async def test_a_paused_pull_gains_the_layer_that_it_shares(rig):
 
 async def test_waiting_for_a_shared_layer_and_unpacking_are_named_and_are_no_stall(rig):
     rig.runtime.define_image("first", [], shared={"os": 90 * MIB})
-    rig.runtime.define_image("second", [], shared={"os": 90 * MIB}, unpack_seconds=3)
+    rig.runtime.define_image("second", [], shared={"os": 90 * MIB}, unpack_seconds=600)
     first, second = await begin(rig, "first"), rig.pull("second")
     view = await rig.state_of("second", "waiting")
     assert view.describe().endswith("waiting for a shared layer")
     rig.runtime.set_link_rate(math.inf)
-    await rig.state_of("second", "unpacking")
+    await first
+    so_far = (await rig.state_of("second", "unpacking")).pull_seconds
     rig.configure(stallTimeout="100ms")
-    await finish(rig, first, second)
+    await rig.state_of("second", "unpacking", lambda view: view.pull_seconds > so_far + 0.5)
+    assert not second.done()
 
 
-async def test_large_pulls_make_way_for_newcomers_that_cannot_be_sized(make_rig):
+async def test_large_pulls_make_way_for_newcomers_that_cannot_be_sized(make_rig, monkeypatch):
+    monkeypatch.setattr(gangway, "ALLOWANCE_SECONDS", 60)
+    monkeypatch.setattr(gangway, "LONGEST_SECONDS", 60)
     rig = make_rig(max_downloads=3)
     huge = await begin_defined(rig, "huge", [500 * MIB] * 4)
     small = await asyncio.gather(*(rig.pull(f"small{n}") for n in range(4)))
@@ -217,7 +222,12 @@ async def test_a_bug_in_sampling_costs_only_the_progress(rig, monkeypatch, rate)
     rig.notices.clear()
 
 
-async def test_nothing_is_asked_of_the_runtime_while_idle(rig):
+async def test_nothing_runs_while_there_are_no_pulls(rig, monkeypatch):
+    assert rig.runtime.calls() == []
     await finish(rig, rig.pull("app"))
     await until(lambda: len(asyncio.all_tasks()) <= 3, "only the test, the feature and its clock to be left")
-    assert not rig.feature.pulls()
+    calls, ticks = len(rig.runtime.calls()), []
+    monkeypatch.setattr(Scheduler, "tick", lambda *_, **__: ticks.append(1))
+    await asyncio.sleep((feature.SLOW_TICKS + 3) * feature.TICK_SECONDS)
+    assert len(ticks) <= feature.SLOW_TICKS  # the round that was under way
+    assert len(rig.runtime.calls()) == calls
