@@ -30,6 +30,8 @@ class _Watched:
     pull: Pull
     pod: Pod
     reported_at: float | None = None
+    #: The condition says so, and mustn't go on saying it for a whole interval once the pull has begun.
+    shown_queued: bool = False
 
 
 @dataclass(slots=True)
@@ -74,12 +76,16 @@ class ClusterReports:
                 due_at = caller.joined_at + QUICK_SECONDS
             else:
                 due_at = watched.reported_at + self.settings.interval
-            if now >= due_at and watched.pull.result is None:
+            has_begun = watched.shown_queued and watched.pull.state is not State.QUEUED
+            if watched.pull.result or not (now >= due_at or has_begun):
+                continue
+            current = view(watched.pull)
+            watched.shown_queued = current.state is State.QUEUED
+            if now >= due_at:
                 watched.reported_at = now
-                current = view(watched.pull)
                 self._event(watched, f'Pulling "{current.image}": {current.describe()}')
-                if record := self._note(watched, current.state, current.describe()):
-                    self._show(record)
+            if record := self._note(watched, current.state, current.describe()):
+                self._show(record)
 
     def left(self, pull: Pull, caller: Caller, error: CallError | None) -> None:
         if (watched := self._callers.pop(caller, None)) is None:

@@ -69,6 +69,16 @@ async def test_the_condition_is_false_until_all_of_the_pods_images_are_there(rig
     assert [condition for condition in rig.heard(PodCondition) if condition.status] == [last]
 
 
+async def test_events_keep_to_the_interval_but_the_condition_follows_the_start_at_once(rig):
+    rig.configure(maxParallel=1, progress={"interval": "1h", "podCondition": True})
+    rig.runtime.set_link_rate(0)
+    ahead, _ = rig.pull("ahead"), rig.pull(A, "web")
+    await shown(rig, "web", "Queued")
+    ahead.cancel()
+    await shown(rig, "web", "Pulling")
+    assert len(rig.heard(ClusterEvent)) == 1
+
+
 async def test_the_condition_turns_true_when_another_pod_pulls_the_missing_image(rig):
     rig.pods.update("web", PodFacts(images=(A, B)))
     await rig.pull(A, "web")
