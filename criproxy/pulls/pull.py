@@ -10,6 +10,7 @@ from itertools import islice
 from criproxy.core.subject import Subject
 from criproxy.core.text import safe
 from criproxy.notices.pulls import Result
+from criproxy.pulls.credentials import conceal
 from criproxy.pulls.progress import Progress
 from criproxy.pulls.request import PullRequest
 from criproxy.pulls.ticket import Phase, Ticket, Wait
@@ -70,6 +71,7 @@ class Pull:
             self.request.subject
         ]
         layers = progress.layers.values() if progress else ()
+        error = self.outcome.message if isinstance(self.outcome, CallError) else ""
         return PullView(
             id=self.id,
             image=safe(self.request.image),
@@ -91,5 +93,5 @@ class Pull:
             queue_seconds=ticket.queue_seconds(now),
             pull_seconds=ticket.pull_seconds(now),
             result=self.result or "",
-            error=safe(self.outcome.message) if isinstance(self.outcome, CallError) else "",
+            error=safe(conceal(error, self.request.secrets)),
         )

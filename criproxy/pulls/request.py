@@ -9,6 +9,7 @@ from criproxy.cri.images import registry_of
 from criproxy.cri.subjects import images_of, pod_of
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.pulls.containerd import LEASE_HEADER
+from criproxy.pulls.credentials import secrets_in
 from criproxy.relay.call import Call
 
 _HANDLER_ANNOTATION = "io.containerd.cri.runtime-handler"
@@ -25,6 +26,8 @@ class PullRequest:
     leased: bool
     #: Equal for calls that may share a pull. It holds credentials: never show, hash or store it.
     identity: Hashable = field(repr=False)
+    #: What to conceal in the runtime's error.
+    secrets: tuple[str, ...] = field(default=(), repr=False)
 
 
 def read_request(call: Call) -> PullRequest | None:
@@ -53,4 +56,5 @@ def read_request(call: Call) -> PullRequest | None:
         subject=Subject(pod_of(sandbox), images=images_of(spec)),
         leased=any(name == LEASE_HEADER for name, _ in headers),
         identity=identity,
+        secrets=secrets_in(request.auth),
     )

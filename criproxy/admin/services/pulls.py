@@ -52,7 +52,10 @@ async def _send(frames: AsyncGenerator[list[PullView]], context: Context) -> Non
     # Written, not yielded: gRPC would leave a generator unclosed when the client goes.
     async with aclosing(frames):
         async for frame in frames:
-            await context.write(_list(frame))
+            try:
+                await context.write(_list(frame))
+            except grpc.aio.BaseError:
+                return  # a write can fail just before the client's cancellation arrives
 
 
 def _list(views: Iterable[PullView]) -> pb.PullList:
