@@ -109,6 +109,8 @@ class _LibraryHandler(logging.Handler):
         fields = {"logger": record.name, "message": safe(record.getMessage().partition("\n")[0])}
         if record.exc_info and record.exc_info[0]:
             fields["error"] = record.exc_info[0].__name__
+        if fields.get("error") == "ExecuteBatchError":
+            return  # grpcio couldn't send a call's end, because its reader had frozen or left
         log = self._logger.error if record.levelno >= logging.ERROR else self._logger.warning
         log("library.message", **fields)
 
