@@ -16,6 +16,7 @@ import grpc
 from benchmarks.features_on import POLICIES
 from criproxy.core.endpoints import is_live
 from criproxy.cri.methods import METHODS
+from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.testing import FakeKubelet
 from tests.node.harness import Node
 from tests.node.harness.pods import BUSYBOX
@@ -25,6 +26,13 @@ from tests.waiting import wait_for
 GRPC_FRAME_BYTES = 5
 CALLS = {"Version": 1000, "ListContainers": 300}
 MICROSECONDS = {"us": 1, "ms": 1e3, "s": 1e6}
+KUBELET_ANNOTATIONS = {
+    "io.kubernetes.container.hash": "5b1c9e07",
+    "io.kubernetes.container.restartCount": "0",
+    "io.kubernetes.container.terminationMessagePath": "/dev/termination-log",
+    "io.kubernetes.container.terminationMessagePolicy": "File",
+    "io.kubernetes.pod.terminationGracePeriod": "30",
+}
 
 HAPROXY = """
 defaults
@@ -56,11 +64,23 @@ def start_relays(node: Node) -> dict[str, Path]:
 
 
 def create_containers(node: Node, count: int) -> None:
+    """With the labels and annotations that the kubelet gives each container, which are most of a list."""
     with FakeKubelet(node.containerd_endpoint) as kubelet:
+        image = cri.ImageSpec(image=kubelet.pull(BUSYBOX), user_specified_image=BUSYBOX)
         for number in range(count):
             if number % 50 == 0:
                 pod = kubelet.run_sandbox(f"pod-{number}")
-            kubelet.create_container(pod, f"container-{number}", image=BUSYBOX)
+            name = f"container-{number}"
+            config = cri.ContainerConfig(
+                metadata=cri.ContainerMetadata(name=name),
+                image=image,
+                labels={**pod.config.labels, "io.kubernetes.container.name": name},
+                annotations=KUBELET_ANNOTATIONS,
+            )
+            request = cri.CreateContainerRequest(
+                pod_sandbox_id=pod.sandbox_id, config=config, sandbox_config=pod.config
+            )
+            kubelet.call("CreateContainer", request)
 
 
 def reply_size(socket: Path, method: str) -> int:

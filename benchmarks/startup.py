@@ -43,9 +43,7 @@ def main() -> None:
         rounds = [{name: measure() for name, measure in cases.items()} for _ in range(ROUNDS)]
     medians = {name: median(times[name] for times in rounds) for name in cases}
     for name, seconds in medians.items():
-        print(
-            f"{name:24}{seconds * 1000:6.0f} ms{seconds / medians['python -c pass']:7.1f} times Python's"
-        )
+        print(f"{name:24}{seconds * 1000:6.0f} ms{seconds / medians['python -c pass']:7.1f} times Python's")
 
 
 if __name__ == "__main__":

@@ -23,18 +23,18 @@ SHARED_OPTIONS = ("admin_socket", "output")
 
 def table(header: list[str], rows: Iterable[Iterable[str]]) -> list[str]:
     cells = [[" ".join(cell.split()).replace("|", r"\|") for cell in row] for row in rows]
-    return (
-        [f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *cells]] + [""] if cells else []
-    )
+    lines = [f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *cells]]
+    return [*lines, ""] if cells else []
 
 
 def commands(command: click.Command, context: click.Context) -> Iterator[str]:
     is_group = isinstance(command, click.Group)
     if not is_group or command.invoke_without_command:
-        options = [item for item in command.params if isinstance(item, click.Option) and not item.hidden]
+        options = [item for item in command.params if isinstance(item, click.Option)]
         shared = set(SHARED_OPTIONS) <= {option.name for option in options}
         usage = [piece for piece in command.collect_usage_pieces(context) if piece != "[OPTIONS]"]
-        yield f"### `{' '.join([context.command_path, *([] if is_group else usage)])}`{' †' if shared else ''}"
+        title = " ".join([context.command_path, *([] if is_group else usage)])
+        yield f"### `{title}`{' †' if shared else ''}"
         yield from ["", " ".join((command.help or "").split("\n\n")[0].split()), ""]
         own = [option for option in options if not (shared and option.name in SHARED_OPTIONS)]
         records = (option.get_help_record(context) for option in own)
@@ -65,9 +65,11 @@ def default_of(field: FieldInfo) -> str:
 
 def fields(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str, str]]:
     for name, field in model.model_fields.items():
+        if prefix and issubclass(model, Match) and name in Match.model_fields:
+            continue  # they have a table of their own
         path = prefix + (field.alias or name)
         yield f"`{path}`", default_of(field), field.description or ""
-        if (found := nested_model(field.annotation)) and found[0] is not Match:
+        if found := nested_model(field.annotation):
             yield from fields(found[0], f"{path}{found[1]}.")
 
 
@@ -81,7 +83,7 @@ def metrics() -> Iterator[tuple[str, str, str, str]]:
     registry = feature_registry(Notices())
     daemon.register(registry, Notices(), {}, int, int)
     for collector in registry._collector_to_names:
-        for family in collector.collect():
+        for family in getattr(collector, "describe", collector.collect)():
             if family.name.startswith("criproxy_"):
                 name = family.name + {"counter": "_total", "info": "_info"}.get(family.type, "")
                 labels = getattr(collector, "_labelnames", None) or getattr(family, "_labelnames", ())

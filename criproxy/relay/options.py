@@ -9,7 +9,8 @@ MAX_METADATA_BYTES = 16 * 2**20
 #: Calls that may wait for the event loop to pick them up.
 MAX_PENDING_CALLS = 100_000
 
-_SIZES = [
+_BOTH_SIDES = [
+    ("grpc.enable_channelz", 0),  # statistics that nobody reads, kept for every call
     # The two ends enforce their own limits.
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),
@@ -18,7 +19,7 @@ _SIZES = [
 ]
 
 SERVER_OPTIONS = [
-    *_SIZES,
+    *_BOTH_SIDES,
     ("grpc.server.max_pending_requests", MAX_PENDING_CALLS),
     ("grpc.server.max_pending_requests_hard_limit", MAX_PENDING_CALLS),
     ("grpc.server_max_unrequested_time_in_server", 3600),
@@ -26,7 +27,7 @@ SERVER_OPTIONS = [
 
 # No keepalive: runtimes answer pings with `too_many_pings`, which ends every stream.
 CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
-    *_SIZES,
+    *_BOTH_SIDES,
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 100),
     ("grpc.enable_retries", 0),  # or a call is replayed after a GOAWAY
