@@ -1,8 +1,13 @@
 # Becomes a real system manager, as PID 1 of its own PID and mount namespaces.
 # It sees a copy-on-write /etc, its own /dev, and none of the machine's units but the journal's.
 set -eu
+own=/run/private-systemd
+mkdir -p $own/etc $own/work $own/units $own/dev $own/sysctl
+
+mount -n --rbind /proc/sys $own/sysctl  # as the node has locked it
 mount -n -t proc proc /proc
-mount -n --bind -o ro /proc/sys /proc/sys
+mount -n --rbind $own/sysctl /proc/sys
+mount -n -o remount,bind,ro /proc/sys
 mount -n -o remount,bind,ro /sys
 
 # The node has v1 cgroups of its own, and none in the v2 hierarchy: there systemd would use the machine's.
@@ -10,12 +15,11 @@ mkdir /sys/fs/cgroup/unified
 mount -n -t tmpfs -o ro tmpfs /sys/fs/cgroup/unified
 mount -n -o remount,bind,ro /sys/fs/cgroup
 
-own=/run/private-systemd
-mkdir -p $own/etc $own/work $own/units $own/dev
 mount -n -t overlay -o lowerdir=/etc,upperdir=$own/etc,workdir=$own/work overlay /etc
 mount -n -t tmpfs -o mode=755 tmpfs /etc/systemd
 mkdir /etc/systemd/system
-rm -rf /etc/criproxy /etc/default/kubelet
+rm -rf /etc/criproxy /etc/default/kubelet /etc/hostname /etc/machine-id
+uname -n >/etc/hostname
 tr -d - </proc/sys/kernel/random/uuid >/etc/machine-id
 printf '[Journal]\nStorage=volatile\nReadKMsg=no\nAudit=\nRateLimitBurst=0\n' >/etc/systemd/journald.conf
 
