@@ -44,6 +44,15 @@ count_crash() {
   echo "$crashes $hold" >"$run/crashes"
 }
 
+# The kubelet's start waits for ours, and ours is queued again so soon after each failure that the kubelet
+# might never get its turn. Cancelling the job, which has failed anyway, doesn't end the retries.
+release_kubelet() {
+  [ "$(systemctl list-jobs --no-legend kubelet.service)" ] || return
+  systemctl list-jobs --no-legend criproxy.service | while read -r job _ kind _; do
+    [ "$kind" != start ] || systemctl cancel "$job"
+  done
+}
+
 stopped() {
   started_at=$(cat "$run/started" 2>/dev/null)
   rm -f "$run/started"
@@ -52,6 +61,7 @@ stopped() {
     rm -f "$run/crashes" "$run/hold-back.env"
   elif [ -z "$started_at" ]; then
     [ "$fail_open" ] && engage "criproxy can't start"
+    bypassed && release_kubelet
     sleep $RETRY_SECONDS
   elif [ "$fail_open" ]; then
     count_crash "$started_at"

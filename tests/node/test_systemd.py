@@ -160,6 +160,23 @@ def test_a_broken_environment_is_bypassed_steadily_until_it_is_repaired(systemd,
     assert systemd.is_proxied()
 
 
+def test_a_broken_proxy_holds_the_kubelets_start_up_only_briefly(systemd):
+    systemd.write(
+        f"{UNITS}/kubelet.service", "[Unit]\nStartLimitIntervalSec=0\n[Service]\nExecStart=/bin/true\n"
+    )
+    install(systemd)
+    systemd.installation.lose_packages()
+    systemd.crash()
+    wait_for(systemd.is_bypassed)
+    for _ in range(3):
+        before = systemd.journal().count("No module named")
+        systemd.systemctl("restart", "kubelet")
+        # It waits for one attempt. Others may fail while the command itself starts or ends.
+        assert systemd.journal().count("No module named") <= before + 5
+    systemd.installation.repair()
+    systemd.wait_for_proxy()
+
+
 def test_a_proxy_that_crashes_once_it_serves_is_held_back_for_longer_each_time(systemd, kubelet):
     for _ in range(2):
         systemd.wait_for_proxy(after_pid=systemd.crash())
