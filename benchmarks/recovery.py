@@ -60,6 +60,8 @@ class Mishaps:
         times = {"crash to proxy": seconds_until(self.proxied, self.kill())}
         seconds_until(self.proxied, self.kill())
         times["third crash to bypass"] = seconds_until(self.bypassed, self.kill())
+        # Only the clean stop of a running daemon ends the series of crashes.
+        seconds_until(lambda: self.systemd.show("SubState") == "running", time.monotonic())
         self.systemd.systemctl("restart", "criproxy")
 
         self.installation.lose_packages()
