@@ -12,11 +12,16 @@ import grpc
 from criproxy.relay import sockets
 from criproxy.relay.call import Call, CallError, Code, Metadata, Method, Shape
 from criproxy.relay.chain import Chain
-from criproxy.relay.memory import Trimmer
+from criproxy.relay.memory import LARGE_MESSAGE_BYTES, Trimmer
+from criproxy.relay.metadata import sendable
 from criproxy.relay.options import SERVER_OPTIONS, TO_GRPC
 
 #: A caller of an unknown method that hasn't finished sending by then is taken to stream its requests.
 HALF_CLOSE_SECONDS = 0.5
+#: The longest that grpcio puts on the wire, three years. Far beyond it, its arithmetic overflows.
+MAX_TIMEOUT_SECONDS = 27_000 * 3600.0
+#: At shutdown, how long callers get to read their last answers and hang up.
+HANG_UP_SECONDS = 0.3
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 
@@ -30,6 +35,7 @@ class Relay(grpc.GenericRpcHandler):
         self._socket: sockets.BoundSocket | None = None
         self._trimmer = Trimmer()
         self._open_ended: set[asyncio.Task[Any]] = set()
+        self._calls_to_finish = 0
         self._stopping = False
 
     async def start(self, path: Path, take_over: Path | None = None) -> None:
@@ -44,7 +50,16 @@ class Relay(grpc.GenericRpcHandler):
             self._socket.remove()
         for task in self._open_ended:
             task.cancel()
-        await self._server.stop(grace_seconds)
+        # grpcio would sit out the whole grace for a caller that is frozen, or merely never hangs up.
+        graceful = asyncio.create_task(self._server.stop(grace_seconds))
+        busy_at = time.monotonic()
+        while not graceful.done() and time.monotonic() - busy_at < HANG_UP_SECONDS:
+            was_busy = self._calls_to_finish
+            await asyncio.wait([graceful], timeout=HANG_UP_SECONDS / 10)
+            if was_busy or self._calls_to_finish:
+                busy_at = time.monotonic()
+        await self._server.stop(None)
+        await graceful
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         path = handler_call_details.method
@@ -53,12 +68,18 @@ class Relay(grpc.GenericRpcHandler):
     def _handler(self, method: Method, open_ended: bool) -> Any:
         async def unary(request: bytes, context: Context) -> bytes:
             call = _call(method, request, context)
+            if len(request) > LARGE_MESSAGE_BYTES:
+                self._trim_after(context, len(request))
             try:
                 if open_ended:
                     with self._ended_by_stop():
                         reply = await self._chain.unary(method)(call)
                 else:
-                    reply = await self._chain.unary(method)(call)
+                    self._calls_to_finish += 1
+                    try:
+                        reply = await self._chain.unary(method)(call)
+                    finally:
+                        self._calls_to_finish -= 1
             except CallError as error:
                 code, message, headers, trailers = error.code, error.message, error.headers, error.trailers
             else:
@@ -66,11 +87,12 @@ class Relay(grpc.GenericRpcHandler):
                     await context.send_initial_metadata(reply.headers)
                 if reply.trailers:
                     context.set_trailing_metadata(reply.trailers)
-                self._trimmer.saw(len(request) + len(reply.body))
+                if len(reply.body) > LARGE_MESSAGE_BYTES:
+                    self._trim_after(context, len(reply.body))
                 return reply.body
-            self._trimmer.saw(len(request))
             if headers:
                 await context.send_initial_metadata(headers)
+            del call, request  # grpcio keeps the exception of its latest abort, and with it this frame
             await context.abort(TO_GRPC[code], message, trailers)
 
         async def stream(request: bytes, context: Context) -> None:
@@ -98,7 +120,7 @@ class Relay(grpc.GenericRpcHandler):
 
     async def _stream(self, call: Call, context: Context) -> None:
         sink = _CallerSink(context, self._trimmer)
-        self._trimmer.saw(len(call.request))
+        self._trim_after(context, len(call.request))
         try:
             with self._ended_by_stop():
                 trailers = await self._chain.stream(call.method)(call, sink)
@@ -110,6 +132,10 @@ class Relay(grpc.GenericRpcHandler):
             context.set_details(error.message)
             trailers = error.trailers
         context.set_trailing_metadata(trailers)
+
+    def _trim_after(self, context: Context, size_bytes: int) -> None:
+        """However the call ends, and however long its caller takes to read the reply."""
+        context.add_done_callback(lambda _: self._trimmer.saw(size_bytes))  # type: ignore[arg-type]
 
     @contextmanager
     def _ended_by_stop(self) -> Iterator[None]:
@@ -164,8 +190,10 @@ def _shutting_down() -> CallError:
 def _call(method: Method, request: bytes, context: Context) -> Call:
     seconds_left = context.time_remaining()
     # grpcio sends a user-agent of its own whatever we pass.
-    metadata = tuple([pair for pair in context.invocation_metadata() or () if pair[0] != "user-agent"])
-    return Call(method, request, metadata, None if seconds_left is None else time.monotonic() + seconds_left)
+    metadata = sendable([pair for pair in context.invocation_metadata() or () if pair[0] != "user-agent"])
+    if seconds_left is None:
+        return Call(method, request, metadata)
+    return Call(method, request, metadata, time.monotonic() + min(seconds_left, MAX_TIMEOUT_SECONDS))
 
 
 async def _read_into(queue: asyncio.Queue[bytes | None], requests: AsyncIterator[bytes]) -> None:

@@ -1,6 +1,5 @@
 """The channel to one of the runtime's sockets: the last link of every chain."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +7,16 @@ import grpc
 
 from criproxy.core.endpoints import grpc_target
 from criproxy.relay.call import Call, CallError, Code, Metadata, Reply, Shape, Sink
+from criproxy.relay.metadata import sendable
 from criproxy.relay.options import CHANNEL_OPTIONS, FROM_GRPC
-
-
-def _pairs(metadata: Iterable[Any] | None) -> Metadata:
-    return tuple(metadata or ())
 
 
 def _failure(error: grpc.aio.AioRpcError) -> CallError:
     return CallError(
         FROM_GRPC[error.code()],
         error.details() or "",
-        _pairs(error.initial_metadata()),
-        _pairs(error.trailing_metadata()),
+        sendable(error.initial_metadata()),
+        sendable(error.trailing_metadata()),
     )
 
 
@@ -48,7 +44,7 @@ class Upstream:
             raise _failure(error) from None
         if body is None:
             raise CallError(Code.INTERNAL, "the runtime ended the call without a reply")
-        return Reply(body, _pairs(await rpc.initial_metadata()), _pairs(await rpc.trailing_metadata()))
+        return Reply(body, sendable(await rpc.initial_metadata()), sendable(await rpc.trailing_metadata()))
 
     async def stream(self, call: Call, sink: Sink) -> Metadata:
         # With stream_stream for a single request, the write would race an early answer into Internal.
@@ -56,10 +52,10 @@ class Upstream:
         invoke = shape(call.method.path)
         rpc = invoke(call.requests or call.request, timeout=call.seconds_left(), metadata=call.metadata)
         try:
-            await sink.start(_pairs(await rpc.initial_metadata()))
+            await sink.start(sendable(await rpc.initial_metadata()))
             async for message in rpc:
                 await sink.send(message)
-            return _pairs(await rpc.trailing_metadata())
+            return sendable(await rpc.trailing_metadata())
         except grpc.aio.AioRpcError as error:
             raise _failure(error) from None
         finally:

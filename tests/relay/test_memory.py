@@ -1,16 +1,50 @@
 import asyncio
+import contextlib
+import gc
+
+import grpc
+import pytest
 
 from criproxy.relay import memory
-from tests.relay.scripted import UNARY
+from criproxy.relay.call import Call
+from tests.relay.scripted import UNARY, UNKNOWN
 from tests.waiting import until
 
 
-async def test_large_messages_are_followed_by_one_trim(proxy, monkeypatch):
+@pytest.fixture
+def trims(proxy, monkeypatch):
     trims = []
-    monkeypatch.setattr(memory, "TRIM_DELAY_SECONDS", 0)
+    monkeypatch.setattr(memory, "TRIM_DELAY_SECONDS", 0.05)
     monkeypatch.setattr(proxy.relay._trimmer, "_malloc_trim", trims.append)
+    return trims
+
+
+async def test_only_large_messages_are_followed_by_a_trim(proxy, trims):
     await proxy.ask(UNARY, b"small")
-    await asyncio.sleep(0)
+    assert not proxy.relay._trimmer._pending
     assert trims == []
-    await proxy.ask(UNARY, bytes(memory.LARGE_MESSAGE_BYTES))
-    assert await until(lambda: trims) == [0]
+    await proxy.ask(UNARY, bytes(memory.LARGE_MESSAGE_BYTES + 1))
+    await until(lambda: trims)
+
+
+@pytest.mark.parametrize("path", [UNARY, UNKNOWN])
+@pytest.mark.parametrize("ending", ["error", "cancellation"])
+async def test_a_call_that_fails_lets_go_of_its_request(proxy, scripted, trims, path, ending):
+    size = memory.HUGE_MESSAGE_BYTES + 1
+
+    async def script(requests, context):
+        await context.read()
+        if ending == "error":
+            await context.abort(grpc.StatusCode.NOT_FOUND, "no")
+        call.cancel()
+        await asyncio.Future()
+
+    def is_held():
+        return any(type(each) is Call and len(each.request) == size for each in gc.get_objects())
+
+    scripted.script = script
+    call = proxy.channel.unary_unary(path)(bytes(size))
+    with contextlib.suppress(grpc.aio.AioRpcError, asyncio.CancelledError):
+        await call
+    await until(lambda: trims)
+    await until(lambda: not is_held())

@@ -50,16 +50,18 @@ async def test_metadata_headers_and_trailers_pass(proxy, scripted, path):
 @every_shape
 async def test_every_error_keeps_its_code_text_and_details(proxy, scripted, path):
     text = 'naïve 100% "quoted"\nsecond line ✓'
+    # grpcio's client can drop the headers of a stream that ends before its first message.
+    headers = METADATA if path == UNARY else ()
     for code in set(grpc.StatusCode) - {grpc.StatusCode.OK}:
 
         async def script(requests, context, code=code):
-            await context.send_initial_metadata(METADATA)
+            await context.send_initial_metadata(headers)
             await context.abort(code, text, DETAILS)
 
         scripted.script = script
         error = await failure(proxy.channel.unary_unary(path)(b""))
         assert (error.code(), error.details()) == (code, text)
-        assert (tuple(error.initial_metadata()), tuple(error.trailing_metadata())) == (METADATA, DETAILS)
+        assert (tuple(error.initial_metadata()), tuple(error.trailing_metadata())) == (headers, DETAILS)
 
 
 @every_shape
@@ -208,3 +210,17 @@ async def test_stopping_waits_for_calls_but_not_for_pulls_and_streams(proxy, scr
     finish.set()
     assert await call == [b"done"]
     await stopping
+
+
+async def test_stopping_does_not_wait_for_a_silent_connection_or_a_frozen_reader(folder, proxy, scripted):
+    async def flood(requests, context):
+        while True:
+            await context.write(bytes(2**20))
+
+    scripted.script = flood
+    _, silent = await asyncio.open_unix_connection(folder / "proxy.sock")
+    frozen = proxy.channel.unary_stream(STREAM)(b"")
+    await frozen.read()
+    await proxy.relay.stop(3600)
+    silent.close()
+    assert not (folder / "proxy.sock").exists()
