@@ -5,6 +5,7 @@ import enum
 import logging
 import os
 import queue
+import re
 import select
 import sys
 import threading
@@ -28,6 +29,8 @@ finally:
 MAX_QUEUED_LINES = 4096
 MAX_FIELD_LENGTH = 4096
 FLUSH_SECONDS = 0.5
+# Later lines can quote the arguments of whatever failed, and grpcio quotes bytes that aren't UTF-8.
+_QUOTING = re.compile(r"""\n|\bb['"]""")
 
 
 class LineWriter:
@@ -105,10 +108,9 @@ class _LibraryHandler(logging.Handler):
         self._logger = logger
 
     def emit(self, record: logging.LogRecord) -> None:
-        # Later lines and exceptions' texts can quote the arguments of whatever failed.
-        fields = {"logger": record.name, "message": safe(record.getMessage().partition("\n")[0])}
+        fields = {"logger": record.name, "message": safe(_QUOTING.split(record.getMessage(), maxsplit=1)[0])}
         if record.exc_info and record.exc_info[0]:
-            fields["error"] = record.exc_info[0].__name__
+            fields["error"] = record.exc_info[0].__name__  # its text can quote them too
         if fields.get("error") == "ExecuteBatchError":
             return  # grpcio couldn't send a call's end, because its reader had frozen or left
         log = self._logger.error if record.levelno >= logging.ERROR else self._logger.warning
