@@ -1,5 +1,6 @@
 """The entry point."""
 
+import io
 import os
 import sys
 
@@ -45,6 +46,8 @@ def main() -> None:
     # grpcio's core writes straight to standard error, and would block there if nobody reads it.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may hold what the locale can't spell
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         criproxy(prog_name="criproxy")
     except UserError as error:

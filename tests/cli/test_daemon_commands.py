@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -62,3 +63,9 @@ def test_help_lists_every_command_and_imports_none():
 
 def test_a_mistyped_command_gets_a_suggestion(cli):
     assert "Did you mean 'status'?" in cli("statsu", code=2).stderr
+
+
+def test_what_the_locale_cannot_spell_is_escaped(folder, cli):
+    (folder / "日本.yaml").write_text(POLICY % 2)
+    result = cli("policy", "check", folder, env=os.environ | {"PYTHONIOENCODING": "latin-1"})
+    assert r"\u65e5\u672c.yaml" in result.stdout
