@@ -46,6 +46,7 @@ class User(Struct, rename="kebab"):
     exec: Plugin | None = None
     auth_provider: Any = None
     password: str = ""
+    impersonated: str = msgspec.field(name="as", default="")
 
 
 class _Context(Struct):
@@ -89,6 +90,7 @@ def read_kubeconfig(path: Path) -> tuple[Cluster, User]:
         "proxy-url": cluster.proxy_url,
         "auth-provider": user.auth_provider,
         "password": user.password,
+        "impersonation (as)": user.impersonated,  # ignoring it would act with more rights than were meant
     }
     for field, value in unsupported.items():
         if value:

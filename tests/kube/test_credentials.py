@@ -125,6 +125,7 @@ def test_a_failed_plugins_output_is_not_quoted(folder, code, cause):
         ({"server": "https://user:CANARY@127.0.0.1:1"}, "no valid server"),
         ({"server": "https://127.0.0.1:port"}, "no valid server"),
         ({"cluster": {"proxy-url": "http://CANARY"}}, "proxy-url isn't supported"),
+        ({"user": {"as": "CANARY"}}, "impersonation .as. isn't supported"),
         ({"cluster": {"certificate-authority-data": inline(b"CANARY")}}, "damaged"),
         ({"user": {"client-certificate": "gone.pem"}}, "gone.pem, and there is no such file"),
         ({"user": {"client-certificate-data": inline(b"CANARY")}}, "damaged"),
