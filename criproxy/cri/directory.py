@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from criproxy.core.pods import PodWatch
+from criproxy.core.recent import remember
 from criproxy.core.subject import NOBODY, Subject
 from criproxy.cri.client import LookupFailed, RuntimeClient, decode
 from criproxy.cri.subjects import SANDBOX_ID_METHODS, id_in, images_of, pod_of, subject_in
@@ -89,6 +90,4 @@ class Directory(Interceptor):
         return replace(subject, pod=self._pods.refreshed(subject.pod)) if subject.pod else subject
 
     def _remember(self, any_id: str, subject: Subject) -> None:
-        self._known[any_id] = subject
-        if len(self._known) > MAX_KNOWN:
-            del self._known[next(iter(self._known))]
+        remember(self._known, any_id, subject, MAX_KNOWN)

@@ -17,13 +17,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from urllib.parse import quote
 
+from criproxy.core.recent import remember
 from criproxy.core.subject import Pod
 from criproxy.core.text import safe
 from criproxy.kube.api import Api, ApiError, timestamp
 from criproxy.kube.events import MAX_REASON_LENGTH, bounded
 from criproxy.kube.outbox import Landed, Outbox
 from criproxy.kube.pods import Condition, Images, PodTable
-from criproxy.kube.recent import remember
 from criproxy.notices.bus import Notices
 from criproxy.notices.cluster import IMAGES_PULLED, PodCondition
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from urllib.parse import quote
 
+from criproxy.core.recent import remember
 from criproxy.core.text import safe
 from criproxy.kube.api import Api, ApiError, timestamp
 from criproxy.kube.outbox import Landed, Outbox
-from criproxy.kube.recent import remember
 from criproxy.notices.bus import Notices
 from criproxy.notices.cluster import ClusterEvent
 

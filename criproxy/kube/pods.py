@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from criproxy.core.pods import PodFacts, PodWatch
+from criproxy.core.recent import remember
 from criproxy.core.subject import Pod
-from criproxy.kube.recent import remember
 from criproxy.notices.bus import FeatureCrashed, Notices
 from criproxy.notices.kube import PodsCounted
 
