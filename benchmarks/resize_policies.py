@@ -15,6 +15,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 
 import uvloop
 
@@ -78,8 +79,9 @@ def make_feature(count: int, runtime: InstantRuntime, folder: Path) -> ResizeFea
     feature_registry(notices)
     state = StateFolder(folder, sys.exit)
     state.lock()
+    settings = SimpleNamespace(kubeconfig=None)
     parts = {"notices": notices, "state": state, "runtime": client, "directory": Directory(client, pods)}
-    feature = ResizeFeature(Context(settings=None, pods=pods, rewire=None, dispatch=None, **parts))
+    feature = ResizeFeature(Context(settings=settings, pods=pods, rewire=None, dispatch=None, **parts))
     feature.configure(parse([Source("benchmark.yaml", policies(count).encode())]))
     return feature
 

@@ -36,7 +36,7 @@ class Gate:
         self._plugins = plugins
         self._ledger = ledger
         self._clock = clock
-        self._inquiry = Inquiry(context.runtime, context.directory, ledger, judge)
+        self._inquiry = Inquiry(context, ledger, judge)
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def update(self, call: Call, forward: Forward) -> Reply:
@@ -136,6 +136,8 @@ class Gate:
         record = self._ledger.open(case.sandbox_id, case.subject.pod if case.subject else None)
         if case.container_id is not None:
             container = record.container(case.step.target)
+            if container.id != case.container_id:
+                container.images = ()
             container.id, container.size = case.container_id, case.step.old.over(container.size)
         return record
 

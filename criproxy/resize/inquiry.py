@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from criproxy.core.subject import NOBODY, Subject
-from criproxy.cri.client import LookupFailed, RuntimeClient
-from criproxy.cri.directory import Directory
+from criproxy.cri.client import LookupFailed
 from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.feature import Context
 from criproxy.policy.kinds.resize import ResizePolicy, Scope
 from criproxy.relay.call import Code
 from criproxy.resize.judge import Judge
@@ -51,20 +52,26 @@ class Case:
 
 
 class Inquiry:
-    def __init__(self, runtime: RuntimeClient, directory: Directory, ledger: Ledger, judge: Judge) -> None:
-        self._runtime = runtime
-        self._directory = directory
+    def __init__(self, context: Context, ledger: Ledger, judge: Judge) -> None:
+        self._runtime = context.runtime
+        self._directory = context.directory
         self._ledger = ledger
         self._judge = judge
+        self._labels_settled = asyncio.Event()
+        if context.settings.kubeconfig:
+            context.pods.on_change(lambda _: self._labels_settled.set())
+        else:
+            self._labels_settled.set()
 
     async def container(self, container_id: str, update: cri.LinuxContainerResources) -> Case:
         stated = stated_size(update)
         case = Case("Container", Step("?", UNKNOWN, stated), self._judge.policies("Container"))
-        case.container_id = container_id
+        case.container_id, images = container_id, tuple[str, ...]()
         if found := self._ledger.find_container(container_id):
             case.sandbox_id, name, record = found
             case.step = Step(name, record.size, stated.over(record.size))
-        await self._look_up(case, container_id, update)
+            images = record.images
+        await self._look_up(case, container_id, update, images)
         return case
 
     async def pod(self, sandbox_id: str, update: cri.LinuxContainerResources) -> Case:
@@ -75,13 +82,17 @@ class Inquiry:
             await self._look_up(case, sandbox_id, update)
         return case
 
-    async def _look_up(self, case: Case, any_id: str, update: cri.LinuxContainerResources) -> None:
+    async def _look_up(
+        self, case: Case, any_id: str, update: cri.LinuxContainerResources, images: tuple[str, ...] = ()
+    ) -> None:
         if not case.policies:
             return
+        await self._wait_for_labels(case)
         try:
             async with asyncio.timeout(case.patience_seconds) as limit:
                 find = self._directory.sandbox if case.scope == "Pod" else self._directory.container
-                case.subject = await find(any_id)
+                subject = await find(any_id)
+                case.subject = replace(subject, images=images) if images else subject
                 case.policies = self._judge.matching(case.scope, case.subject)
                 if not case.policies:
                     return
@@ -95,6 +106,17 @@ class Inquiry:
             case.failure = error
         except TimeoutError:
             case.failure = LookupFailed(Code.DEADLINE_EXCEEDED, "timed out")
+
+    async def _wait_for_labels(self, case: Case) -> None:
+        """The kubelet retries as soon as a restarted proxy listens, which is before the pods are listed.
+
+        A sandbox's old labels could then lift a decline. An API server that is down is waited for only once.
+        """
+        if self._labels_settled.is_set() or not any(policy.spec.needs_labels for policy in case.policies):
+            return
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._labels_settled.wait(), case.patience_seconds)
+        self._labels_settled.set()
 
     async def _read_container(
         self, case: Case, subject: Subject, container_id: str, update: cri.LinuxContainerResources

@@ -72,15 +72,14 @@ class Ledger:
                 break
         return self.open(sandbox_id, pod)
 
-    def keep(self, sandbox_id: str, *, urgent: bool = True) -> None:
-        """Write the record if it changed. Unless `urgent`, that waits for some other change."""
+    def keep(self, sandbox_id: str) -> None:
+        """Write the record if it changed."""
         if sandbox_id not in self._pods:
             return
         self._pods[sandbox_id] = record = self._pods.pop(sandbox_id)
         if (encoded := _encode(record)) != self._encoded.get(sandbox_id):
             self._encoded[sandbox_id] = encoded
-            if urgent:
-                self._save()
+            self._save()
 
     def forget(self, sandbox_ids: Collection[str]) -> None:
         known = [sandbox_id for sandbox_id in sandbox_ids if sandbox_id in self._pods]

@@ -11,6 +11,7 @@ from criproxy.resize.sizes import UNKNOWN, Amount, Size, as_written, changed_fie
 
 MAX_CONTAINERS = 128
 MAX_NAME = 253
+MAX_IMAGE = 1024
 
 GOING_BACK = "it goes back to the size held before a partly declined resize"
 ROLLBACK = "it is the kubelet's rollback of the pod's last change"
@@ -37,6 +38,8 @@ class Hold:
 @dataclass(slots=True)
 class ContainerRecord:
     id: str = ""
+    #: As it was created. containerd 1.6 forgets how the pod spelt its image.
+    images: tuple[str, ...] = ()
     #: The last one seen. While a policy matches, the runtime is asked instead.
     size: Size = UNKNOWN
     #: The decline that the kubelet may still be retrying.

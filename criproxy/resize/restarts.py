@@ -12,6 +12,7 @@ from pathlib import Path
 from criproxy.core.subject import Subject
 from criproxy.core.text import safe
 from criproxy.cri.client import decode
+from criproxy.cri.images import is_image_id
 from criproxy.cri.subjects import id_in, images_of, pod_of
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.notices.bus import Notices
@@ -21,7 +22,7 @@ from criproxy.policy.quantities import format_cpu
 from criproxy.relay.call import Call, CallError, Forward, Reply
 from criproxy.resize import cgroups
 from criproxy.resize.ledger import Ledger
-from criproxy.resize.records import MAX_NAME, Declined, Hold, PodRecord
+from criproxy.resize.records import MAX_IMAGE, MAX_NAME, Declined, Hold, PodRecord
 from criproxy.resize.sizes import DEFAULT_PERIOD_MICROSECONDS, cores_of_quota, describe_change, whole_size
 
 
@@ -88,7 +89,10 @@ class Restarts:
         record = self._ledger.open(request.pod_sandbox_id, subject.pod)
         size = whole_size(request.config.linux.resources)
         bypassed = record.created(name, new_id, size, hold, self._clock())
-        self._ledger.keep(request.pod_sandbox_id, urgent=record.ever_declined)
+        # Where the kubelet gave only an ID, the runtime knows more than we do.
+        named = subject.image and not is_image_id(subject.image)
+        record.container(name).images = tuple(each[:MAX_IMAGE] for each in subject.images) if named else ()
+        self._ledger.keep(request.pod_sandbox_id)
         if hold:
             asked, given = format_cpu(hold.asked), format_cpu(hold.given)
             self._notices.publish(

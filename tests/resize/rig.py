@@ -1,6 +1,7 @@
 """The resize feature behind a real relay, in this process, with a clock and a cgroup tree of the test's."""
 
 import asyncio
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -66,6 +67,7 @@ class Rig:
         self.cgroup_root = folder / "cgroup"
         self.now = 1_800_000_000.0
         self.pods = PodWatch()
+        self.kubeconfig = None
         self.meddlers = {}
         self.notices = []
         self.state_problems = []
@@ -149,7 +151,7 @@ class Rig:
         chain = Chain(client.route, lambda *crash: notices.publish(FeatureCrashed.of(*crash)))
         directory = Directory(client, self.pods)
         context = Context(
-            settings=None,
+            settings=SimpleNamespace(kubeconfig=self.kubeconfig),
             notices=notices,
             state=self._state,
             runtime=client,

@@ -134,6 +134,20 @@ def test_a_hung_python_plugin_times_out_and_is_replaced(rig, folder):
     rig.start()
 
 
+def test_the_commands_of_a_python_plugin_end_with_its_process(rig):
+    def is_running(pid):
+        try:
+            return bool(Path(f"/proc/{pid}/cmdline").read_bytes())  # a zombie has none
+        except OSError:
+            return False
+
+    rig.enforce(unruly())
+    pid = int(declined(resize, rig, "command").rpartition(" ")[2])
+    wait_for(lambda: is_running(pid))
+    failed(resize, rig, "exit")
+    wait_for(lambda: not is_running(pid), "the plugin's command to end")
+
+
 def test_a_python_plugin_learns_each_outcome(rig, folder):
     file = folder / "outcomes"
     file.touch()

@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import json
 import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -30,6 +31,9 @@ class Unruly(ResizePlugin):
                 Path(self.config["file"]).write_text(str(os.getpid()))
                 while Path(self.config["file"]).exists():
                     time.sleep(0.01)
+            case "command":
+                child = subprocess.Popen(["sleep", "600"])
+                return Decline(str(child.pid))
             case "seize":
                 Path(self.config["file"]).write_text(str(os.getpid()))
                 ctypes.PyDLL(None).sleep(600)  # with the interpreter's lock held

@@ -48,7 +48,7 @@ def _environment(extended: bool) -> cel.Env:
             _function("quantity", text, number, functools.lru_cache(256)(parse_quantity)),
             _function("formatCpu", number, text, format_cpu),
             _function("formatMemory", number, text, format_memory_roughly),
-            _function(tree.ROUNDING_FUNCTION, number, number, tree.to_decimal),
+            _function(tree.ROUNDING_FUNCTION, number, number, functools.lru_cache(256)(tree.to_decimal)),
         ],
     )
 

@@ -126,6 +126,12 @@ class ResizeSpec(Model):
         except Invalid:
             return None
 
+    @property
+    def needs_labels(self) -> bool:
+        """Whether a pod's labels can change its verdict."""
+        in_rules = any("pod.labels" in validation.rule.reads for validation in self.validations)
+        return in_rules or self.plugin is not None or self.match.selector is not None
+
     @model_validator(mode="after")
     def _decides_one_way(self) -> Self:
         if self.validations and self.plugin:

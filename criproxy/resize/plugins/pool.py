@@ -28,7 +28,9 @@ class Transport(Protocol):
     async def judge(self, resize: api.Resize, config: dict[str, Any], seconds: float) -> str | None:
         """The reason, if it declines."""
 
-    async def learn(self, resize: api.Resize, config: dict[str, Any], outcome: api.Outcome) -> None: ...
+    async def learn(
+        self, resize: api.Resize, config: dict[str, Any], outcome: api.Outcome, seconds: float
+    ) -> None: ...
 
 
 class Plugins:
@@ -118,7 +120,7 @@ class Plugins:
             async with asyncio.timeout(policy.spec.timeout):
                 outcome = api.Outcome(outcome.result, safe(outcome.message))
                 await self._transport(plugin).learn(
-                    _question(policy, plugin, evidence), plugin.config, outcome
+                    _question(policy, plugin, evidence), plugin.config, outcome, policy.spec.timeout
                 )
 
     def _transport(self, plugin: Plugin) -> Transport:

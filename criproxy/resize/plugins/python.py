@@ -7,6 +7,8 @@ time-out its process is retired: later calls get a new one, and the old is kille
 import asyncio
 import itertools
 import json
+import os
+import signal
 import sys
 from contextlib import suppress
 from dataclasses import asdict
@@ -89,7 +91,7 @@ class _Host:
                     answer.set_result({"error": self._ending})
             if process is not None:
                 with suppress(ProcessLookupError):
-                    process.kill()
+                    os.killpg(process.pid, signal.SIGKILL)  # with any command that it hung on
                 await process.wait()
 
     async def _converse(self, process: asyncio.subprocess.Process) -> None:
@@ -137,7 +139,9 @@ class PythonPlugin:
         reason: str | None = reply["decline"]
         return reason
 
-    async def learn(self, resize: api.Resize, config: dict[str, Any], outcome: api.Outcome) -> None:
+    async def learn(
+        self, resize: api.Resize, config: dict[str, Any], outcome: api.Outcome, seconds: float
+    ) -> None:
         await self._ask({"resize": asdict(resize), "config": config, "outcome": asdict(outcome)})
 
     async def finish(self) -> None:

@@ -15,7 +15,6 @@ from criproxy.relay.upstream import Upstream
 from criproxy.resize.verdicts import Broken
 
 M = TypeVar("M", bound=Message)
-LEARN_SECONDS = 5.0
 
 
 class RemotePlugin:
@@ -29,14 +28,16 @@ class RemotePlugin:
             raise Broken("answered neither ACCEPT nor DECLINE")
         return reply.reason if reply.verdict == pb.JudgeResponse.DECLINE else None
 
-    async def learn(self, resize: api.Resize, config: dict[str, Any], outcome: api.Outcome) -> None:
+    async def learn(
+        self, resize: api.Resize, config: dict[str, Any], outcome: api.Outcome, seconds: float
+    ) -> None:
         request = pb.LearnRequest(
             resize=pb.Resize(**asdict(resize)),
             config_json=json.dumps(config),
             result=pb.LearnRequest.Result.Value(outcome.result.upper()),
             message=outcome.message,
         )
-        await self._call("Learn", request, pb.LearnResponse, LEARN_SECONDS)
+        await self._call("Learn", request, pb.LearnResponse, seconds)
 
     async def _call(
         self, method: str, request: pb.JudgeRequest | pb.LearnRequest, reply: type[M], seconds: float
