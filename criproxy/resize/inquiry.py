@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 from criproxy.core.subject import NOBODY, Subject
 from criproxy.cri.client import LookupFailed
+from criproxy.cri.images import is_image_id
+from criproxy.cri.subjects import images_of
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.feature import Context
 from criproxy.policy.kinds.resize import ResizePolicy, Scope
@@ -90,9 +92,10 @@ class Inquiry:
         await self._wait_for_labels(case)
         try:
             async with asyncio.timeout(case.patience_seconds) as limit:
-                find = self._directory.sandbox if case.scope == "Pod" else self._directory.container
-                subject = await find(any_id)
-                case.subject = replace(subject, images=images) if images else subject
+                if case.scope == "Pod":
+                    case.subject = await self._directory.sandbox(any_id)
+                else:
+                    case.subject = await self._identify(any_id, images)
                 case.policies = self._judge.matching(case.scope, case.subject)
                 if not case.policies:
                     return
@@ -106,6 +109,15 @@ class Inquiry:
             case.failure = error
         except TimeoutError:
             case.failure = LookupFailed(Code.DEADLINE_EXCEEDED, "timed out")
+
+    async def _identify(self, container_id: str, images: tuple[str, ...]) -> Subject:
+        """The image is the same whether or not this process saw the container's creation."""
+        subject = await self._directory.container(container_id)
+        if not images and subject.image and is_image_id(subject.image):
+            with suppress(LookupFailed):
+                status = await self._runtime.container_status(container_id)
+                images = images_of(cri.ImageSpec(image=subject.image), status.image)
+        return replace(subject, images=images) if images else subject
 
     async def _wait_for_labels(self, case: Case) -> None:
         """The kubelet retries as soon as a restarted proxy listens, which is before the pods are listed.

@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from criproxy.core.endpoints import is_live
+from criproxy.testing import FakeKubelet
+from tests.resize.rig import declined
 from tests.resize.samples import MI, NEVER_SHRINK, ROOT, SOCKET_PLUGIN, install_example, policy
 from tests.waiting import wait_for
 
@@ -211,6 +213,17 @@ def test_labels_are_current_so_removing_one_lifts_a_freeze(run_pod, node):
     pod.wait_declined("is frozen")
     node.kubectl("label", "pod", "frozen", "example.com/resize-")
     pod.wait_resized(300, 128)
+
+
+def test_a_freeze_by_a_later_label_holds_from_the_first_call_after_a_restart(run_pod, node, proxy):
+    pod = run_pod("thawing")
+    pod.enforce(policy("!('frozen' in pod.labels)", message="it is frozen"))
+    container_id = node.container_status("thawing")["containerID"].rpartition("/")[2]
+    node.kubectl("label", "pod", "thawing", "frozen=yes")
+    proxy.kill()
+    proxy.start()
+    with FakeKubelet(proxy.endpoint) as hasty:
+        assert "it is frozen" in declined(hasty.resize, container_id, cpu_limit=0.15)
 
 
 def test_the_python_example_plugin(run_pod):

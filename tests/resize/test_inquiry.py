@@ -77,3 +77,18 @@ def test_the_image_is_spelt_as_in_the_pod_even_if_the_runtime_forgets_how(rig):
     rig.enforce(policy("container.image != 'jvm:1'"))
     rig.restart()
     declined(rig.kubelet.resize, app, cpu_limit=1)
+
+
+def test_an_image_that_the_kubelet_gave_by_id_is_named_by_the_runtime(rig):
+    app = rig.run_pod(image="sha256:" + "ab" * 32).container_id
+
+    async def with_name(call, forward):
+        reply = cri.ContainerStatusResponse.FromString((await forward(call)).body)
+        reply.status.image.image = "docker.io/library/jvm:1"
+        return Reply(reply.SerializeToString())
+
+    rig.meddlers["ContainerStatus"] = with_name
+    rig.enforce(policy("container.image != 'docker.io/library/jvm:1'", match={"images": ["jvm:*"]}))
+    declined(rig.kubelet.resize, app, cpu_limit=1)
+    rig.restart()
+    declined(rig.kubelet.resize, app, cpu_limit=1)
