@@ -105,13 +105,21 @@ def wait(name: str, hits: int, timeout_seconds: float, admin_socket: str, output
 @fault.command()
 @click.argument("name")
 @click.option("--count", type=click.IntRange(1, 2**31), help="Only the oldest this many.  [default: all]")
-@click.option("--code", "--error", "code", help="Fail them with this gRPC code, such as NotFound.")
+@click.option(
+    "--code",
+    "--error",
+    "code",
+    help="Fail them with this gRPC code, such as NotFound. OK spares them the fault's own error.",
+)
 @click.option("--message", help="Fail them with this text.")
 @daemon_options
 def release(
     name: str, count: int | None, code: str | None, message: str | None, admin_socket: str, output: str
 ) -> None:
-    """Let go of the calls that a fault holds now. It stays armed, and holds later ones."""
+    """Let go of the calls that a fault holds now, or cut its delays short if it has no hold.
+
+    It stays armed for later calls, until it is spent or deleted.
+    """
     with Client(admin_socket) as client:
         released = client.faults.release(name, count, code=code, message=message)
     if output != "table":

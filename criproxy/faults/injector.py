@@ -48,9 +48,9 @@ class Injector:
         self._enact(self.book.clear(reason))
 
     def release(self, rule: Rule, count: int | None, outcome: Outcome | None) -> int:
-        if not rule.spec.hold:
+        if not rule.spec.waits:
             raise Refusal(
-                Code.FAILED_PRECONDITION, f"fault {rule.name} has no hold; to end its delays, delete it"
+                Code.FAILED_PRECONDITION, f"fault {rule.name} neither holds nor delays; to end it, delete it"
             )
         released = self.room.release(rule, count, outcome)
         self._notices.publish(told.FaultReleased(fault=rule.name, calls=released))

@@ -56,11 +56,15 @@ class WaitingRoom:
         return sum(not stay.held for _, stay in self._present(rule))
 
     def release(self, rule: Rule, count: int | None = None, outcome: Outcome | None = None) -> int:
-        """Release the oldest `count` held calls, or all, to `outcome` or else the rule's. Says how many."""
-        chosen = list(islice((pair for pair in self._present(rule) if pair[1].held), count))
+        """Release the oldest `count` held calls, or all, to `outcome` or else the rule's. Says how many.
+
+        If the rule has no hold, this cuts delays short instead.
+        """
+        only_delays = not rule.spec.hold
+        chosen = list(islice((pair for pair in self._present(rule) if pair[1].held or only_delays), count))
         for ticket, stay in chosen:
             stay.held, stay.outcome = False, outcome or stay.outcome
-            if stay.timer is None:
+            if stay.timer is None or only_delays:
                 ticket.set_result(stay.outcome)
         return len(chosen)
 

@@ -62,9 +62,8 @@ def test_bad_requests_are_refused_and_change_nothing(arm, faults, kubelet):
     assert refusal(faults.apply, "# nothing") == "InvalidArgument: text holds no Fault"
     assert refusal(faults.apply, "a: [").startswith("InvalidArgument: text:")
     assert "did you mean NotFound?" in refusal(faults.release, "gate", code="NotFund")
-    assert "never fakes a success" in refusal(faults.release, "gate", code="OK")
+    assert "is for an error" in refusal(faults.release, "gate", code="OK", message="fine")
     assert "too long" in refusal(faults.release, "gate", message="x" * 20_000)
-    assert "has no hold" in refusal(faults.release, "slow")
     for seconds in (-1, math.nan, math.inf):
         assert refusal(faults.wait, "slow", timeout_seconds=seconds).startswith("InvalidArgument")
     assert refusal(faults.delete, "\x1b[2J").isprintable()

@@ -5,6 +5,7 @@ import time
 import grpc
 import pytest
 
+from criproxy.client import AdminError
 from criproxy.cri.v1 import cri_pb2 as pb
 from criproxy.relay.call import Code
 from criproxy.testing import FakeKubelet, FakePod
@@ -150,12 +151,23 @@ def test_held_calls_are_released_oldest_first_and_later_ones_are_held_too(arm, k
     assert not later.done()
 
 
-def test_a_release_gives_the_faults_own_error(arm, kubelet, faults):
-    arm("gate", "ListImages", hold=True, times=1, error={"code": "Aborted", "message": "own"})
-    call = kubelet.start_call("ListImages")
-    assert faults.wait("gate").state == "Spent"
-    faults.release("gate")
-    assert failure(call.result, PATIENCE) == ("ABORTED", "own")
+@pytest.mark.parametrize("waits", [{"hold": True}, {"delay": "1h"}], ids=["hold", "delay"])
+def test_a_release_gives_the_faults_own_error_unless_it_says_ok(arm, kubelet, faults, waits):
+    arm("gate", "ListImages", times=2, error={"code": "Aborted", "message": "own"}, **waits)
+    spared = kubelet.start_call("ListImages")
+    faults.wait("gate")
+    failed = kubelet.start_call("ListImages")
+    assert faults.wait("gate", 2).state == "Spent"
+    assert faults.release("gate", 1, code="OK") == 1
+    spared.result(PATIENCE)
+    assert faults.release("gate") == 1
+    assert failure(failed.result, PATIENCE) == ("ABORTED", "own")
+
+
+def test_a_fault_that_keeps_no_call_has_nothing_to_release(arm, faults):
+    arm("boom", "ListImages", error={})
+    with pytest.raises(AdminError, match="neither holds nor delays"):
+        faults.release("boom")
 
 
 @pytest.mark.parametrize("waits", [{"hold": True}, {"delay": "1h"}], ids=["hold", "delay"])

@@ -45,7 +45,10 @@ class Faults:
     def release(
         self, name: str, count: int | None = None, *, code: str | None = None, message: str | None = None
     ) -> int:
-        """Let go of the oldest `count` held calls, or all, and say how many. A code or message fails them."""
+        """Let go of the oldest `count` held calls, or all, and say how many.
+
+        A code or a message fails them. The code `OK` spares them the fault's own error.
+        """
         request = pb.ReleaseFaultRequest(name=name, count=count, code=code, message=message)
         with explained(self._connection.path):
             return self._stub.ReleaseFault(request, timeout=self._seconds).released

@@ -16,7 +16,7 @@ from criproxy.core.text import safe
 from criproxy.faults.book import Refusal
 from criproxy.faults.feature import FaultFeature
 from criproxy.faults.injector import Injector
-from criproxy.faults.rule import Outcome, Rule, State, describe, failure
+from criproxy.faults.rule import UNTOUCHED, Outcome, Rule, State, describe, failure
 from criproxy.policy.kinds.fault import MAX_MESSAGE, Fault, FaultError, parse_code
 from criproxy.policy.load import Source, parse
 from criproxy.relay.options import TO_GRPC
@@ -105,6 +105,10 @@ def _read(filename: str, text: str) -> tuple[Fault, ...]:
 def _asked_for(request: pb.ReleaseFaultRequest, rule: Rule) -> Outcome | None:
     if not (request.HasField("code") or request.HasField("message")):
         return None
+    if request.code.upper() in ("OK", "0"):
+        if request.HasField("message"):
+            raise UserError("a message is for an error; leave it out, or choose another code than OK")
+        return UNTOUCHED
     if len(request.message) > MAX_MESSAGE:
         raise UserError(f"the message is too long; keep it to {MAX_MESSAGE} characters")
     own = rule.spec.error or FaultError()

@@ -212,7 +212,7 @@ class ReleaseFaultRequest(_message.Message):
     """The oldest this many. All if absent."""
     code: _builtins.str
     """With a code or a message, the calls fail that way. With neither they get the fault's own `error` if it
-    has one, and otherwise go on.
+    has one, and otherwise go on. With the code OK they go on in any case.
     """
     message: _builtins.str
     def __init__(

@@ -107,7 +107,7 @@ class FaultsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ReleaseFault(self, request, context):
-        """Lets go of calls that are held now. The fault stays armed, and holds later ones.
+        """Lets go of calls that are held now or, if the fault has no hold, delayed. It stays armed for later ones.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

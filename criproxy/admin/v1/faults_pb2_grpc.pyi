@@ -46,7 +46,7 @@ class FaultsStub:
     FailedPrecondition as soon as it can't get there, and with Aborted if it is deleted or replaced.
     """
     ReleaseFault: _grpc.UnaryUnaryMultiCallable[_faults_pb2.ReleaseFaultRequest, _faults_pb2.ReleaseFaultResponse]
-    """Lets go of calls that are held now. The fault stays armed, and holds later ones."""
+    """Lets go of calls that are held now or, if the fault has no hold, delayed. It stays armed for later ones."""
     DeleteFault: _grpc.UnaryUnaryMultiCallable[_faults_pb2.DeleteFaultRequest, _faults_pb2.Fault]
     """What it delays or holds goes on untouched. Returns the fault as it was just before."""
     ResetFaults: _grpc.UnaryUnaryMultiCallable[_faults_pb2.ResetFaultsRequest, _faults_pb2.FaultList]
@@ -70,7 +70,7 @@ class FaultsAsyncStub(FaultsStub):
     FailedPrecondition as soon as it can't get there, and with Aborted if it is deleted or replaced.
     """
     ReleaseFault: _aio.UnaryUnaryMultiCallable[_faults_pb2.ReleaseFaultRequest, _faults_pb2.ReleaseFaultResponse]  # type: ignore[assignment]
-    """Lets go of calls that are held now. The fault stays armed, and holds later ones."""
+    """Lets go of calls that are held now or, if the fault has no hold, delayed. It stays armed for later ones."""
     DeleteFault: _aio.UnaryUnaryMultiCallable[_faults_pb2.DeleteFaultRequest, _faults_pb2.Fault]  # type: ignore[assignment]
     """What it delays or holds goes on untouched. Returns the fault as it was just before."""
     ResetFaults: _aio.UnaryUnaryMultiCallable[_faults_pb2.ResetFaultsRequest, _faults_pb2.FaultList]  # type: ignore[assignment]
@@ -121,7 +121,7 @@ class FaultsServicer(metaclass=_abc_1.ABCMeta):
         request: _faults_pb2.ReleaseFaultRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_faults_pb2.ReleaseFaultResponse, _abc.Awaitable[_faults_pb2.ReleaseFaultResponse]]:
-        """Lets go of calls that are held now. The fault stays armed, and holds later ones."""
+        """Lets go of calls that are held now or, if the fault has no hold, delayed. It stays armed for later ones."""
 
     @_abc_1.abstractmethod
     def DeleteFault(
