@@ -17,42 +17,58 @@ def proxy(each_node):
     return each_node.start_proxy()
 
 
-def live_a_pod(kubelet, name):
-    """Every ordinary way for a container to end. Returns the sandbox's ID and each ID's expected events."""
+def live_a_pod(node, kubelet, name, *listeners):
+    """Every ordinary way for a container to end. Returns the sandbox's ID and each ID's expected events.
+
+    containerd sends events from several goroutines, so each step waits until the listeners have heard of it.
+    No container is removed while it runs: containerd may then send DELETED before STOPPED.
+    """
+
+    def heard(any_id, kind):
+        for listener in listeners:
+            listener.wait_event(any_id, kind)
+        return any_id
+
+    def create(name):
+        return heard(kubelet.create_container(pod, name, image=BUSYBOX, command=["sleep", "600"]), CREATED)
+
+    def run(name):
+        kubelet.start_container(container := create(name))
+        return heard(container, STARTED)
+
+    def remove(container):
+        kubelet.remove_container(container)
+        return heard(container, DELETED)
+
     pod = kubelet.run_sandbox(name)
-
-    def create(name, *command):
-        return kubelet.create_container(pod, name, image=BUSYBOX, command=command)
-
-    brief = create("brief", "true")
-    kubelet.start_container(brief)
-    wait_for(lambda: kubelet.container_status(brief).state == cri.CONTAINER_EXITED)
-    kubelet.remove_container(brief)
-    unstarted = create("unstarted", "true")
-    kubelet.remove_container(unstarted)
-    stopped, forced, last = (create(name, "sleep", "600") for name in ("stopped", "forced", "last"))
-    for container in (stopped, forced, last):
-        kubelet.start_container(container)
+    heard(pod.sandbox_id, STARTED)
+    unstarted = remove(create("unstarted"))
+    crashed, stopped, last = map(run, ("crashed", "stopped", "last"))
+    node.run(["sh", "-c", f"kill -KILL {pid_of(node, crashed)}"])
+    remove(heard(crashed, STOPPED))
     kubelet.stop_container(stopped)
-    kubelet.remove_container(stopped)
-    kubelet.remove_container(forced)
+    remove(heard(stopped, STOPPED))
+    kubelet.stop_pod(pod)
+    heard(last, STOPPED)
+    heard(pod.sandbox_id, STOPPED)
     kubelet.remove_pod(pod)
-    whole = dict.fromkeys([pod.sandbox_id, brief, stopped, forced, last], WHOLE_LIFE)
+    heard(last, DELETED)
+    heard(pod.sandbox_id, DELETED)
+    whole = dict.fromkeys([pod.sandbox_id, crashed, stopped, last], WHOLE_LIFE)
     return pod.sandbox_id, whole | {unstarted: [CREATED, DELETED]}
 
 
-def in_order(lives):
-    """containerd's own STARTED and STOPPED of a brief container come from two goroutines, which race."""
-    return {any_id: sorted(kinds) for any_id, kinds in lives.items()}
+def pid_of(node, container):
+    rows = [row.split() for row in node.ctr("tasks", "list").splitlines()]
+    [pid] = [row[1] for row in rows if row[0] == container]
+    return pid
 
 
 def test_two_subscribers_each_get_every_event(each_node, proxy):
     with Listener(proxy.endpoint) as a, Listener(proxy.endpoint) as b, FakeKubelet(proxy.endpoint) as kubelet:
-        _, expected = live_a_pod(kubelet, "shared")
-        for listener in (a, b):
-            listener.wait_count(sum(map(len, expected.values())))
+        _, expected = live_a_pod(each_node, kubelet, "shared", a, b)
         assert facts(proxy)["source"] == ("synthetic" if each_node.containerd_version == "1.6" else "runtime")
-    assert in_order(a.lives()) == expected
+    assert a.lives() == expected
     assert a.bodies == b.bodies
 
 
@@ -75,8 +91,7 @@ def test_an_exit_while_containerd_is_away_is_told_once(each_node, proxy, signum)
         container = kubelet.create_container(pod, image=BUSYBOX, command=["sleep", "600"])
         kubelet.start_container(container)
         listener.wait_event(container, STARTED)
-        rows = [row.split() for row in each_node.ctr("tasks", "list").splitlines()]
-        [pid] = [row[1] for row in rows if row[0] == container]
+        pid = pid_of(each_node, container)
 
         each_node.stop_containerd(signum)
         each_node.run(["sh", "-c", f"kill -KILL {pid}; while [ -e /proc/{pid} ]; do sleep 0.01; done"])
@@ -99,11 +114,9 @@ def test_our_events_match_those_of_containerd_2_1(make_node):
             Listener(proxy.endpoint) as ours,
             FakeKubelet(proxy.endpoint) as kubelet,
         ):
-            sandbox, expected = live_a_pod(kubelet, "compared")
-            for listener in (theirs, ours):
-                listener.wait_count(sum(map(len, expected.values())))
+            sandbox, expected = live_a_pod(node, kubelet, "compared", theirs, ours)
         assert proxy.logs("feature.crashed") == []
-    assert ours.lives() == in_order(theirs.lives()) == expected
+    assert ours.lives() == theirs.lives() == expected
 
     def endings(listener):
         return {
@@ -119,6 +132,23 @@ def test_our_events_match_those_of_containerd_2_1(make_node):
         ours.wait_event(sandbox, STOPPED).pod_sandbox_status
         == theirs.wait_event(sandbox, STOPPED).pod_sandbox_status
     )
+
+
+@pytest.mark.parametrize("each_node", ["1.6"], indirect=True)
+def test_containers_that_end_at_once_or_are_removed_by_force_get_their_whole_sequence(proxy):
+    with Listener(proxy.endpoint) as listener, FakeKubelet(proxy.endpoint) as kubelet:
+        pod, containers = kubelet.run_sandbox("brief"), []
+        for number in range(5):
+            containers.append(kubelet.create_container(pod, f"c{number}", image=BUSYBOX, command=["true"]))
+            kubelet.start_container(containers[-1])
+            wait_for(lambda: kubelet.container_status(containers[-1]).state == cri.CONTAINER_EXITED)
+            kubelet.remove_container(containers[-1])
+        forced = kubelet.create_container(pod, "forced", image=BUSYBOX, command=["sleep", "600"])
+        kubelet.start_container(forced)
+        kubelet.remove_container(forced)
+        kubelet.remove_pod(pod)
+        listener.wait_event(pod.sandbox_id, DELETED)
+    assert listener.lives() == dict.fromkeys([pod.sandbox_id, *containers, forced], WHOLE_LIFE)
 
 
 @pytest.mark.parametrize("each_node", ["1.6"], indirect=True)
