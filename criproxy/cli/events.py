@@ -68,6 +68,7 @@ async def _print(stream: EventStream, output: str) -> None:
 
 def _row(event: Event) -> str:
     subject = event.subject
+    about = subject.image if event.type.startswith("pull.") else event.id[:13]
     cells = (
         str(event.sequence),
         clock_time(event.time),
@@ -75,7 +76,7 @@ def _row(event: Event) -> str:
         event.origin,
         pod_name(subject.namespace, subject.pod),
         subject.container,
-        " ".join(filter(None, (event.id[:13], event.summary))),
+        " ".join(filter(None, (about, event.summary))),
     )
     return _ROW.format(*(inert(cell) or "-" for cell in cells))
 

@@ -85,6 +85,10 @@ class EventFeature(Feature):
             self._watchers -= 1
             self._listeners_changed()
 
+    def position(self, since: int) -> int:
+        """0 means the beginning in every run, so a client that resumed from it would miss a restart."""
+        return since or self._feed.start
+
     async def settled(self) -> None:
         """Wait until whatever happens next is sure to show in the feed, as itself or as a gap."""
         await self._settled.wait()

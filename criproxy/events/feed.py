@@ -42,11 +42,12 @@ class Entry:
 class Feed:
     def __init__(self, capacity: int, started_unix_seconds: float) -> None:
         self._capacity = capacity
-        self._start = int(started_unix_seconds * 1000) * 1000
+        #: The number that comes before the first entry's.
+        self.start = int(started_unix_seconds * 1000) * 1000
         self._ring: list[Entry] = []
         self._grown = asyncio.Event()
         #: The newest entry's number.
-        self.head = self._start
+        self.head = self.start
 
     def __len__(self) -> int:
         return len(self._ring)
@@ -68,14 +69,14 @@ class Feed:
 
     def after(self, sequence: int) -> Entry | None:
         """The next entry, or a gap that leads to the oldest one kept. After 0 comes all that is kept."""
-        sequence = sequence or self._start
+        sequence = sequence or self.start
         before_oldest = self.head - len(self._ring)
         if sequence == self.head:
             return None
         if before_oldest <= sequence < self.head:
-            return self._ring[(sequence - self._start) % self._capacity]
+            return self._ring[(sequence - self.start) % self._capacity]
         reason = f"{sequence} is no number of this run of criproxy; it may have restarted since"
-        if self._start <= sequence < self.head:
+        if self.start <= sequence < self.head:
             reason = f"{before_oldest - sequence} events are no longer kept"
         return gap(reason, before_oldest)
 
@@ -110,7 +111,7 @@ class Feed:
         if len(self._ring) < self._capacity:
             self._ring.append(entry)
         else:
-            self._ring[(self.head - self._start) % self._capacity] = entry
+            self._ring[(self.head - self.start) % self._capacity] = entry
         self.head += 1
         self._grown.set()
 

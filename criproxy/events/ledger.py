@@ -175,9 +175,10 @@ class Ledger:
     def _meet(self, event: cri.ContainerEventResponse, status: cri.ContainerStatus | None) -> Life:
         any_id, sandbox = event.container_id, event.pod_sandbox_status
         if len(self._lives) < MAX_HEARD_OF and len(any_id) <= MAX_NAME:
-            self.add_sandbox(
-                sandbox.id, cri.PodSandbox(metadata=sandbox.metadata, created_at=sandbox.created_at)
-            )
+            listed = cri.PodSandbox(metadata=sandbox.metadata, created_at=sandbox.created_at)
+            pod_life = self.add_sandbox(sandbox.id, listed)
+            if pod_life and any_id != sandbox.id and sandbox.created_at < self._since_ns:
+                pod_life.told = max(pod_life.told, Stage.STARTED)  # its start is owed to nobody
             if life := self.add_container(any_id, sandbox.id, status or cri.ContainerStatus()):
                 return life
         pod = pod_named(sandbox.metadata)

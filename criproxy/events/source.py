@@ -74,6 +74,7 @@ class Source:
         self._heard = False
         self._is_first_attempt = True
         self._is_retired = False
+        self._holds: set[asyncio.Timeout] = set()
         self.origin: Origin | None = None
         #: When the runtime went away, on the monotonic clock, and how many events we had made by then.
         self._interruption: tuple[float, int] | None = None
@@ -97,19 +98,27 @@ class Source:
             return error
 
     def retire(self) -> None:
-        """Cancelling `run` takes a few turns of the loop, in which it mustn't claim to be live."""
+        """Cancelling `run` takes a few turns of the loop, in which it mustn't claim to be live or keep calls."""
         self._is_retired = True
+        for hold in self._holds:
+            if not hold.expired():
+                hold.reschedule(0)
 
     async def lifecycle(self, call: Call, forward: Forward) -> Reply:
         """Forward a call that changes a pod, after a bounded wait for what it would hide from us."""
-        hold_seconds = self._limits.hold_seconds
-        with suppress(TimeoutError):
-            # However little time its caller gave, most of it is the runtime's.
-            async with asyncio.timeout(min(hold_seconds, (call.seconds_left() or 4 * hold_seconds) / 4)):
-                if time.monotonic() < self._began + hold_seconds:
-                    await self._live.wait()
-                if self.origin == "synthetic" and not self.is_interrupted:
-                    await self._triggers.before(call)
+        most_seconds, left_seconds = self._limits.hold_seconds, call.seconds_left()
+        # However little time its caller gave, most of it is the runtime's.
+        hold = asyncio.timeout(most_seconds if left_seconds is None else min(most_seconds, left_seconds / 4))
+        self._holds.add(hold)
+        try:
+            with suppress(TimeoutError):
+                async with hold:
+                    if time.monotonic() < self._began + most_seconds:
+                        await self._live.wait()
+                    if self.origin == "synthetic" and not self.is_interrupted:
+                        await self._triggers.before(call)
+        finally:
+            self._holds.remove(hold)
         if self.origin == "runtime":
             return await forward(call)
         return await self._triggers.around(call, forward)
@@ -179,6 +188,8 @@ class Source:
         try:
             await self._triggers.follow_containerd(self._runtime)
         except LookupFailed as error:
+            if error.code is Code.UNIMPLEMENTED:  # however long a busy runtime took to say so
+                return
             if error.code in _GONE_AWAY:
                 raise
         if time.monotonic() - began > AT_ONCE_SECONDS:

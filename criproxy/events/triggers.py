@@ -1,7 +1,6 @@
 """Signs that a pod has changed: lifecycle calls, and containerd's own events. Both are only hints."""
 
 import asyncio
-from contextlib import suppress
 
 from criproxy.cri.client import RuntimeClient, decode
 from criproxy.cri.containerd.v1 import events_pb2 as containerd
@@ -109,7 +108,7 @@ class Triggers:
             self._relister.stir()  # most likely a call that is under way will name it
         else:
             self._look_at(any_id)
-        with suppress(IndexError):
+        if looks < len(_CHASE_SECONDS):
             asyncio.get_running_loop().call_later(
                 _CHASE_SECONDS[looks], self._chase, any_id, stage, looks + 1
             )

@@ -3,11 +3,13 @@
 import os
 import secrets
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from criproxy.admin.client.connection import Endpoint
+from criproxy.admin.client.events import Patterns, as_list
 from criproxy.client import Client
 from criproxy.core.endpoints import socket_path
 from criproxy.core.errors import UserError
@@ -21,8 +23,6 @@ if TYPE_CHECKING:
 
     from criproxy.admin.v1.daemon_pb2 import Call
 
-Endpoint = str | os.PathLike[str]
-Patterns = str | Iterable[str]
 #: Seconds, or a Go duration such as `1m30s`.
 Duration = float | str
 
@@ -133,7 +133,7 @@ class Proxy:
         `name` see a call in the order in which they were made.
         """
         lists = {"namespaces": namespaces, "pods": pods, "containers": containers, "images": images}
-        match: dict[str, Any] = {key: _listed(value) for key, value in lists.items() if value is not None}
+        match: dict[str, Any] = {key: as_list(value) for key, value in lists.items() if value is not None}
         match["methods"] = methods or None
         match["selector"] = dict(selector or {})
         if labels:
@@ -196,10 +196,6 @@ class Proxy:
                 cure = f"`criproxy` is the fixture here, not the package; write `from criproxy import {name}`"
                 raise AttributeError(cure)
             raise AttributeError(f"'Proxy' object has no attribute {name!r}", name=name, obj=self)
-
-
-def _listed(patterns: Patterns) -> list[str]:
-    return [patterns] if isinstance(patterns, str) else list(patterns)
 
 
 def _duration(value: Duration | None) -> str | None:

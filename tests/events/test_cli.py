@@ -33,4 +33,7 @@ def test_it_follows_until_interrupted_and_then_shows_history(runtime, start_daem
     assert (started["subject"]["container"], started["exitCode"]) == ("app", None)
     assert (gap["type"], gap["summary"][:19]) == ("gap", "nobody is listening")
 
+    pulled = cli("events", "--no-follow", "--since=0", "-t", "pull.finished", daemon=daemon).stdout
+    assert "registry.example/app:1 pulled in" in pulled
+
     assert "no event has the type 'x'; choose from" in cli("events", "-t", "x", daemon=daemon, code=1).stderr

@@ -207,3 +207,11 @@ async def test_reconcile_runs_on_its_timer_without_a_daemon_until_a_step_raises(
     with pytest.raises(ZeroDivisionError):
         await reconcile(step, folder / "absent.sock")
     assert steps == [[], [], []]
+
+
+async def test_a_restart_is_a_gap_also_to_a_stream_from_0_that_has_had_no_event(daemon):
+    async with EventStream(daemon.admin_socket, since=0) as stream:
+        assert stream.since > 0
+        await asyncio.to_thread(daemon.restart)
+        [gap] = await up_to(stream, "gap")
+    assert "may have restarted" in gap.summary

@@ -137,3 +137,13 @@ def test_an_old_list_cannot_bring_back_what_was_deleted(what):
     assert steps(scene.look())[-1] == (getattr(scene, what), DELETED)
     scene.ledger.suspects(old)
     assert scene.look() == []
+
+
+def test_an_old_sandbox_that_only_a_containers_event_names_is_not_told_as_new():
+    world = World()
+    sandbox = world.run_sandbox()
+    teller = Teller(ledger := Ledger(world.now()), (told := []).append)
+    container = world.create(sandbox)
+    teller.relay(world.events[-1])
+    teller.confirm(world.snapshot(ledger, sandbox), world.now())
+    assert [event.change.id for event in told] == [container]

@@ -262,3 +262,23 @@ async def test_watchers_are_limited(runtime):
     async with Rig(runtime.path, watchers=1) as rig:
         with rig.feature.watching(), pytest.raises(CallError, match="limit of 1 event watchers"):
             rig.feature.watching().__enter__()
+
+
+async def test_a_call_stops_waiting_for_a_subscription_that_is_given_up(plain):
+    pod = run_pod(plain)
+    async with Rig(plain.path, "synthetic", hold_seconds=3600) as rig:
+        rig.client.before["ListContainers"] = hang
+        with rig.feature.watching():
+            stopping = asyncio.create_task(rig.call("StopContainer", pod.container_id))
+            await asyncio.sleep(0)
+        await until(stopping.done)
+    assert len(plain.calls("StopContainer")) == 1
+
+
+async def test_a_slow_refusal_of_containerds_events_is_no_outage(plain, monkeypatch):
+    monkeypatch.setattr("criproxy.events.source.AT_ONCE_SECONDS", 0)
+    async with Rig(plain.path, "synthetic") as rig:
+        sink = await rig.subscribe()
+        pod = run_pod(plain)
+        await until(lambda: sink.task.done() or sink.lives()[pod.container_id] == WHOLE_LIFE[:2])
+        assert (sink.task.done(), rig.named("events.interrupted")) == (False, [])

@@ -49,9 +49,9 @@ class EventStream:
         self._path = admin_path(admin_socket)
         self._request = WatchEventsRequest(
             since=since,
-            namespaces=_listed(namespaces),
-            pods=_listed(pods),
-            types=_listed(types),
+            namespaces=as_list(namespaces),
+            pods=as_list(pods),
+            types=as_list(types),
             no_follow=not follow,
         )
         self._on_disconnect = on_disconnect
@@ -198,5 +198,5 @@ def add_to_batch(batch: list[Event], event: Event) -> None:
     batch.append(event)
 
 
-def _listed(patterns: Patterns) -> list[str]:
+def as_list(patterns: Patterns) -> list[str]:
     return [patterns] if isinstance(patterns, str) else list(patterns)

@@ -34,7 +34,7 @@ class EventsService(events_pb2_grpc.EventsServicer):
                 await _send(context, request.since, feature.history(request.since, wanted))
                 return
             with feature.watching() as head:
-                since = request.since if request.HasField("since") else head
+                since = feature.position(request.since) if request.HasField("since") else head
                 await feature.settled()
                 await _send(context, since, feature.follow(since, wanted))
         except UserError as error:
