@@ -81,9 +81,22 @@ class Systemd:
         self.path(inside).write_text(text)
 
     def run(self, *command, check=True):
-        enter = ["nsenter", f"--target={self._pid}", "--mount", "--pid", "--net", "--ipc", "--uts", "--cgroup"]
+        enter = [
+            "nsenter",
+            f"--target={self._pid}",
+            "--mount",
+            "--pid",
+            "--net",
+            "--ipc",
+            "--uts",
+            "--cgroup",
+        ]
         result = subprocess.run(
-            [*enter, *map(str, command)], capture_output=True, text=True, timeout=300, env=self._namespaces.env
+            [*enter, *map(str, command)],
+            capture_output=True,
+            text=True,
+            timeout=300,
+            env=self._namespaces.env,
         )
         assert not (check and result.returncode), f"{command}: {result.stdout}{result.stderr}"
         return result
@@ -130,5 +143,7 @@ class Systemd:
 @contextlib.contextmanager
 def machine():
     """A systemd with no node around it."""
-    with contextlib.closing(Namespaces("machine", "10.213.0.1", os.environ["PATH"], disk=False)) as namespaces:
+    with contextlib.closing(
+        Namespaces("machine", "10.213.0.1", os.environ["PATH"], disk=False)
+    ) as namespaces:
         yield Systemd(namespaces)
