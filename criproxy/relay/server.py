@@ -18,6 +18,9 @@ from criproxy.relay.options import SERVER_OPTIONS, TO_GRPC
 
 #: A caller of an unknown method that hasn't finished sending by then is taken to stream its requests.
 HALF_CLOSE_SECONDS = 0.5
+#: grpcio ends a cancelled stream of requests like a whole one, and tells of the cancellation just after.
+#: The end is held back this long, so that the runtime doesn't take a part for the whole.
+CANCELLATION_SECONDS = 0.05
 #: The longest that grpcio puts on the wire, three years. Far beyond it, its arithmetic overflows.
 MAX_TIMEOUT_SECONDS = 27_000 * 3600.0
 #: At shutdown, how long callers get to read their last answers and hang up.
@@ -205,3 +208,4 @@ async def _read_into(queue: asyncio.Queue[bytes | None], requests: AsyncIterator
 async def _drain(queue: asyncio.Queue[bytes | None]) -> AsyncIterator[bytes]:
     while (request := await queue.get()) is not None:
         yield request
+    await asyncio.sleep(CANCELLATION_SECONDS)

@@ -49,9 +49,8 @@ class _Peer:
         if half.trailers:
             self._protocol.send_headers(stream, half.trailers, end_stream=True)
 
-    async def receive(self):
-        """Yields each stream's number and content when it ends."""
-        halves = {}
+    async def receive(self, halves):
+        """Yields each stream's number and content when it ends. Until then it is in `halves`."""
         while True:
             self._writer.write(self._protocol.data_to_send())
             if not (data := await self._reader.read(2**16)):
@@ -75,6 +74,7 @@ class RawRuntime:
         self.path = ""
         self.reply = Half(HEADERS, framed(b""), OK)
         self.seen = []
+        self.unfinished = {}
 
     async def serve(self, reader, writer):
         with (
@@ -82,7 +82,7 @@ class RawRuntime:
             contextlib.suppress(ConnectionError, h2.exceptions.StreamClosedError),
         ):
             peer = _Peer(reader, writer, client_side=False)
-            async for stream, request in peer.receive():
+            async for stream, request in peer.receive(self.unfinished):
                 if request.values(b":path") == [self.path.encode()]:
                     self.seen.append(request)
                     peer.send(stream, self.reply)
@@ -97,5 +97,5 @@ async def ask(socket, path, data=b"\0\0\0\0\0", metadata=()):
     with contextlib.closing(writer):
         peer = _Peer(reader, writer, client_side=True)
         peer.send(1, Half(headers, data))
-        async with contextlib.aclosing(peer.receive()) as replies:
+        async with contextlib.aclosing(peer.receive({})) as replies:
             return (await anext(replies))[1]
