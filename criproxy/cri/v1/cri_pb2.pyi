@@ -84,14 +84,12 @@ class _NamespaceModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Namespa
     POD: _NamespaceMode.ValueType  # 0
     CONTAINER: _NamespaceMode.ValueType  # 1
     NODE: _NamespaceMode.ValueType  # 2
-    TARGET: _NamespaceMode.ValueType  # 3
 
 class NamespaceMode(_NamespaceMode, metaclass=_NamespaceModeEnumTypeWrapper): ...
 
 POD: NamespaceMode.ValueType  # 0
 CONTAINER: NamespaceMode.ValueType  # 1
 NODE: NamespaceMode.ValueType  # 2
-TARGET: NamespaceMode.ValueType  # 3
 Global___NamespaceMode: _TypeAlias = NamespaceMode  # noqa: Y015
 
 @_typing.final
@@ -255,45 +253,16 @@ class LinuxContainerResources(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    @_typing.final
-    class UnifiedEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.str
-        value: _builtins.str
-        def __init__(
-            self,
-            *,
-            key: _builtins.str = ...,
-            value: _builtins.str = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
     CPU_PERIOD_FIELD_NUMBER: _builtins.int
     CPU_QUOTA_FIELD_NUMBER: _builtins.int
     CPU_SHARES_FIELD_NUMBER: _builtins.int
     MEMORY_LIMIT_IN_BYTES_FIELD_NUMBER: _builtins.int
-    OOM_SCORE_ADJ_FIELD_NUMBER: _builtins.int
     CPUSET_CPUS_FIELD_NUMBER: _builtins.int
-    CPUSET_MEMS_FIELD_NUMBER: _builtins.int
-    UNIFIED_FIELD_NUMBER: _builtins.int
-    MEMORY_SWAP_LIMIT_IN_BYTES_FIELD_NUMBER: _builtins.int
     cpu_period: _builtins.int
     cpu_quota: _builtins.int
     cpu_shares: _builtins.int
     memory_limit_in_bytes: _builtins.int
-    oom_score_adj: _builtins.int
     cpuset_cpus: _builtins.str
-    cpuset_mems: _builtins.str
-    memory_swap_limit_in_bytes: _builtins.int
-    @_builtins.property
-    def unified(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
         self,
         *,
@@ -301,15 +270,11 @@ class LinuxContainerResources(_message.Message):
         cpu_quota: _builtins.int = ...,
         cpu_shares: _builtins.int = ...,
         memory_limit_in_bytes: _builtins.int = ...,
-        oom_score_adj: _builtins.int = ...,
         cpuset_cpus: _builtins.str = ...,
-        cpuset_mems: _builtins.str = ...,
-        unified: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
-        memory_swap_limit_in_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_period", b"cpu_period", "cpu_quota", b"cpu_quota", "cpu_shares", b"cpu_shares", "cpuset_cpus", b"cpuset_cpus", "cpuset_mems", b"cpuset_mems", "memory_limit_in_bytes", b"memory_limit_in_bytes", "memory_swap_limit_in_bytes", b"memory_swap_limit_in_bytes", "oom_score_adj", b"oom_score_adj", "unified", b"unified"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_period", b"cpu_period", "cpu_quota", b"cpu_quota", "cpu_shares", b"cpu_shares", "cpuset_cpus", b"cpuset_cpus", "memory_limit_in_bytes", b"memory_limit_in_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -363,23 +328,19 @@ class UpdatePodSandboxResourcesRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     POD_SANDBOX_ID_FIELD_NUMBER: _builtins.int
-    OVERHEAD_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
     pod_sandbox_id: _builtins.str
-    @_builtins.property
-    def overhead(self) -> Global___LinuxContainerResources: ...
     @_builtins.property
     def resources(self) -> Global___LinuxContainerResources: ...
     def __init__(
         self,
         *,
         pod_sandbox_id: _builtins.str = ...,
-        overhead: Global___LinuxContainerResources | None = ...,
         resources: Global___LinuxContainerResources | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["overhead", b"overhead", "resources", b"resources"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["overhead", b"overhead", "pod_sandbox_id", b"pod_sandbox_id", "resources", b"resources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pod_sandbox_id", b"pod_sandbox_id", "resources", b"resources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -480,6 +441,7 @@ class AuthConfig(_message.Message):
     password: _builtins.str
     auth: _builtins.str
     server_address: _builtins.str
+    """part of what tells one pull from another"""
     identity_token: _builtins.str
     registry_token: _builtins.str
     def __init__(
@@ -771,13 +733,10 @@ class LinuxPodSandboxConfig(_message.Message):
 
     CGROUP_PARENT_FIELD_NUMBER: _builtins.int
     SECURITY_CONTEXT_FIELD_NUMBER: _builtins.int
-    OVERHEAD_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
     cgroup_parent: _builtins.str
     @_builtins.property
     def security_context(self) -> Global___LinuxSandboxSecurityContext: ...
-    @_builtins.property
-    def overhead(self) -> Global___LinuxContainerResources: ...
     @_builtins.property
     def resources(self) -> Global___LinuxContainerResources: ...
     def __init__(
@@ -785,12 +744,11 @@ class LinuxPodSandboxConfig(_message.Message):
         *,
         cgroup_parent: _builtins.str = ...,
         security_context: Global___LinuxSandboxSecurityContext | None = ...,
-        overhead: Global___LinuxContainerResources | None = ...,
         resources: Global___LinuxContainerResources | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["overhead", b"overhead", "resources", b"resources", "security_context", b"security_context"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources", "security_context", b"security_context"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cgroup_parent", b"cgroup_parent", "overhead", b"overhead", "resources", b"resources", "security_context", b"security_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cgroup_parent", b"cgroup_parent", "resources", b"resources", "security_context", b"security_context"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -841,11 +799,9 @@ class PodSandboxConfig(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     METADATA_FIELD_NUMBER: _builtins.int
-    LOG_DIRECTORY_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     ANNOTATIONS_FIELD_NUMBER: _builtins.int
     LINUX_FIELD_NUMBER: _builtins.int
-    log_directory: _builtins.str
     @_builtins.property
     def metadata(self) -> Global___PodSandboxMetadata: ...
     @_builtins.property
@@ -858,14 +814,13 @@ class PodSandboxConfig(_message.Message):
         self,
         *,
         metadata: Global___PodSandboxMetadata | None = ...,
-        log_directory: _builtins.str = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         annotations: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         linux: Global___LinuxPodSandboxConfig | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["linux", b"linux", "metadata", b"metadata"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "labels", b"labels", "linux", b"linux", "log_directory", b"log_directory", "metadata", b"metadata"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "labels", b"labels", "linux", b"linux", "metadata", b"metadata"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
