@@ -25,6 +25,8 @@ CANCELLATION_SECONDS = 0.05
 MAX_TIMEOUT_SECONDS = 27_000 * 3600.0
 #: At shutdown, how long callers get to read their last answers and hang up.
 HANG_UP_SECONDS = 0.3
+#: That time is counted in steps, so that one stall of this process can't use it up.
+HANG_UP_LOOKS = 10
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 
@@ -55,12 +57,10 @@ class Relay(grpc.GenericRpcHandler):
             task.cancel()
         # grpcio would sit out the whole grace for a caller that is frozen, or merely never hangs up.
         graceful = asyncio.create_task(self._server.stop(grace_seconds))
-        busy_at = time.monotonic()
-        while not graceful.done() and time.monotonic() - busy_at < HANG_UP_SECONDS:
-            was_busy = self._calls_to_finish
-            await asyncio.wait([graceful], timeout=HANG_UP_SECONDS / 10)
-            if was_busy or self._calls_to_finish:
-                busy_at = time.monotonic()
+        quiet_looks = 0
+        while not graceful.done() and quiet_looks < HANG_UP_LOOKS:
+            await asyncio.wait([graceful], timeout=HANG_UP_SECONDS / HANG_UP_LOOKS)
+            quiet_looks = 0 if self._calls_to_finish or self._open_ended else quiet_looks + 1
         await self._server.stop(None)
         await graceful
 
