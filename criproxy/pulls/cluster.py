@@ -63,6 +63,7 @@ class ClusterReports:
         if self.settings.pod_condition or pod.uid in self._pods:
             self._pods[pod.uid] = record = self._pods.pop(pod.uid, None) or _PodPulls(pod)
             record.callers += 1
+            record.shown = None  # the link to the cluster may have corrected the condition since
             if record.settling:
                 record.settling.cancel()
             if len(self._pods) > MAX_PODS:
@@ -100,6 +101,8 @@ class ClusterReports:
             if error:
                 self._show(record)
             if not record.callers:
+                if record.settling:  # a caller from before the policy asked for the condition is uncounted
+                    record.settling.cancel()
                 record.settling = asyncio.create_task(self._settle(record))
 
     def close(self) -> None:

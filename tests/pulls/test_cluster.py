@@ -6,6 +6,7 @@ import pytest
 from criproxy.core.pods import PodFacts
 from criproxy.notices.cluster import ClusterEvent, PodCondition
 from criproxy.pulls import cluster
+from criproxy.pulls.view import PullView
 from tests.pulls.support import MIB
 from tests.waiting import until
 
@@ -98,3 +99,13 @@ async def test_a_failure_shows_until_the_image_or_its_replacement_is_pulled(rig,
     rig.pods.update("web", PodFacts(images=(cure,)))
     await rig.pull(cure, "web")
     assert "failed" not in (await shown(rig, "web", "Pulled")).message
+
+
+async def test_a_failure_just_like_the_last_is_published_again(rig, monkeypatch):
+    monkeypatch.setattr(cluster, "QUICK_SECONDS", 60)
+    monkeypatch.setattr(PullView, "describe", lambda view: view.error)
+    rig.runtime.define_image(A, error="not found")
+    for _ in range(2):
+        await rig.pull(A, "web")
+    first, second = rig.heard(PodCondition)
+    assert (first.reason, second) == ("Failed", first)
