@@ -1,7 +1,5 @@
 """Small images don't wait behind a large one, and a paused pull loses nothing."""
 
-import sys
-
 from criproxy.demo.stage import Stage
 from criproxy.testing.kubelet import FakePod
 
@@ -21,7 +19,7 @@ def play(stage: Stage) -> None:
         """,
         "pulls.yaml",
     )
-    runtime, pulls = stage.runtime, stage.daemon.client.pulls
+    runtime, client = stage.runtime, stage.daemon.client
     runtime.define_image(_MODEL, [600 * _MIB, 400 * _MIB])
     runtime.define_image(_APP, [400 * _MIB])
     runtime.define_image(_DNS, [2 * _MIB])
@@ -31,7 +29,7 @@ def play(stage: Stage) -> None:
         stage.wait_for(
             lambda: any(
                 (pull.image, pull.state) == (image, state) and pull.bytes_done >= bytes_done
-                for pull in pulls.list()
+                for pull in client.pulls.list()
             ),
             f"{image} to be {state}",
         )
@@ -39,7 +37,7 @@ def play(stage: Stage) -> None:
     stage.say("A 1000 MiB image is on its way when two pods ask for one of 400 MiB, and a third for 2 MiB.")
     calls = [stage.kubelet.start_pull(_MODEL, pod=FakePod.named("model"))]
     with stage.follow("pulls", "--watch", live=True) as lines:
-        stage.wait_for(lambda: sys.stdout.isatty() or lines, "the watch to begin")
+        stage.wait_for(lambda: client.status().features["pulls"]["watchers"], "the watch to begin")
         runtime.set_link_rate(30 * _MIB)
         reaches(_MODEL, "downloading", 20 * _MIB)
         calls += [stage.kubelet.start_pull(_APP, pod=FakePod.named(name)) for name in ("app-1", "app-2")]
@@ -50,7 +48,7 @@ def play(stage: Stage) -> None:
             call.result()
         stage.wait_for(lambda: not lines or f"{_MODEL}  done" in "".join(lines), "the watch to show the end")
 
-    ended = [pull.image for pull in pulls.list(recent=True) if pull.image in (_MODEL, _APP, _DNS)]
+    ended = [pull.image for pull in client.pulls.list(recent=True) if pull.image in (_MODEL, _APP, _DNS)]
     stage.expect(ended == [_DNS, _APP, _MODEL], "the smallest finished first, and two pods shared one pull")
     stage.expect(
         runtime.bytes_fetched == 1402 * _MIB, "the large pull paused and resumed, with no byte fetched twice"

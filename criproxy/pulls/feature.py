@@ -37,6 +37,7 @@ class PullFeature(Feature):
         self._reports = ClusterReports(context.notices, context.pods, partial(is_present, context.runtime))
         self._gate = Gate(context, self._reports)
         self._scheduler = self._gate.scheduler
+        self._watchers = 0
 
     def wants(self, method: Method) -> bool:
         return method.name == "PullImage"
@@ -80,6 +81,7 @@ class PullFeature(Feature):
             "maxParallel": spec.max_parallel,
             "maxParallelLarge": min(spec.max_parallel_large, spec.max_parallel),
             "inheritedLeases": leases.inherited,
+            "watchers": self._watchers,
         }
         warnings = [
             f"{registry} is rate-limiting pulls, so new ones from it wait"
@@ -121,6 +123,7 @@ class PullFeature(Feature):
             del ended[:-MAX_CALLERS]
 
         unsubscribe = self._context.notices.subscribe(PullFinished, finished)
+        self._watchers += 1
         try:
             while True:
                 frame = ended + [view for view in self.pulls() if not view.is_over]
@@ -130,6 +133,7 @@ class PullFeature(Feature):
                 if not (ended or self._gate.pulls):
                     await self._gate.busy.wait()
         finally:
+            self._watchers -= 1
             unsubscribe()
 
     async def pull_ahead(

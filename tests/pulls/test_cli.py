@@ -116,8 +116,10 @@ def test_watching_gives_lines_in_a_pipe_and_bars_on_a_terminal_and_interrupting_
         wait_for(lambda: has_bar() and puller.poll() is not None)
         assert any("[red]big  failed: " in line for line in watcher.stdout)
         wait_for(lambda: not (runtime.pulls_in_flight or runtime.leases))
+        assert daemon.client.status().features["pulls"]["watchers"] == 1
         watcher.send_signal(signal.SIGINT)
         assert watcher.wait(SECONDS) == 0
+        wait_for(lambda: daemon.client.status().features["pulls"]["watchers"] == 0)
     finally:
         for process in (puller, watcher):
             process.kill()
