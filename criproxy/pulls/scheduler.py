@@ -25,6 +25,8 @@ OVERDUE_SECONDS = 120.0
 OVERDUE_TURN_SECONDS = 60.0
 #: Changing places costs a round trip to the registry, so near-equals don't.
 WORTH_A_PAUSE = 0.9
+#: A healthy opaque pull is as silent as a hung one, so it gets this many times `stallTimeout`.
+OPAQUE_STALL_FACTOR = 12
 
 
 class Scheduler:
@@ -119,6 +121,10 @@ class Scheduler:
                 ticket.timeout = Timeout.STALL
             if ticket.timeout:
                 self._enter(ticket, Phase.STOPPING)
+        if self._is_jammed(now):
+            oldest = self.running[0]
+            oldest.timeout = Timeout.STALL
+            self._enter(oldest, Phase.STOPPING)
         self._settle()
 
     def waits_for(self, ticket: Ticket) -> Wait | None:
@@ -175,6 +181,20 @@ class Scheduler:
         if challenger and (loser := _displaced_by(challenger, self._pausable(), self._clock())):
             self._pause(loser, Wait.LARGE_SLOT)
             self._admit()
+
+    def _is_jammed(self, now: float) -> bool:
+        """Whether pulls wait for slots, and all that run are opaque and have been silent for very long."""
+        limit_seconds = OPAQUE_STALL_FACTOR * self.spec.stall_timeout
+        return bool(
+            self.running
+            and all(
+                ticket.opaque
+                and ticket.phase is Phase.RUNNING
+                and 0 < limit_seconds <= now - ticket.advanced_at
+                for ticket in self.running
+            )
+            and self.waiting.best(lambda ticket: self.waits_for(ticket) not in (None, Wait.COOL_DOWN))
+        )
 
     def _pausable(self) -> list[Ticket]:
         now = self._clock()

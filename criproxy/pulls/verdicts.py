@@ -4,6 +4,7 @@ from criproxy.core.subject import Pod
 from criproxy.core.text import format_bytes, format_seconds, safe
 from criproxy.policy.kinds.pull import PullSpec
 from criproxy.pulls.pull import Pull
+from criproxy.pulls.scheduler import OPAQUE_STALL_FACTOR
 from criproxy.pulls.ticket import Timeout
 from criproxy.relay.call import CallError, Code
 
@@ -18,6 +19,9 @@ def timed_out(pull: Pull, spec: PullSpec) -> CallError:
     if ticket.timeout is Timeout.QUEUE:
         waited = format_seconds(spec.queue_timeout)
         why = f"waited {waited} in the queue for {ticket.held_for or 'its turn'} (queueTimeout)"
+    elif ticket.timeout is Timeout.STALL and ticket.opaque:
+        silent = format_seconds(OPAQUE_STALL_FACTOR * spec.stall_timeout)
+        why = f"stalled: silent for {silent} while others waited ({OPAQUE_STALL_FACTOR} times stallTimeout)"
     elif ticket.timeout is Timeout.STALL:
         why = f"stalled: no new byte for {format_seconds(spec.stall_timeout)}{where} (stallTimeout)"
     else:

@@ -1,7 +1,7 @@
 import pytest
 
 from criproxy.policy.kinds.pull import PullSpec
-from criproxy.pulls.scheduler import MAX_PAUSES, OVERDUE_SECONDS, OVERDUE_TURN_SECONDS
+from criproxy.pulls.scheduler import MAX_PAUSES, OPAQUE_STALL_FACTOR, OVERDUE_SECONDS, OVERDUE_TURN_SECONDS
 from criproxy.pulls.ticket import Phase, Ticket, Timeout, Wait
 from tests.pulls.virtual import VirtualNode
 
@@ -155,14 +155,31 @@ def test_lower_limits_stop_nothing_that_runs():
     assert node.running == ["a", "b", "small"]
 
 
-def test_opaque_pulls_are_large_unless_present_and_never_pause_or_stall():
-    node = VirtualNode(max_parallel_large=1, stall_timeout=1.0)
+def test_opaque_pulls_are_large_unless_present_and_never_pause():
+    node = VirtualNode(max_parallel_large=1, stall_timeout=10.0)
     for name in ("a", "b", "present"):
         node.submit(name, opaque=True)
     node.scheduler.found_present(node["present"])
     node.scheduler.prioritise(node["b"], 1)
     node.advance(100)
     assert node.running == ["a", "present"]
+
+
+@pytest.mark.parametrize(
+    ("stall_timeout", "names", "running"),
+    [(10.0, "abcd", ["b", "c"]), (10.0, "ab", ["a", "b"]), (0.0, "abcd", ["a", "b"])],
+)
+def test_the_oldest_opaque_pull_stalls_only_when_long_silence_keeps_others_waiting(
+    stall_timeout, names, running
+):
+    node = VirtualNode(stall_timeout=stall_timeout)
+    for name in names:
+        node.submit(name, opaque=True)
+    node.advance(OPAQUE_STALL_FACTOR * 10 - 1)
+    assert node.running == ["a", "b"]
+    for _ in range(3):
+        node.advance(1)
+        assert node.running == running
 
 
 def test_disk_pressure_leaves_the_best_download_alone_running():

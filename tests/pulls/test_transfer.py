@@ -7,7 +7,7 @@ import pytest
 
 from criproxy.notices import pulls as notices
 from criproxy.notices.bus import FeatureCrashed
-from criproxy.pulls import feature, gangway, leases, tracker
+from criproxy.pulls import feature, follower, gangway, leases, tracker
 from criproxy.pulls.scheduler import Scheduler
 from criproxy.relay.call import Code, Reply
 from tests.pulls.support import MIB
@@ -60,6 +60,13 @@ async def test_bytes_are_exact_with_an_index_and_a_present_layer(rig):
     await finish(rig, call)
     assert rig.view("app").bytes_done == 305 * MIB + 7
     assert sum(notice.count for notice in rig.heard(notices.BytesFetched)) == 5 * MIB + 7
+
+
+async def test_a_pull_that_ends_before_its_first_sample_is_still_counted(rig, monkeypatch):
+    monkeypatch.setattr(follower, "FASTEST_SECONDS", 600)
+    monkeypatch.setattr(follower, "USUAL_SECONDS", 600)
+    await finish(rig, rig.pull("app"))
+    assert [notice.count for notice in rig.heard(notices.BytesFetched)] == [MIB]
 
 
 async def test_a_smaller_pull_pauses_a_larger_one_which_resumes_from_its_bytes(rig):
@@ -158,7 +165,7 @@ async def test_silence_behind_a_download_is_no_stall_but_silence_of_all_is(make_
 
 async def test_without_containerds_api_only_present_images_are_small_and_no_bytes_are_invented(make_rig):
     rig = make_rig(containerd_api=False)
-    rig.configure(maxParallelLarge=1, stallTimeout="1ms")
+    rig.configure(maxParallelLarge=1)
     rig.runtime.define_image("here", present=True)
     rig.runtime.set_link_rate(0)
     calls = [rig.pull(image) for image in "abc"]
@@ -171,6 +178,17 @@ async def test_without_containerds_api_only_present_images_are_small_and_no_byte
     await finish(rig, *calls)
     assert sorted(rig.sent()) == ["a", "b", "c", "here"]
     assert not any("containerd-lease" in call.metadata for call in rig.runtime.calls("PullImage"))
+
+
+async def test_without_containerds_api_silence_is_a_stall_only_once_another_pull_waits(make_rig):
+    rig = make_rig(containerd_api=False)
+    rig.configure(maxParallelLarge=1, stallTimeout="1ms")
+    rig.runtime.set_link_rate(0)
+    hung = rig.pull("hung")
+    await rig.state_of("hung", "pulling", lambda view: view.pull_seconds > 0.3)
+    behind = rig.pull("behind")
+    assert "while others waited (12 times stallTimeout)" in (await hung).message
+    await finish(rig, behind)
 
 
 async def test_a_callers_own_lease_is_left_alone(rig):
