@@ -15,6 +15,7 @@ FIRST_HOLD_SECONDS=10   # how long the bypass then stays; it doubles with each f
 LONGEST_HOLD_SECONDS=300
 RETRY_SECONDS=2         # between starts that fail
 
+[ "${MANAGERPID:-1}" = 1 ] || systemctl() { command systemctl --user "$@"; }
 centiseconds() { read -r uptime _ </proc/uptime && echo $((${uptime%.*} * 100 + 1${uptime#*.} - 100)); }
 now() { echo $(($(centiseconds) / 100)); }
 bypassed() { [ "$listen" -ef "$bypass" ]; }
@@ -83,8 +84,9 @@ guard() {
 }
 
 # The kubelet keeps a connection for as long as it works. Ending the relay sends it back to the proxy.
+# It sleeps first: a relay that ended before it had accepted its caller would be started again, for ever.
 relay() {
-  (while bypassed; do sleep 0.2; done; kill $$) &
+  (while sleep 0.2; bypassed; do :; done; kill $$) &
   PATH=/usr/lib/systemd:/lib/systemd:$PATH exec systemd-socket-proxyd "$1"
 }
 
