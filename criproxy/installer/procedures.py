@@ -5,10 +5,12 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from criproxy import __version__
+from criproxy.core.endpoints import is_live
 from criproxy.core.errors import UserError
 from criproxy.doctor.root import Root
 from criproxy.installer import files, kubelet, manifest, systemctl
@@ -20,6 +22,7 @@ from criproxy.installer.unitfiles import in_force, read_service
 from criproxy.service.bypass import BYPASS_SOCKET, RUN_FOLDER
 
 _RELAY_FOLDERS = "/usr/lib/systemd:/lib/systemd"  # where failover.sh looks
+_CONNECTED = "03"  # a socket's state in /proc/net/unix
 _DAEMON_MODULES = (
     *("criproxy.cli.main", "criproxy.cli.serve", "criproxy.daemon", "uvloop"),
     *("criproxy.policy.cel.program", "criproxy.kube.client"),
@@ -38,12 +41,14 @@ class Installer:
         return self.root.is_ours and systemctl.is_running() and not self.dry_run
 
     def install(self, choices: Choices, *, restart_kubelet: bool = False) -> None:
-        setup, plan, changes = self._prepare(choices, manifest.load(self.root))
+        installed = manifest.load(self.root)
+        setup, plan, changes = self._prepare(choices, installed)
         if not self._is_live:
             self._apply(changes)
             if not self.dry_run:
                 self.say("Nothing was started. The units take effect when systemd next boots from this root.")
         else:
+            _check_runtime(setup, installed)
             if changes.steps or systemctl.is_stopped(SERVICE):
                 self._check(plan)
                 self._replace(changes, setup)
@@ -150,14 +155,14 @@ class Installer:
 
     def _release_kubelet(self, installed: Manifest, restart: bool) -> Manifest:
         """Take the drop-in away first. The proxy stays for as long as the running kubelet needs it."""
-        if not _names_proxy(systemctl.main_command(kubelet.UNIT) or ""):
+        if not (_names_proxy(systemctl.main_command(kubelet.UNIT) or "") or _has_callers()):
             return installed
         others = installed.originals.keys() - {kubelet.DROP_IN}
         self._apply(Changes(self.root, installed, installed.setup, {}, untouched=others))
         if not restart:
             raise UserError(
-                "the running kubelet still uses the proxy, so only its drop-in is gone; "
-                "run `systemctl restart kubelet`, and then `criproxy uninstall` again"
+                "the kubelet or another program still uses the proxy, so only the kubelet's drop-in is gone; "
+                "run `systemctl restart kubelet`, end any other caller, and run `criproxy uninstall` again"
             )
         systemctl.systemctl("restart", kubelet.UNIT)
         self.say("The kubelet was restarted.")
@@ -176,6 +181,26 @@ class Installer:
                 self.say(_indented(step.new))
         if not changes.steps:
             self.say("The files are up to date.")
+
+
+def _check_runtime(setup: Setup, installed: Manifest | None) -> None:
+    """The bypass goes to the same socket as the proxy, so it wouldn't save a kubelet from a wrong one."""
+    endpoint = setup.runtime_endpoint
+    if is_live(endpoint) or (installed and installed.setup.runtime_endpoint == endpoint):
+        return
+    if systemctl.main_command(kubelet.UNIT) or (installed and is_live(installed.setup.runtime_endpoint)):
+        raise UserError(
+            f"nothing listens on {endpoint}, so the kubelet would lose its runtime; "
+            "start that runtime, or give --runtime-endpoint the right socket"
+        )
+
+
+def _has_callers() -> bool:
+    """Whether anything is connected to the proxy or the bypass, however it was pointed there."""
+    with suppress(OSError):
+        sockets = Path("/proc/net/unix").read_text(errors="replace").splitlines()
+        return any(_names_proxy(line) and line.split()[5] == _CONNECTED for line in sockets)
+    return False
 
 
 def _stop_everything(setup: Setup) -> None:

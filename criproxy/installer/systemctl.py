@@ -39,10 +39,12 @@ def is_stopped(unit: str) -> bool:
 
 
 def stop(*units: str) -> None:
-    """Those that exist."""
+    """Those that exist. A failed one would stay listed after its file is gone, so that is reset."""
     for unit in units:
         if not is_stopped(unit):
             systemctl("stop", unit)
+        if show(unit, "ActiveState") == "failed":
+            systemctl("reset-failed", unit)
 
 
 def main_command(unit: str) -> str | None:

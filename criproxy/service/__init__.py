@@ -1,1 +1,1 @@
-"""Life under systemd: notifications, the bypass, and installing, upgrading and removing the units."""
+"""Life under systemd: notifications, the bypass, and the check before a restart."""

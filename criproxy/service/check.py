@@ -71,6 +71,8 @@ def check_start(settings: Settings, rehearse: Callable[[RehearsedState], None]) 
     for path in (settings.listen, settings.admin_socket):
         if os.path.islink(path) or not os.path.exists(path) or not path.is_socket():
             sockets.check_free(path)  # a live socket is the daemon's that this one would follow
+        if not _can_write_in(path.parent):
+            problems.append(f"can't listen on {path}: {path.parent} can't be written; choose another path")
     if problems:
         raise UserError("\n".join(problems))
     return [
@@ -95,7 +97,12 @@ def _absences(settings: Settings) -> list[str]:
         filter(None, (settings.runtime_endpoint, settings.image_endpoint, settings.kubeconfig))
     )
     warnings = [f"{path} doesn't exist at the moment" for path in paths if not os.path.exists(path)]
-    nearest = next(path for path in (settings.state_dir, *settings.state_dir.parents) if os.path.exists(path))
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+    if not _can_write_in(settings.state_dir):
         warnings.append(f"the state folder {settings.state_dir} can't be written, so nothing will be kept")
     return warnings
+
+
+def _can_write_in(folder: Path) -> bool:
+    """Once it has been made, if it is missing."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    return nearest.is_dir() and os.access(nearest, os.W_OK)
