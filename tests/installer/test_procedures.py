@@ -1,11 +1,13 @@
 import json
+import os
+from pathlib import Path
 
 import pytest
 
 from criproxy.core.errors import UserError
 from criproxy.installer import files, manifest
 from criproxy.installer.kubelet import DROP_IN
-from criproxy.installer.setup import Choices
+from criproxy.installer.setup import Choices, Setup
 
 SERVICE = "/etc/systemd/system/criproxy.service"
 BYPASS = "/etc/systemd/system/criproxy-bypass.socket"
@@ -82,20 +84,18 @@ def test_a_manifest_that_we_cant_read_stops_us(machine, text):
     assert machine.snapshot() == before
 
 
-def test_a_manifest_of_version_1_stays_readable(bare):
-    original = {
-        "base64": "b2xk",
-        "mode": 0o600,
-        "owner": [bare.folder.stat().st_uid, bare.folder.stat().st_gid],
-    }
-    data = {
-        "setup": {"runtimeEndpoint": "/run/crio/crio.sock", "imagesOnly": False, "failClosed": False},
-        "files": {SERVICE: {"original": original, "sha256": ""}},
-        "folders": ["/etc/criproxy"],
-    }
-    bare.write(manifest.PATH, json.dumps({"version": 1, "data": data}))
+def test_a_manifest_of_version_1_stays_readable(bare, monkeypatch):
+    owners = []
+    monkeypatch.setattr(os, "chown", lambda path, *owner: owners.append(owner))
+    bare.write(manifest.PATH, Path(__file__).with_name("install-v1.json").read_text())
+    assert manifest.load(bare.root).setup == Setup(Path("/run/crio/crio.sock"), images_only=True)
+    bare.write(DROP_IN)
     bare.installer().uninstall()
-    assert (bare.read(SERVICE), bare.path("/etc/criproxy").exists()) == ("old", False)
+    assert bare.snapshot()[bare.path(SERVICE)] == (b"old", 0o640)
+    assert (0, 0) in owners
+    assert os.readlink(bare.path(BYPASS)) == "/dev/null"
+    assert not bare.path(DROP_IN).exists()
+    assert not bare.path("/etc/criproxy").exists()
 
 
 @pytest.mark.parametrize(

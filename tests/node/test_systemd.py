@@ -3,6 +3,7 @@
 import contextlib
 import json
 import signal
+import socket
 import stat
 import sys
 from pathlib import Path
@@ -11,15 +12,17 @@ import grpc
 import pytest
 
 from criproxy.client import Client
-from criproxy.core.endpoints import is_live
+from criproxy.core.endpoints import DEFAULT_LISTEN, is_live
 from criproxy.testing import FakeKubelet, SimulatedRuntime
 from tests.node.systemd import UNITS, Installation, machine, why_no_systemd
+from tests.resize.samples import install_example, policy
 from tests.waiting import wait_for
 
 ENVIRONMENT = "/etc/criproxy/criproxy.env"
 POLICY = "/etc/criproxy/policies.d/policy.yaml"
 OVERRIDE = f"{UNITS}/criproxy.service.d/override.conf"
 PATIENCE = f"{UNITS}/criproxy-failover.service.d/patience.conf"
+KUBELET = f"{UNITS}/kubelet.service"
 STATE = "/var/lib/criproxy/resizes.json"
 MIB = 2**20
 
@@ -57,8 +60,8 @@ def kubelet(systemd):
         yield kubelet
 
 
-def install(systemd, *flags):
-    return systemd.criproxy("install", *flags, python=systemd.installation.python)
+def install(systemd, *flags, check=True):
+    return systemd.criproxy("install", *flags, python=systemd.installation.python, check=check)
 
 
 @contextlib.contextmanager
@@ -91,6 +94,10 @@ def times_bypassed(systemd):
     return systemd.journal().count("through the bypass")
 
 
+def relay_has_ended(systemd):
+    return systemd.show("ActiveState", "criproxy-bypass") in ("inactive", "failed")
+
+
 def test_the_units_are_sound_and_the_daemon_is_confined(systemd):
     units = [f"{UNITS}/{path.name}" for path in systemd.path(UNITS).glob("criproxy*") if path.is_file()]
     verdict = systemd.run("systemd-analyze", "verify", *units)
@@ -103,9 +110,49 @@ def test_the_units_are_sound_and_the_daemon_is_confined(systemd):
         line.split()[-3:] for line in (process / "limits").read_text().splitlines()
     ]
     inside = ["nsenter", "--mount", f"--target={systemd.main_pid()}", "sh", "-c"]
-    assert systemd.run(*inside, "test -w /etc || test -w /root", check=False).returncode == 1
+    assert (
+        systemd.run(
+            *inside, "test -w /etc || test -w /root || test -w /proc/self/comm", check=False
+        ).returncode
+        == 1
+    )
     needed = ["/sys/fs/cgroup/cpu/cpu.cfs_quota_us", *filter(Path.exists, [Path("/proc/pressure/io")])]
     systemd.run(*inside, f"cat {' '.join(map(str, needed))} && test -w /var/lib/criproxy")
+
+
+def test_a_python_plugin_runs_in_the_sandbox(systemd, kubelet):
+    install_example(systemd.installation.packages)
+    systemd.write(POLICY, policy(plugin={"name": "cooldown"}))
+    systemd.criproxy("reload")
+    pod = kubelet.run_pod("plugin", resources={"memory_limit": 64 * MIB})
+
+    def decline():  # it learns of the growth in the background
+        kubelet.resize(pod.container_id, memory_limit=128 * MIB)
+        try:
+            kubelet.resize(pod.container_id, memory_limit=64 * MIB)
+        except grpc.RpcError as error:
+            return error.details()
+
+    assert "its memory was raised" in wait_for(decline)
+    systemd.path(POLICY).unlink()
+    systemd.criproxy("reload")
+
+
+def test_a_mistyped_runtime_endpoint_never_replaces_one_that_works(systemd):
+    pid = systemd.main_pid()
+    result = install(systemd, "--runtime-endpoint", "/run/mistyped.sock", check=False)
+    assert (result.returncode, "nothing listens on /run/mistyped.sock" in result.stderr) == (1, True)
+    assert systemd.main_pid() == pid
+
+
+def test_uninstall_keeps_the_proxy_for_a_kubelet_that_was_pointed_at_it_by_hand(systemd):
+    caller = (  # in the machine's network namespace, as a kubelet is
+        "import socket, subprocess, sys; caller = socket.socket(socket.AF_UNIX); "
+        f"caller.connect('{DEFAULT_LISTEN}'); subprocess.run(sys.argv[1:])"
+    )
+    refusal = systemd.run(sys.executable, "-c", caller, sys.executable, "-m", "criproxy", "uninstall")
+    assert ("still uses the proxy" in refusal.stderr, systemd.is_proxied()) == (True, True)
+    install(systemd)
 
 
 def test_installing_again_changes_nothing(systemd):
@@ -151,19 +198,34 @@ def test_a_broken_environment_is_bypassed_steadily_until_it_is_repaired(systemd,
         restarts = int(systemd.show("NRestarts"))
         wait_for(lambda: int(systemd.show("NRestarts")) >= restarts + 2, "more failed starts")
         pod = kubelet.run_sandbox("during-the-bypass")
-        assert next(stream).container_id == pod.sandbox_id
+        assert any(event.container_id == pod.sandbox_id for event in stream)  # earlier tests' come first
 
     systemd.installation.repair()
     systemd.wait_for_proxy()
     wait_for(lambda: passes_the_proxy(systemd, kubelet), "the kubelet's connection to return")
-    wait_for(lambda: systemd.show("ActiveState", "criproxy-bypass") == "inactive")
+    wait_for(lambda: relay_has_ended(systemd))
+    assert systemd.is_proxied()
+
+
+def test_a_call_that_reaches_the_bypass_just_after_it_was_left_starts_no_loop(systemd):
+    def starts():
+        return systemd.journal().count("Started criproxy-bypass.service")
+
+    wait_for(lambda: relay_has_ended(systemd))
+    before = starts()
+    with socket.socket(socket.AF_UNIX) as late:
+        late.settimeout(60)
+        late.connect(str(systemd.listen.with_name("bypass.sock")))
+        while late.recv(4096):
+            pass
+    wait_for(lambda: starts() > before)
+    wait_for(lambda: relay_has_ended(systemd))
+    assert starts() <= before + 20  # on a busy machine it may need a few tries
     assert systemd.is_proxied()
 
 
 def test_a_broken_proxy_holds_the_kubelets_start_up_only_briefly(systemd):
-    systemd.write(
-        f"{UNITS}/kubelet.service", "[Unit]\nStartLimitIntervalSec=0\n[Service]\nExecStart=/bin/true\n"
-    )
+    systemd.write(KUBELET, "[Unit]\nStartLimitIntervalSec=0\n[Service]\nExecStart=/bin/true\n")
     install(systemd)
     systemd.installation.lose_packages()
     systemd.crash()
@@ -248,12 +310,13 @@ def test_an_upgrade_and_a_rollback_lose_no_byte_of_a_pull(systemd, kubelet):
     ("path", "text", "cause"),
     [
         (ENVIRONMENT, "CRIPROXY_DRAIN_TIMEOUT=soon\n", "--drain-timeout"),
+        (ENVIRONMENT, "CRIPROXY_ADMIN_SOCKET=/etc/admin.sock\n", "/etc can't be written"),
         (OVERRIDE, "[Service]\nEnvironment=CRIPROXY_LOG_LEVEL=loud\n", "--log-level"),
         (OVERRIDE, "[Service]\nExecStart=\nExecStart=/bin/true\n", "override.conf replaces"),
         (POLICY, "apiVersion: criproxy/v1\nkind: Pull\n", "policy.yaml"),
         (STATE, json.dumps({"version": 99, "data": {}}), "format version 99"),
     ],
-    ids=["environment file", "drop-in", "command", "policy", "state"],
+    ids=["environment file", "sandbox", "drop-in", "command", "policy", "state"],
 )
 def test_a_failed_check_leaves_the_old_version_serving(systemd, path, text, cause):
     pid, unit = systemd.main_pid(), systemd.path(f"{UNITS}/criproxy.service").read_text()

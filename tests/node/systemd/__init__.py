@@ -36,7 +36,7 @@ class Installation:
     def __init__(self, folder):
         venv.create(folder, symlinks=True)
         self.python = folder / "bin" / "python"
-        (self._packages,) = folder.glob("lib/*/site-packages")
+        (self.packages,) = folder.glob("lib/*/site-packages")
         self.repair()
 
     def repair(self):
@@ -45,10 +45,10 @@ class Installation:
     def run_first(self, code):
         """One line of Python that each start runs before anything else."""
         ours = f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})"
-        (self._packages / "ours.pth").write_text(f"{ours}\n{code and f'import os, sys; {code}'}\n")
+        (self.packages / "ours.pth").write_text(f"{ours}\n{code and f'import os, sys; {code}'}\n")
 
     def lose_packages(self):
-        (self._packages / "ours.pth").unlink()
+        (self.packages / "ours.pth").unlink()
 
 
 class Systemd:
