@@ -1,7 +1,6 @@
 """Carries out the scheduler's decisions for one pull: waits, sends, pauses and sends again."""
 
 import asyncio
-import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +19,8 @@ from criproxy.pulls.scheduler import Scheduler
 from criproxy.pulls.ticket import Phase
 from criproxy.relay.call import CallError, Code, Reply
 
+#: A deadline nearer than this is kept by us alone. At the runtime it would end a call that others may join.
+NEAR_DEADLINE_SECONDS = 3.0
 #: The runtime's clock for a deadline may run out a moment before ours.
 DEADLINE_SLACK_SECONDS = 0.05
 #: The most that a last look at its bytes delays a pull's reply or pause.
@@ -154,9 +155,9 @@ class Transfer:
         self._sent = True
 
     def _deadline(self) -> float | None:
-        """The latest of the callers' deadlines, or None if one of them has none."""
-        latest = max(caller.call.deadline or math.inf for caller in self._pull.callers)
-        return None if latest == math.inf else latest
+        """The latest of the callers' deadlines."""
+        latest = max(caller.call.deadline or float("inf") for caller in self._pull.callers)
+        return latest if NEAR_DEADLINE_SECONDS < latest - time.monotonic() < float("inf") else None
 
     def _outlived(self, deadline: float | None, error: CallError) -> bool:
         """Whether the call died of a deadline, and a caller with more time has joined since it was sent."""
@@ -164,7 +165,7 @@ class Transfer:
             deadline is not None
             and time.monotonic() > deadline - DEADLINE_SLACK_SECONDS
             and error.code in (Code.DEADLINE_EXCEEDED, Code.CANCELLED, Code.UNKNOWN)
-            and (self._deadline() or math.inf) > deadline + DEADLINE_SLACK_SECONDS
+            and any((caller.call.deadline or float("inf")) > deadline for caller in self._pull.callers)
         )
 
     async def _follow(self, lease: Lease) -> None:

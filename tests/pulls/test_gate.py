@@ -1,6 +1,5 @@
 import asyncio
 import math
-import time
 
 import pytest
 
@@ -61,23 +60,8 @@ async def test_identical_pulls_share_a_call_that_outlives_its_first_callers(rig)
     assert len(rig.heard(notices.PullMerged)) == 2
 
 
-@pytest.mark.parametrize(
-    ("deadlines", "sent"), [([2], 2), ([600], 600), ([None], None), ([2, 600], 600), ([2, None], None)]
-)
-async def test_the_runtime_gets_the_latest_deadline_however_near(rig, deadlines, sent):
-    now, forwarded = time.monotonic(), []
-
-    async def forward(call):
-        forwarded.append(call.deadline)
-        return Reply(b"")
-
-    request = cri.PullImageRequest(image=cri.ImageSpec(image="app")).SerializeToString()
-    calls = [Call(METHODS["PullImage"], request, (), seconds and now + seconds) for seconds in deadlines]
-    await asyncio.gather(*(rig.feature.unary(call, forward) for call in calls))
-    assert forwarded == [sent and now + sent]
-
-
-async def test_a_pull_goes_on_for_a_caller_that_joined_after_its_deadline_was_sent(rig):
+async def test_a_pull_goes_on_for_a_caller_that_joined_after_its_deadline_was_sent(rig, monkeypatch):
+    monkeypatch.setattr(transfer, "NEAR_DEADLINE_SECONDS", 0)
     await rig.pull("warm-up")
     rig.runtime.set_link_rate(0)
     hasty = rig.pull("app", seconds=1.5)
