@@ -58,6 +58,14 @@ def live_a_pod(node, kubelet, name, *listeners):
     return pod.sandbox_id, whole | {unstarted: [CREATED, DELETED]}
 
 
+def end_step_by_step(kubelet, listener, pod):
+    """In one step, containerd may send the sandbox's DELETED ahead of its STOPPED."""
+    kubelet.stop_pod(pod)
+    listener.wait_event(pod.sandbox_id, STOPPED)
+    kubelet.remove_pod(pod)
+    listener.wait_event(pod.sandbox_id, DELETED)
+
+
 def pid_of(node, container):
     rows = [row.split() for row in node.ctr("tasks", "list").splitlines()]
     [pid] = [row[1] for row in rows if row[0] == container]
@@ -79,8 +87,7 @@ def test_a_new_subscription_loses_nothing_to_the_one_before(proxy):
     with Listener(proxy.endpoint) as listener, FakeKubelet(proxy.endpoint) as kubelet:
         pod = kubelet.run_sandbox("after")
         listener.wait_event(pod.sandbox_id, STARTED)
-        kubelet.remove_pod(pod)
-        listener.wait_event(pod.sandbox_id, DELETED)
+        end_step_by_step(kubelet, listener, pod)
     assert listener.lives()[pod.sandbox_id] == WHOLE_LIFE
 
 
@@ -100,8 +107,7 @@ def test_an_exit_while_containerd_is_away_is_told_once(each_node, proxy, signum)
         [status] = listener.wait_event(container, STOPPED).containers_statuses
         assert status.state == cri.CONTAINER_EXITED
         assert status == kubelet.container_status(container)
-        kubelet.remove_pod(pod)
-        listener.wait_event(pod.sandbox_id, DELETED)
+        end_step_by_step(kubelet, listener, pod)
         listener.wait_event(container, DELETED)
     assert listener.lives()[container] == listener.lives()[pod.sandbox_id] == WHOLE_LIFE
 
