@@ -111,7 +111,7 @@ class Daemon:
             self._upstreams[settings.runtime_endpoint], self._upstreams[settings.image_endpoint]
         )
         self._chain = chain = Chain(runtime.route, self._crashed, repeatable={"PullImage"})
-        kube = KubeLink(settings, notices, state, policies)
+        kube = KubeLink(settings, notices, policies)
         directory = Directory(runtime, kube.pods)
         context = Context(
             settings=settings,

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from criproxy.core.pods import PodWatch
-from criproxy.core.recent import remember
+from criproxy.core.recent import Recent
 from criproxy.core.subject import NOBODY, Subject
 from criproxy.cri.client import LookupFailed, RuntimeClient, decode
 from criproxy.cri.subjects import SANDBOX_ID_METHODS, id_in, images_of, pod_of, subject_in
@@ -24,7 +24,7 @@ class Directory(Interceptor):
     def __init__(self, runtime: RuntimeClient, pods: PodWatch) -> None:
         self._runtime = runtime
         self._pods = pods
-        self._known: dict[str, Subject] = {}
+        self._known = Recent[str, Subject](MAX_KNOWN)
 
     def __len__(self) -> int:
         return len(self._known)
@@ -37,7 +37,7 @@ class Directory(Interceptor):
         if call.method.name in _REMOVING:
             self._known.pop(id_in(call) or "", None)
         elif (created := decode(cri.IdRequest, reply.body)) and (subject := subject_in(call)).pod:
-            self._remember(created.id, subject)
+            self._known[created.id] = subject
         return reply
 
     def known(self, any_id: str) -> Subject:
@@ -61,7 +61,7 @@ class Directory(Interceptor):
         """With current labels. Raises LookupFailed."""
         if (subject := self._known.get(sandbox_id)) is None:
             subject = Subject(pod_of(await self._runtime.sandbox_status(sandbox_id)))
-            self._remember(sandbox_id, subject)
+            self._known[sandbox_id] = subject
         return self._current(subject)
 
     async def container(self, container_id: str) -> Subject:
@@ -76,7 +76,7 @@ class Directory(Interceptor):
             pod = (await self.sandbox(found.pod_sandbox_id)).pod
             name = found.metadata.name or status.metadata.name
             subject = Subject(pod, name or None, images_of(found.image, status.image))
-            self._remember(container_id, subject)
+            self._known[container_id] = subject
         return self._current(subject)
 
     async def survey(self) -> dict[str, Subject]:
@@ -88,6 +88,3 @@ class Directory(Interceptor):
 
     def _current(self, subject: Subject) -> Subject:
         return replace(subject, pod=self._pods.refreshed(subject.pod)) if subject.pod else subject
-
-    def _remember(self, any_id: str, subject: Subject) -> None:
-        remember(self._known, any_id, subject, MAX_KNOWN)

@@ -8,10 +8,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from criproxy.core.recent import Recent
 from criproxy.core.subject import NOBODY, Subject
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.events.life import Life
-from criproxy.events.recent import Recent
+from criproxy.events.limits import MAX_REMEMBERED
 from criproxy.events.values import (
     MAX_NAME,
     STEPS,
@@ -44,8 +45,8 @@ class Ledger:
         self._since_ns = since_ns
         self._pods: dict[str, _Pod] = {}
         self._lives: dict[str, Life] = {}
-        self._deleted = Recent[str, None]()
-        self._started_unseen = Recent[str, None]()
+        self._deleted = Recent[str, None](MAX_REMEMBERED)
+        self._started_unseen = Recent[str, None](MAX_REMEMBERED)
 
     def __len__(self) -> int:
         return len(self._lives)

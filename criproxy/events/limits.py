@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+#: Of the IDs that are kept only to recognise a late repeat.
+MAX_REMEMBERED = 10_000
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:

@@ -98,7 +98,7 @@ class Source:
             return error
 
     def retire(self) -> None:
-        """Cancelling `run` takes a few turns of the loop, in which it mustn't claim to be live or keep calls."""
+        """Cancelling `run` takes a few turns of the loop, in which it mustn't go live or keep calls."""
         self._is_retired = True
         for hold in self._holds:
             if not hold.expired():

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+from criproxy.core.recent import Recent
 from criproxy.cri.client import decode
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.events.ledger import Ledger
-from criproxy.events.recent import Recent
+from criproxy.events.limits import MAX_REMEMBERED
 from criproxy.events.values import STEPS, Change, Event, Snapshot, Stage
 
 #: The runtime's event for a step that we have already told is a repeat, if it is no later than this.
@@ -16,7 +17,7 @@ class Teller:
     def __init__(self, ledger: Ledger, emit: Callable[[Event], None]) -> None:
         self._ledger = ledger
         self._emit = emit
-        self._made_at_ns = Recent[tuple[str, Stage], int]()
+        self._made_at_ns = Recent[tuple[str, Stage], int](MAX_REMEMBERED)
         self._last_ns = 0
         self.made = 0
         #: Whether the runtime may have kept events from us, so that a step that it skips is ours to tell.

@@ -1,6 +1,7 @@
 """Whom a stream's message is about. Only container events say."""
 
 from criproxy.core.pods import PodWatch
+from criproxy.core.recent import Recent
 from criproxy.core.subject import NOBODY, Subject
 from criproxy.cri.client import decode
 from criproxy.cri.directory import Directory
@@ -19,7 +20,7 @@ class MessageSubjects:
         self._directory = directory
         self._pods = pods
         #: A DELETED event has no status of its container, and by then the directory has forgotten it.
-        self._earlier: dict[str, Subject] = {}
+        self._earlier = Recent[str, Subject](MAX_REMEMBERED)
 
     def __call__(self, method: Method, message: bytes) -> Subject:
         event = decode(cri.ContainerEventResponse, message) if method.name == "GetContainerEvents" else None
@@ -36,6 +37,4 @@ class MessageSubjects:
             known.images or (images_of(status.image) if status else ()),
         )
         self._earlier[event.container_id] = subject
-        if len(self._earlier) > MAX_REMEMBERED:
-            del self._earlier[next(iter(self._earlier))]
         return subject

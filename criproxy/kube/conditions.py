@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from urllib.parse import quote
 
-from criproxy.core.recent import remember
+from criproxy.core.recent import Recent
 from criproxy.core.subject import Pod
 from criproxy.core.text import safe
 from criproxy.kube.api import Api, ApiError, timestamp
@@ -60,7 +60,7 @@ class Conditions:
         self._pods = pods
         self._wall_clock = wall_clock
         #: By UID, then by type.
-        self._published: dict[str, dict[str, _Wanted]] = {}
+        self._published = Recent[str, dict[str, _Wanted]](MAX_PODS)
         pods.on_any_change(self._reconcile)
 
     def hear(self, notice: PodCondition) -> None:
@@ -78,7 +78,7 @@ class Conditions:
         before = published[kind].condition if kind in published else shown
         container_ids = seen.images.container_ids if seen else frozenset()
         published[kind] = _Wanted(pod, self._dated(condition, before), container_ids)
-        remember(self._published, pod.uid, published, MAX_PODS)
+        self._published[pod.uid] = published
         self.outbox.put((pod.uid, kind), published[kind])
 
     def _dated(self, condition: Condition, before: Condition | None) -> Condition:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from urllib.parse import quote
 
-from criproxy.core.recent import remember
+from criproxy.core.recent import Recent
 from criproxy.core.text import safe
 from criproxy.kube.api import Api, ApiError, timestamp
 from criproxy.kube.outbox import Landed, Outbox
@@ -71,7 +71,7 @@ class Events:
         # The kubelet puts the node's name where its UID belongs, and `kubectl describe` looks for that.
         self.node = Target("Node", "", node_name, node_name)
         self._wall_clock = wall_clock
-        self._series: dict[tuple[Target, str], _Series] = {}
+        self._series = Recent[tuple[Target, str], _Series](MAX_SERIES)
         self._serial = 0
 
     def hear(self, notice: ClusterEvent) -> None:
@@ -89,7 +89,7 @@ class Events:
             series.content, series.news_at = content, now
         series.count += 1
         series.last_at = now
-        remember(self._series, (target, key), series, MAX_SERIES)
+        self._series[target, key] = series
         self.outbox.put(series.name, series, min(now - series.news_at, MAX_REPEAT_DELAY_SECONDS))
 
     async def run(self, api: Api) -> None:

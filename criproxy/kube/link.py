@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 from criproxy.core.errors import UserError
 from criproxy.core.pods import PodWatch
 from criproxy.core.settings import Settings
-from criproxy.core.state import StateFolder
 from criproxy.feature import Feature, Report
 from criproxy.kube.api import Api
 from criproxy.kube.conditions import Conditions
@@ -43,9 +42,7 @@ class KubeLink(Feature):
 
     name = "kube"
 
-    def __init__(
-        self, settings: Settings, notices: Notices, state: StateFolder, policies: PolicyStore
-    ) -> None:
+    def __init__(self, settings: Settings, notices: Notices, policies: PolicyStore) -> None:
         self._link = settings.kubeconfig and _Link(settings.kubeconfig, settings, notices, policies)
         self.pods: PodWatch = self._link.pods if self._link else PodWatch()
 

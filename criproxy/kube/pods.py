@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from criproxy.core.pods import PodFacts, PodWatch
-from criproxy.core.recent import remember
+from criproxy.core.recent import Recent
 from criproxy.core.subject import Pod
 from criproxy.notices.bus import FeatureCrashed, Notices
 from criproxy.notices.kube import PodsCounted
@@ -58,7 +58,7 @@ class PodTable(PodWatch):
     def __init__(self, notices: Notices) -> None:
         self._notices = notices
         self._pods: dict[str, SeenPod] = {}
-        self._deleted: dict[str, None] = {}
+        self._deleted = Recent[str, None](MAX_DELETED)
         self._listeners: list[Callable[[str], None]] = []
         self._observers: list[Callable[[str], None]] = []
 
@@ -113,7 +113,7 @@ class PodTable(PodWatch):
 
     def _note_deletion(self, pod: SeenPod) -> None:
         if not pod.is_mirror:  # a static pod outlives its mirror
-            remember(self._deleted, pod.uid, None, MAX_DELETED)
+            self._deleted[pod.uid] = None
 
     def _announce(self, uid: str, is_news: bool) -> None:
         if is_news:

@@ -87,7 +87,7 @@ async def start_link(folder, server, notices, monkeypatch):
             settings.policies, state, notices, faults_enabled=False, external=settings.policy_origin
         )
         store.start()
-        kube = link.KubeLink(settings, notices, state, store)
+        kube = link.KubeLink(settings, notices, store)
         tasks.append(asyncio.create_task(kube.run()))
         notices.publish(Serving(**dict.fromkeys(["version", "metrics_address", *unused], "")))
         return SimpleNamespace(pods=kube.pods, report=kube.report, policies=store, task=tasks[-1])

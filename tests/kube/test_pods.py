@@ -65,11 +65,11 @@ def test_a_pod_restored_from_a_backup_lives_again(table):
     assert not table.is_deleted(WEB)
 
 
-def test_deletions_are_forgotten_oldest_first(table, monkeypatch):
-    monkeypatch.setattr(pods, "MAX_DELETED", 2)
-    for uid in "abc":
+def test_deletions_are_forgotten_oldest_first(table):
+    uids = [str(number) for number in range(pods.MAX_DELETED + 1)]
+    for uid in uids:
         table.remove(replace(SEEN, uid=uid, api_uid=uid))
-    assert [table.is_deleted(replace(WEB, uid=uid)) for uid in "abc"] == [False, True, True]
+    assert [uid for uid in uids if not table.is_deleted(replace(WEB, uid=uid))] == ["0"]
 
 
 def test_listeners_hear_of_facts_but_not_of_status_and_cannot_break_the_watch(table, notices):

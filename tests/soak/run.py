@@ -154,10 +154,12 @@ class Soak:
         if self._evented:
             node.start_kubelet(proxy.endpoint)  # as it was when `before` was measured
         looks = []
+        # A proxy that inherited a lease keeps one task until it is time to sweep.
+        sweepers = int(proxy_age_seconds < ABANDONED_SECONDS)
 
         def leaks():
             looks.append(Usage.of(node, proxy))
-            return looks[-1].leaks_since(before) + usage.still_held(node, proxy)
+            return looks[-1].leaks_since(before, sweepers) + usage.still_held(node, proxy)
 
         report.problems += _settle(leaks, RELEASE_SECONDS)
         leases = usage.leases(node)

@@ -48,8 +48,8 @@ class Usage:
             heap_mib=int(status["RssAnon"].split()[0]) / 1024,
         )
 
-    def leaks_since(self, before):
-        spares = {"tasks": 0, "descriptors": SPARE_DESCRIPTORS, "threads": SPARE_THREADS}
+    def leaks_since(self, before, spare_tasks):
+        spares = {"tasks": spare_tasks, "descriptors": SPARE_DESCRIPTORS, "threads": SPARE_THREADS}
         return [
             f"{getattr(self, what)} {what} on the empty node, and {getattr(before, what)} before the run"
             for what, spare in spares.items()
