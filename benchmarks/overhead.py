@@ -1,6 +1,6 @@
 """Time per call on real containerd: direct, through HAProxy, a bare grpc.aio relay and criproxy.
 
-h2load makes one call at a time. The four take turns in each round, and a ratio is the median of the
+h2load makes one call at a time. The four take turns in every order, and a ratio is the median of the
 rounds' ratios. h2load counts a gRPC error as a success, so the bytes that it received are checked.
 """
 
@@ -8,6 +8,7 @@ import argparse
 import re
 import subprocess
 import sys
+from itertools import cycle, islice, permutations
 from pathlib import Path
 from statistics import median
 
@@ -24,7 +25,7 @@ from tests.node.harness.programs import find_program
 from tests.waiting import wait_for
 
 GRPC_FRAME_BYTES = 5
-CALLS = {"Version": 1000, "ListContainers": 300}
+CALLS = {"Version": 300, "ListContainers": 60}
 MICROSECONDS = {"us": 1, "ms": 1e3, "s": 1e6}
 KUBELET_ANNOTATIONS = {
     "io.kubernetes.container.hash": "5b1c9e07",
@@ -116,7 +117,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--containerd", default="1.6")
     parser.add_argument("--containers", type=int, default=250)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=48)
     options = parser.parse_args()
     with Node(options.containerd) as node:
         create_containers(node, options.containers)
@@ -126,9 +127,9 @@ def main() -> None:
         for method, calls in CALLS.items():
             size = reply_size(node.containerd_socket, method)
             times: dict[str, list[float]] = {name: [] for name in sockets}
-            for _ in range(options.rounds + 1):
-                for name, socket in sockets.items():
-                    times[name].append(time_per_call(socket, method, calls, size, body))
+            for order in islice(cycle(permutations(sockets)), options.rounds + 1):
+                for name in order:
+                    times[name].append(time_per_call(sockets[name], method, calls, size, body))
             warm = {name: values[1:] for name, values in times.items()}
             report(f"{method}, {size:,} bytes, containerd {options.containerd}", warm)
 

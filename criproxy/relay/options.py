@@ -8,9 +8,14 @@ from criproxy.relay.call import Code
 MAX_METADATA_BYTES = 16 * 2**20
 #: Calls that may wait for the event loop to pick them up.
 MAX_PENDING_CALLS = 100_000
+#: How much of a stream may arrive before we read it. A larger message passes in steps.
+WINDOW_BYTES = 2**20
 
 _BOTH_SIDES = [
     ("grpc.enable_channelz", 0),  # statistics that nobody reads, kept for every call
+    # A unix socket has no bandwidth to probe, and each probe wakes both ends. The window is fixed instead.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", WINDOW_BYTES),
     # The two ends enforce their own limits.
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),

@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import chain
 from operator import attrgetter
 
@@ -77,6 +78,7 @@ class CallFinished(Notice):
     duration_seconds: float
 
 
+@lru_cache(maxsize=128)
 def _is_poll(name: str) -> bool:
     return name.startswith("List") or name.endswith(("Status", "Stats", "Version", "FsInfo", "ExecSync"))
 
