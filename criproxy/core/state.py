@@ -8,6 +8,7 @@ import fcntl
 import json
 import os
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -18,6 +19,10 @@ from criproxy.core.errors import UserError
 
 T = TypeVar("T")
 CLOSE_SECONDS = 2.0
+#: The writer rests this many times as long as its last encoding took. A large document that changes with
+#: every call would otherwise cost the square of its size.
+REST_FACTOR = 30
+MAX_REST_SECONDS = 0.25
 
 
 class UnreadableState(Exception):
@@ -61,7 +66,8 @@ class StateFolder:
         self._lock_fd: int | None = None
         self._writer = ThreadPoolExecutor(1, "state")
         self._mutex = threading.Lock()
-        self._unwritten: dict[str, tuple[bytes, Future[None]]] = {}
+        self._unwritten: dict[str, tuple[object, Future[None]]] = {}
+        self._rest_until = 0.0
 
     @property
     def problems(self) -> list[str]:
@@ -91,12 +97,14 @@ class StateFolder:
             return None
 
     def save(self, name: str, version: int, data: object) -> Future[None]:
-        """Write soon; of several waiting writes only the newest happens. The future never fails."""
-        text = json.dumps({"version": version, "data": data}).encode()
+        """Write soon; of several waiting writes only the newest happens. The future never fails.
+
+        `data` is encoded later and on another thread, so it must not change.
+        """
         with self._mutex:
             waiting = self._unwritten.get(name)
             written = waiting[1] if waiting else self._writer.submit(self._write, name)
-            self._unwritten[name] = (text, written)
+            self._unwritten[name] = ({"version": version, "data": data}, written)
         # Each caller gets a future of its own, so that giving up on it can't cancel the write.
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()
@@ -129,14 +137,19 @@ class StateFolder:
             self._lock_fd = None
 
     def _write(self, name: str) -> None:
+        time.sleep(max(self._rest_until - time.monotonic(), 0))
         with self._mutex:
-            text, _ = self._unwritten.pop(name)
+            envelope, _ = self._unwritten.pop(name)
         path = self.path / f"{name}.json"
         try:
+            began = time.thread_time()
+            text = json.dumps(envelope).encode()
+            rest_seconds = min(REST_FACTOR * (time.thread_time() - began), MAX_REST_SECONDS)
+            self._rest_until = time.monotonic() + rest_seconds
             self._own()
             write_atomically(path, text)
-        except OSError as error:
-            self._trouble(name, f"can't write {path}: {error.strerror}")
+        except (OSError, TypeError, ValueError) as error:
+            self._trouble(name, f"can't write {path}: {getattr(error, 'strerror', type(error).__name__)}")
         else:
             self._problems.pop(name, None)
 

@@ -98,7 +98,7 @@ class Ledger:
         self._encoded.pop(sandbox_id, None)
 
     def _save(self) -> None:
-        self._writing = self._state.save(STATE_NAME, STATE_VERSION, {"pods": self._encoded})
+        self._writing = self._state.save(STATE_NAME, STATE_VERSION, {"pods": self._encoded.copy()})
 
 
 def _identity(pod: Pod) -> tuple[str, str]:

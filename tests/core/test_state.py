@@ -1,4 +1,6 @@
 import stat
+import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -61,3 +63,23 @@ def test_an_unusable_folder_is_reported_once_and_used_when_repaired(tmp_path, pr
     with pytest.raises(UserError, match="another criproxy owns"):
         StateFolder(state.path, print).lock()
     state.close()
+
+
+def test_saves_that_wait_together_are_encoded_once(state, monkeypatch):
+    encoded, all_saved = [], threading.Event()
+
+    def dumps(envelope):
+        all_saved.wait()
+        encoded.append(envelope["data"])
+        return "{}"
+
+    monkeypatch.setattr("criproxy.core.state.json", SimpleNamespace(dumps=dumps))
+    writes = [state.save("things", 1, number) for number in range(100)]
+    all_saved.set()
+    writes[-1].result()
+    assert (len(encoded) <= 2, encoded[-1]) == (True, 99)
+
+
+def test_what_cannot_be_encoded_is_reported(state, problems):
+    state.save("things", 1, object()).result()
+    assert problems == [f"can't write {state.path}/things.json: TypeError"]
