@@ -34,6 +34,7 @@ from criproxy.policy.store import PolicyStore
 from criproxy.pulls.feature import PullFeature
 from criproxy.relay import sockets
 from criproxy.relay.chain import Chain
+from criproxy.relay.memory import Trimmer
 from criproxy.relay.server import Relay
 from criproxy.relay.upstream import Upstream
 from criproxy.resize.feature import ResizeFeature
@@ -169,6 +170,7 @@ class Daemon:
             stack.push_async_callback(self._stop_background)
             self._background("watchdog", self._systemd.feed_watchdog)
             self._background("policies", self._policies.run)
+            self._background("memory", Trimmer().run)
             self._background("health", partial(watch_connections, self._upstreams.values(), self._notices))
             for feature in self._features:
                 self._background(feature.name, feature.run)

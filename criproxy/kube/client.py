@@ -16,7 +16,6 @@ from criproxy import __version__
 from criproxy.kube.api import ApiError, Change, Collection, Json
 from criproxy.kube.credentials import Credentials
 from criproxy.kube.http import Connection, Pool
-from criproxy.relay.memory import LARGE_MESSAGE_BYTES, Trimmer
 
 T = TypeVar("T")
 
@@ -56,7 +55,6 @@ class HttpApi:
     def __init__(self, credentials: Credentials) -> None:
         self._credentials = credentials
         self._pool = Pool(credentials.server, credentials.tls, credentials.tls_server_name)
-        self._trimmer = Trimmer()
         self._headers = {"User-Agent": f"criproxy/{__version__}", "Accept": "application/json"}
         if credentials.token:
             self._headers["Authorization"] = f"Bearer {credentials.token}"
@@ -79,7 +77,6 @@ class HttpApi:
             async with asyncio.timeout(LIST_SECONDS), self._answer("GET", target, self._headers) as answer:
                 found = msgspec.json.decode(await _read(answer, MAX_LIST_BYTES), type=_List)
             items = [collection.decode(bytes(item)) for item in found.items or ()]
-        self._trimmer.saw(LARGE_MESSAGE_BYTES + 1)  # even a shorter list leaves its pieces all over the heap
         return items, found.metadata.resource_version
 
     async def watch(self, collection: Collection[T], version: str) -> AsyncGenerator[Change[T]]:

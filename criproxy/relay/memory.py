@@ -1,4 +1,4 @@
-"""Gives memory back after a large message. glibc would keep it for the life of the process."""
+"""Gives freed memory back, soon after a large message and otherwise now and then. glibc would keep it."""
 
 import asyncio
 import ctypes
@@ -9,6 +9,8 @@ LARGE_MESSAGE_BYTES = 2 * 2**20
 #: One takes milliseconds, so it isn't run for the lists that a crowded node sends every second.
 HUGE_MESSAGE_BYTES = 16 * 2**20
 TRIM_DELAY_SECONDS = 1.0
+#: A burst of small messages, such as many pods starting, leaves holes all over the heap too.
+TRIM_INTERVAL_SECONDS = 20.0
 
 
 class Trimmer:
@@ -27,6 +29,11 @@ class Trimmer:
         else:
             self._pending = True
             asyncio.get_running_loop().call_later(TRIM_DELAY_SECONDS, self._trim, size_bytes)
+
+    async def run(self) -> None:
+        while self._malloc_trim is not None:
+            await asyncio.sleep(TRIM_INTERVAL_SECONDS)
+            self._malloc_trim(0)
 
     def _trim(self, size_bytes: int) -> None:
         if size_bytes > HUGE_MESSAGE_BYTES:

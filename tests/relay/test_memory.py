@@ -48,3 +48,11 @@ async def test_a_call_that_fails_lets_go_of_its_request(proxy, scripted, trims, 
         await call
     await until(lambda: trims)
     await until(lambda: not is_held())
+
+
+async def test_the_heap_is_also_trimmed_now_and_then(proxy, trims, monkeypatch):
+    monkeypatch.setattr(memory, "TRIM_INTERVAL_SECONDS", 0.001)
+    task = asyncio.create_task(proxy.relay._trimmer.run())
+    await until(lambda: len(trims) > 1)
+    task.cancel()
+    assert set(trims) == {0}
