@@ -1,0 +1,70 @@
+"""The manual and the shipped policies agree with the code."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from criproxy.policy.files import is_policy_file
+from criproxy.policy.load import Source, load, parse
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+POLICIES = sorted(path for path in ROOT.glob("policies/**/*.yaml") if is_policy_file(path.name))
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def examples():
+    for page in PAGES:
+        for number, block in enumerate(re.findall(r"^```yaml\n(.*?)^```", page.read_text(), re.M | re.S)):
+            if re.search(r"^apiVersion: criproxy/v1", block, re.M):
+                yield pytest.param(block, id=f"{page.name}-{number}")
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("block", list(examples()))
+def test_each_example_loads(block):
+    assert list(parse([Source("example.yaml", block.encode())]))
+
+
+@pytest.mark.parametrize("path", POLICIES, ids=lambda path: path.name)
+def test_each_shipped_policy_loads(path):
+    assert list(load(path))
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text()):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert broken == []
+
+
+@each_page
+def test_each_metric_that_is_named_exists(page):
+    real = set(re.findall(r"criproxy_\w+", (ROOT / "docs/reference.md").read_text()))
+    named = {
+        re.sub(r"_(bucket|sum|count)$", "", name)
+        for name in re.findall(r"`(criproxy_\w+)[`{]", page.read_text())
+    }
+    assert named - real - {"criproxy_options"} == set()  # that one is a fixture
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_reference_is_current():
+    command = [sys.executable, ROOT / "tools/generate_docs.py", "--check"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
