@@ -61,7 +61,7 @@ async def test_the_relist_slows_down_while_idle_and_a_call_speeds_it_up(plain):
     pod = run_pod(plain)
     async with Rig(plain.path) as rig:
         await rig.subscribe()
-        await until(lambda: rig.feature.report().facts["relistSeconds"] >= 0.3)
+        await until(lambda: rig.feature.report().facts.get("relistSeconds", 0) >= 0.3)
         assert plain.calls("ContainerStatus") == plain.calls("PodSandboxStatus") == []
         await rig.call("StopContainer", pod.container_id)
         assert rig.feature.report().facts["relistSeconds"] == 0.1

@@ -179,7 +179,7 @@ def test_exec_probes_leave_the_relist_idle(proxy):
 
         def probe():
             kubelet.call("ExecSync", cri.ExecSyncRequest(container_id=container, cmd=["true"]))
-            return facts(proxy)["relistSeconds"] >= 0.5
+            return facts(proxy).get("relistSeconds", 0) >= 0.5
 
         wait_for(probe, "the relist to slow down")
         assert listener.lives()[container] == [CREATED, STARTED]

@@ -22,6 +22,9 @@ from tests.node.harness.registry import Port
 from tests.waiting import wait_for
 
 START_SECONDS = 240
+#: Rarely, Go's runtime ends a starting kubelet, which a real node would restart. A refusal to start gives 1.
+GO_CRASH_STATUS = 2
+KUBELET_TRIES = 3
 NODE_IDENTITY = (f"system:node:{NODE_NAME}", "system:nodes")
 
 
@@ -245,12 +248,20 @@ class Node(Pods):
             "kubelet.yaml", settings.kubelet(self._serving_pem, endpoints | (config or {}))
         )
         command = ["kubelet", f"--config={self.kubelet_config}", f"--kubeconfig={self._kubelet_kubeconfig}"]
-        started_at = int(time.time())
-        process = self.spawn("kubelet", [*command, f"--node-ip={settings.NODE_ADDRESS}", "--v=2", *flags])
-        if wait:
-            self._wait("kubelet", lambda: self.http_get(settings.KUBELET_HEALTH_PORT, "/healthz"))
-            self._wait("kubelet", lambda: self.is_ready(reported_since=started_at))
-        return process
+        for tries_left in reversed(range(KUBELET_TRIES)):
+            started_at = int(time.time())
+            process = self.spawn("kubelet", [*command, f"--node-ip={settings.NODE_ADDRESS}", "--v=2", *flags])
+            try:
+                if wait:
+                    self._wait_for_kubelet(started_at)
+                return process
+            except RuntimeError:
+                if process.returncode != GO_CRASH_STATUS or not tries_left:
+                    raise
+
+    def _wait_for_kubelet(self, started_at):
+        self._wait("kubelet", lambda: self.http_get(settings.KUBELET_HEALTH_PORT, "/healthz"))
+        self._wait("kubelet", lambda: self.is_ready(reported_since=started_at))
 
     def stop_kubelet(self, signum=signal.SIGTERM):
         self._stop("kubelet", signum)
