@@ -50,8 +50,8 @@ def _share_of_a_core(pid: int, seconds: float) -> float:
 
 def run_crash(seconds: float) -> None:
     """From SIGKILL to the time in the kubelet's own log line, on a node that has been idle."""
-    from tests.node.crashes import crash_and_wait
-    from tests.node.harness import Node
+    from tests.real.crashes import crash_and_wait
+    from tests.real.harness import Node
 
     for version in ("1.6", "2.1"):
         with Node(version) as node:

@@ -8,7 +8,7 @@ import time
 
 from benchmarks.features_on import POLICIES
 from benchmarks.process import cpu_seconds, resident_mib
-from tests.node.harness import Node
+from tests.real.harness import Node
 
 SETTLE_SECONDS = 30
 

@@ -19,9 +19,9 @@ from criproxy.core.endpoints import is_live
 from criproxy.cri.methods import METHODS
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.testing import FakeKubelet
-from tests.node.harness import Node
-from tests.node.harness.pods import BUSYBOX
-from tests.node.harness.programs import find_program
+from tests.real.harness import Node
+from tests.real.harness.pods import BUSYBOX
+from tests.real.harness.programs import find_program
 from tests.waiting import wait_for
 
 GRPC_FRAME_BYTES = 5

@@ -10,7 +10,7 @@ from statistics import mean, stdev
 
 from benchmarks.features_on import POLICIES
 from benchmarks.process import cpu_seconds
-from tests.node.harness import Node
+from tests.real.harness import Node
 
 LOOK_SECONDS = 0.05
 

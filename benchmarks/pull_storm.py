@@ -11,7 +11,7 @@ import statistics
 import time
 from dataclasses import dataclass
 
-from tests.node.harness import CONTAINERD_VERSIONS, DEFAULT_CONTAINERD, Node, why_unavailable
+from tests.real.harness import CONTAINERD_VERSIONS, DEFAULT_CONTAINERD, Node, why_unavailable
 
 LAYERS = 4
 POLL_SECONDS = 0.1

@@ -16,7 +16,7 @@ import grpc
 from benchmarks.features_on import POLICIES
 from benchmarks.startup import first_call
 from criproxy.testing import Daemon, FakeKubelet, SimulatedRuntime
-from tests.node.systemd import Installation, Systemd, machine, why_no_systemd
+from tests.real.systemd import Installation, Systemd, machine, why_no_systemd
 
 POLL_SECONDS = 0.01
 GIVE_UP_SECONDS = 60

@@ -25,14 +25,15 @@ from criproxy.cri.client import RuntimeClient
 from criproxy.cri.directory import Directory
 from criproxy.cri.methods import METHODS
 from criproxy.cri.v1 import cri_pb2 as cri
-from criproxy.feature import Context
+from criproxy.daemon import metrics_registry
+from criproxy.features.base import Context
+from criproxy.features.resize.feature import ResizeFeature
 from criproxy.notices.bus import Notice, Notices
-from criproxy.policy.load import Source, parse
+from criproxy.policy.load import Source
 from criproxy.relay.call import Call, Reply
-from criproxy.resize.feature import ResizeFeature
 from criproxy.telemetry.logs import Logs
-from criproxy.telemetry.metrics.registry import feature_registry
 from criproxy.testing import Daemon, FakeKubelet, SimulatedRuntime
+from tests.policy.samples import parse
 
 COUNTS = (0, 1, 50, 500)
 TARGET_MILLISECONDS = 2.0
@@ -76,12 +77,14 @@ class InstantRuntime:
 def make_feature(count: int, runtime: InstantRuntime, folder: Path) -> ResizeFeature:
     notices, client, pods = Notices(), RuntimeClient(runtime, runtime), PodWatch()
     notices.subscribe(Notice, Logs("info", "json", os.open(os.devnull, os.O_WRONLY)).notice)
-    feature_registry(notices)
+    metrics_registry(notices)
     state = StateFolder(folder, sys.exit)
     state.lock()
     settings = SimpleNamespace(kubeconfig=None)
     parts = {"notices": notices, "state": state, "runtime": client, "directory": Directory(client, pods)}
-    feature = ResizeFeature(Context(settings=settings, pods=pods, rewire=None, dispatch=None, **parts))
+    feature = ResizeFeature(
+        Context(settings=settings, pods=pods, runtimes=None, rewire=None, dispatch=None, **parts)
+    )
     feature.configure(parse([Source("benchmark.yaml", policies(count).encode())]))
     return feature
 

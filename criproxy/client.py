@@ -1,8 +1,72 @@
 """Public: talk to a running daemon from Python."""
 
-from criproxy.admin.client.connection import AdminError
-from criproxy.admin.client.daemon import Client
-from criproxy.admin.client.events import EventStream, reconcile
+from collections.abc import Iterable
+from typing import Self
+
+from criproxy.admin.connection import AdminError, Connection, Endpoint, explained
+from criproxy.admin.v1 import daemon_pb2 as pb
+from criproxy.admin.v1.daemon_pb2_grpc import DaemonStub
 from criproxy.admin.v1.events_pb2 import Event
+from criproxy.features.events.client import EventStream, reconcile
+from criproxy.features.faults.client import Faults
+from criproxy.features.pulls.client import Pulls
+from criproxy.features.resize.client import Resizes
 
 __all__ = ["AdminError", "Client", "Event", "EventStream", "reconcile"]
+
+
+class Client:
+    """Talks to a running daemon. Results are the messages of `protos/criproxy/admin/v1`.
+
+    Every method raises AdminError if the daemon refuses or can't be reached.
+    """
+
+    def __init__(self, admin_socket: Endpoint | None = None, *, timeout_seconds: float = 30.0) -> None:
+        """The socket defaults to `$CRIPROXY_ADMIN_SOCKET`, then to the daemon's own default."""
+        self._connection = Connection(admin_socket, timeout_seconds)
+        self._stub = DaemonStub(self._connection.channel)
+        self.pulls = Pulls(self._connection)
+        self.resizes = Resizes(self._connection)
+        self.faults = Faults(self._connection)
+
+    def status(self) -> pb.Status:
+        with explained(self._connection.path):
+            return self._stub.GetStatus(pb.GetStatusRequest(), timeout=self._connection.timeout_seconds)
+
+    def reload(self) -> pb.Policies:
+        """Read the policy files now. If any is bad, this raises and nothing changes."""
+        with explained(self._connection.path):
+            return self._stub.Reload(pb.ReloadRequest(), timeout=self._connection.timeout_seconds)
+
+    def calls(
+        self,
+        methods: str | Iterable[str] = (),
+        *,
+        namespace: str = "",
+        pod: str = "",
+        after: int = 0,
+        limit: int = 0,
+        failed: bool = False,
+        fault: str = "",
+    ) -> list[pb.Call]:
+        """Recent calls in order of arrival, those in flight included. `after` is a sequence number."""
+        request = pb.ListCallsRequest(
+            methods=[methods] if isinstance(methods, str) else methods,
+            namespace=namespace,
+            pod=pod,
+            after=after,
+            limit=limit,
+            failed=failed,
+            fault=fault,
+        )
+        with explained(self._connection.path):
+            return list(self._stub.ListCalls(request, timeout=self._connection.timeout_seconds).calls)
+
+    def close(self) -> None:
+        self._connection.channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -4,18 +4,17 @@ import asyncio
 import gc
 import os
 import signal
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from functools import partial
 from itertools import combinations
 
-from criproxy import __version__
+from prometheus_client import CollectorRegistry, disable_created_metrics
+
+from criproxy import __version__, features
+from criproxy.admin.daemon_service import DaemonService
 from criproxy.admin.server import AdminServer
-from criproxy.admin.services.daemon import DaemonService
-from criproxy.admin.services.events import EventsService
-from criproxy.admin.services.faults import FaultsService
-from criproxy.admin.services.pulls import PullsService
-from criproxy.admin.services.resizes import ResizesService
+from criproxy.admin.service import Service
 from criproxy.core.errors import UserError
 from criproxy.core.settings import Settings
 from criproxy.core.state import StateFolder
@@ -23,28 +22,26 @@ from criproxy.core.supervision import keep_running
 from criproxy.cri.client import RuntimeClient
 from criproxy.cri.directory import Directory
 from criproxy.cri.methods import METHODS
-from criproxy.events.feature import EventFeature
-from criproxy.faults.feature import FaultFeature
-from criproxy.feature import Context, Feature, Report
+from criproxy.features.base import Context, Feature, Report
+from criproxy.kube import metrics as kube_metrics
 from criproxy.kube.link import KubeLink
 from criproxy.notices.bus import FeatureCrashed, Notice, Notices
 from criproxy.notices.daemon import Degraded, Draining, Serving, Stopped
+from criproxy.policy import metrics as policy_metrics
 from criproxy.policy.load import PolicyError, PolicySet
 from criproxy.policy.store import PolicyStore
-from criproxy.pulls.feature import PullFeature
 from criproxy.relay import sockets
 from criproxy.relay.chain import Chain
 from criproxy.relay.memory import Trimmer
 from criproxy.relay.server import Relay
 from criproxy.relay.upstream import Upstream
-from criproxy.resize.feature import ResizeFeature
+from criproxy.runtimes.detect import Runtimes
 from criproxy.service.bypass import is_bypassed, keeping_bypass_out
 from criproxy.service.notify import Notifier
+from criproxy.telemetry import metrics as daemon_metrics
 from criproxy.telemetry.health import health_server, watch_connections
 from criproxy.telemetry.journal import Journal
 from criproxy.telemetry.logs import Logs
-from criproxy.telemetry.metrics import daemon as daemon_metrics
-from criproxy.telemetry.metrics.registry import feature_registry
 
 #: How long background work may take to clean up once it is cancelled.
 WIND_DOWN_SECONDS = 1.0
@@ -72,6 +69,18 @@ def check_paths(settings: Settings) -> None:
             raise UserError(f"--take-over {settings.take_over} must be a name that only the bypass has")
 
 
+def metrics_registry(notices: Notices, names: Iterable[str] = features.FEATURES) -> CollectorRegistry:
+    """The metrics that derive from notices."""
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    registry = CollectorRegistry()
+    policy_metrics.register(registry, notices)
+    kube_metrics.register(registry, notices)
+    for name in names:
+        if path := features.entry(name).metrics:
+            features.part(name, path)(registry, notices)
+    return registry
+
+
 class Daemon:
     """Make it on the event loop."""
 
@@ -88,7 +97,7 @@ class Daemon:
         self._tasks: set[asyncio.Task[None]] = set()
         self._notices = notices = Notices()
         notices.subscribe(Notice, logs.notice)
-        registry = feature_registry(notices)
+        registry = metrics_registry(notices, features.running(settings))
 
         loop = asyncio.get_running_loop()
 
@@ -98,11 +107,7 @@ class Daemon:
         self._state = state = rehearsal or StateFolder(settings.state_dir, state_trouble)
         state.lock()
         self._policies = policies = PolicyStore(
-            settings.policies,
-            state,
-            notices,
-            faults_enabled=settings.enable_faults,
-            external=settings.policy_origin,
+            settings.policies, state, notices, features.loader(settings), settings.policy_origin
         )
 
         self._upstreams = {
@@ -119,40 +124,36 @@ class Daemon:
             notices=notices,
             state=state,
             runtime=runtime,
+            runtimes=Runtimes(runtime),
             directory=directory,
             pods=kube.pods,
             rewire=chain.rewire,
             dispatch=lambda call: chain.unary(call.method)(call),
         )
         self._journal = journal = Journal(directory, notices if logs.enabled("debug") else None)
-        faults = FaultFeature(context)
-        pulls = PullFeature(context)
-        resize = ResizeFeature(context)
-        events = EventFeature(context)
-        self._features: list[Feature] = [pulls, resize, events, faults, kube]
+        running: list[Feature] = []
+        services: list[Service] = []
+        for name in features.running(settings):
+            entry = features.entry(name)
+            running.append(features.part(name, entry.feature)(context))
+            if entry.service:
+                services.append(features.part(name, entry.service)(running[-1]))
+        self._features = [*running, kube]
         # The directory is last, so it learns what the runtime did even if a fault hides that.
-        chain.wire([journal, faults, pulls, resize, events, directory])
+        chain.wire([journal, *running, directory])
 
         self._relay = Relay(chain, METHODS.values(), open_ended={"PullImage"})
         self._http = health_server(registry, runtime, lambda: self._serving)
         daemon_metrics.register(
             registry, notices, journal.totals, lambda: logs.writer.dropped, lambda: len(state.problems)
         )
-        self._admin = AdminServer(
-            [
-                DaemonService(
-                    settings, runtime, policies, journal, self._reports, lambda: self._http.address
-                ),
-                PullsService(pulls),
-                ResizesService(resize),
-                EventsService(events),
-                FaultsService(faults),
-            ]
-        )
+        own = DaemonService(settings, runtime, policies, journal, self._reports, lambda: self._http.address)
+        self._admin = AdminServer([own, *services], self._crashed)
 
-    def rehearse(self) -> None:
-        """Load what a start loads. Configuring the features is left out, since that starts plugins."""
+    def rehearse(self) -> list[str]:
+        """Load what a start loads, and say what is lacking. Configuring is left out: it starts plugins."""
         self._policies.start()
+        return [problem for feature in self._features for problem in feature.check(self._policies.current)]
 
     async def run(self) -> None:
         """Serve until SIGTERM or SIGINT. The kubelet's socket appears last and goes first."""

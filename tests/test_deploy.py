@@ -14,9 +14,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from criproxy import testing
 from criproxy.notices.bus import FeatureCrashed, Notices
 from criproxy.relay.call import Code
-from criproxy.telemetry.metrics import daemon as daemon_metrics
+from criproxy.telemetry import metrics as daemon_metrics
 from tests.kube.apiserver import ApiServer, write_kubeconfig
-from tests.node.harness import find_program
+from tests.real.harness import find_program
 from tests.scraping import get, metric
 from tests.waiting import wait_for
 

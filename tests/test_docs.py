@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from criproxy.policy.files import is_policy_file
-from criproxy.policy.load import Source, load, parse
+from criproxy.policy.load import Source
+from tests.policy.samples import load, parse
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

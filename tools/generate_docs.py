@@ -10,12 +10,12 @@ import click
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from criproxy import features
 from criproxy.cli.main import criproxy
+from criproxy.daemon import metrics_registry
 from criproxy.notices.bus import Notices
-from criproxy.policy.load import KINDS
 from criproxy.policy.match import Match
-from criproxy.telemetry.metrics import daemon
-from criproxy.telemetry.metrics.registry import feature_registry
+from criproxy.telemetry import metrics as daemon
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/reference.md"
 SHARED_OPTIONS = ("admin_socket", "output")
@@ -74,13 +74,13 @@ def fields(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str,
 
 
 def policies() -> Iterator[str]:
-    specs = {kind: model.model_fields["spec"].annotation for kind, model in KINDS.items()}
+    specs = {kind: model.model_fields["spec"].annotation for kind, model in features.loader().kinds.items()}
     for title, model in {**specs, "`match`": Match}.items():
         yield from [f"### {title}", "", *table(["Field", "Default", "Meaning"], fields(model))]
 
 
 def metrics() -> Iterator[tuple[str, str, str, str]]:
-    registry = feature_registry(Notices())
+    registry = metrics_registry(Notices())
     daemon.register(registry, Notices(), {}, int, int)
     for collector in registry._collector_to_names:
         for family in getattr(collector, "describe", collector.collect)():

@@ -2,7 +2,7 @@
 
 import click
 
-from criproxy.cli.output import clock_time, daemon_options, pod_name, print_data, print_table
+from criproxy.admin.output import clock_time, daemon_options, pod_name, print_data, print_table
 from criproxy.client import Client
 from criproxy.core.text import format_seconds
 

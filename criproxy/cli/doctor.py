@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from criproxy.cli.output import output_option, print_data
+from criproxy.admin.output import output_option, print_data
 from criproxy.core.endpoints import DEFAULT_ADMIN_SOCKET, socket_path
 from criproxy.core.settings import namespaced_name
 from criproxy.core.text import safe

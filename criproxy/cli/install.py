@@ -6,9 +6,9 @@ import click
 
 from criproxy.core.endpoints import socket_path
 from criproxy.core.text import inert
-from criproxy.doctor.root import Root
 from criproxy.installer.procedures import Installer
 from criproxy.installer.setup import Choices
+from criproxy.node.root import Root
 
 _dry_run = click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
 _root = click.option(

@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from criproxy import __version__
+from criproxy import __version__, features
 from criproxy.cli.lazy import LazyGroup
 from criproxy.core.errors import UserError
 from criproxy.core.text import inert
@@ -17,11 +17,7 @@ COMMANDS = {
     "simulate": ("criproxy.cli.simulate:simulate", "Serve the simulated runtime alone."),
     "status": ("criproxy.cli.status:status", "Show the runtime, the policies in force and the queues."),
     "calls": ("criproxy.cli.calls:calls", "List recent calls."),
-    "pulls": ("criproxy.cli.pulls:pulls", "List, watch or cancel pulls."),
-    "pull": ("criproxy.cli.pull:pull", "Pull images ahead of need."),
-    "resizes": ("criproxy.cli.resizes:resizes", "List recent verdicts on resizes."),
-    "events": ("criproxy.cli.events:events", "Follow container events."),
-    "fault": ("criproxy.cli.fault:fault", "Arm, await and release faults."),
+    **features.commands(),
     "policy": ("criproxy.cli.policy:policy", "Check and test policies offline."),
     "reload": ("criproxy.cli.reload:reload", "Make the daemon read its policies now."),
     "doctor": ("criproxy.cli.doctor:doctor", "Check this node's set-up."),

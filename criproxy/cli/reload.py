@@ -2,7 +2,7 @@
 
 import click
 
-from criproxy.cli.output import daemon_options, print_data, print_table
+from criproxy.admin.output import daemon_options, print_data, print_table
 from criproxy.client import Client
 from criproxy.core.text import inert
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, get_args
 
 import click
 
-from criproxy import __version__
+from criproxy import __version__, features
 from criproxy.core.endpoints import DEFAULT_ADMIN_SOCKET, DEFAULT_LISTEN, find_runtime, socket_path
 from criproxy.core.errors import UserError
 from criproxy.core.settings import EventSource, Settings, namespaced_name
@@ -38,6 +38,15 @@ def _address(text: str) -> tuple[str, int] | None:
     if not (colon and port.isascii() and port.isdigit() and int(port) < 2**16):
         raise UserError(f"{text!r} is no address; write HOST:PORT, such as 127.0.0.1:9736, or off")
     return host.strip("[]"), int(port)
+
+
+def _features(text: str) -> tuple[str, ...]:
+    names = tuple(text.lower().replace(",", " ").split())
+    if not names or (names != ("none",) and not set(names) <= set(features.FEATURES)):
+        raise UserError(
+            f"{text!r} is no list of features; write some of {','.join(features.FEATURES)}, or none"
+        )
+    return () if names == ("none",) else names
 
 
 def _duration(text: str) -> float:
@@ -90,6 +99,12 @@ def _flag(name: str, *aliases: str, **details: Any) -> Callable[[F], F]:
     type=click.Choice(get_args(EventSource)),
     default="auto",
     help="Whose container events subscribers get. `auto` makes them where the runtime has none.",
+)
+@_flag(
+    "--features",
+    type=_Parsed("name,...", _features),
+    show_default="all",
+    help=f"Those that run, of {', '.join(features.FEATURES)}; or `none`. Other calls pass through.",
 )
 @_flag("--enable-faults", is_flag=True, help="Allow fault injection. For test nodes only.")
 @_flag(
@@ -151,8 +166,8 @@ def _check(settings: Settings) -> None:
     from criproxy.service.check import RehearsedState, check_start
     from criproxy.telemetry.logs import Logs
 
-    async def rehearse(state: RehearsedState) -> None:
-        Daemon(settings, Logs("error", "console"), state).rehearse()
+    async def rehearse(state: RehearsedState) -> list[str]:
+        return Daemon(settings, Logs("error", "console"), state).rehearse()
 
     known = {parameter.envvar for parameter in serve.params}
     unknown = sorted(name for name in os.environ if name.startswith("CRIPROXY_") and name not in known)

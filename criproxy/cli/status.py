@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
+from criproxy.admin.output import daemon_options, plain, print_data
 from criproxy.admin.v1.daemon_pb2 import Status
-from criproxy.cli.output import daemon_options, plain, print_data
 from criproxy.client import Client
 from criproxy.core.text import format_seconds, inert
 

@@ -30,6 +30,8 @@ class Settings:
     node_name: str = ""
     #: Namespace and name.
     policy_configmap: tuple[str, str] | None = None
+    #: Those that run. None is all.
+    features: tuple[str, ...] | None = None
     enable_faults: bool = False
     event_source: EventSource = "auto"
     drain_seconds: float = 5.0

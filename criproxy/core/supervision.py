@@ -4,15 +4,16 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
-FIRST_DELAY_SECONDS = 0.1
-MAX_DELAY_SECONDS = 30.0
+from criproxy.core.backoff import Backoff, doubling
+
+WAITS = doubling(0.1, 30)
 
 
 async def keep_running(
     work: Callable[[], Awaitable[None]], on_crash: Callable[[BaseException], None]
 ) -> None:
     """Run `work` until it returns or we are cancelled, starting it again after each exception."""
-    delay_seconds = FIRST_DELAY_SECONDS
+    backoff = Backoff(WAITS)
     task = asyncio.current_task()
     assert task is not None
     while True:
@@ -25,7 +26,6 @@ async def keep_running(
             on_crash(error)
         except Exception as error:
             on_crash(error)
-        if time.monotonic() - started > MAX_DELAY_SECONDS:
-            delay_seconds = FIRST_DELAY_SECONDS
-        await asyncio.sleep(delay_seconds)
-        delay_seconds = min(2 * delay_seconds, MAX_DELAY_SECONDS)
+        if time.monotonic() - started > WAITS[-1]:
+            backoff.reset()
+        await asyncio.sleep(backoff.miss())

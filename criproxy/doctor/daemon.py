@@ -12,10 +12,10 @@ from criproxy.admin.v1.daemon_pb2 import Status
 from criproxy.client import AdminError, Client
 from criproxy.core.endpoints import socket_path
 from criproxy.core.errors import UserError
-from criproxy.doctor.kubelet import parse_flags
-from criproxy.doctor.root import Root
 from criproxy.doctor.sockets import PROBE_SECONDS, Socket, knock
-from criproxy.doctor.units import command_in, environment_in
+from criproxy.node.kubelet import parse_flags
+from criproxy.node.root import Root
+from criproxy.node.units import command_in, environment_in
 
 _UNIT = Path("/etc/systemd/system/criproxy.service")
 _ENVIRONMENT = Path("/etc/criproxy/criproxy.env")

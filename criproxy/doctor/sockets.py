@@ -18,7 +18,7 @@ from google.protobuf.message import Message
 from criproxy.cri.client import LookupFailed, RuntimeClient
 from criproxy.cri.containerd.v1 import leases_pb2
 from criproxy.cri.v1 import cri_pb2 as cri
-from criproxy.doctor.root import Root
+from criproxy.node.root import Root
 from criproxy.relay.call import Code, Metadata
 from criproxy.relay.upstream import Upstream
 

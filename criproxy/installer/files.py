@@ -12,7 +12,7 @@ from typing import Any
 from criproxy.core.endpoints import is_live
 from criproxy.core.errors import UserError
 from criproxy.core.state import write_atomically
-from criproxy.doctor.root import MAX_FILE_BYTES, Root
+from criproxy.node.root import MAX_FILE_BYTES, Root
 
 
 @dataclass(frozen=True)

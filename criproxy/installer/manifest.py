@@ -10,10 +10,10 @@ from typing import Any, Self
 
 from criproxy.core.errors import UserError
 from criproxy.core.state import UnreadableState, read_document
-from criproxy.doctor.root import Root
 from criproxy.installer import files
 from criproxy.installer.files import Entry, File
 from criproxy.installer.setup import Setup
+from criproxy.node.root import Root
 
 PATH = Path("/etc/criproxy/install.json")
 VERSION = 1

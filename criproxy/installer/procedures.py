@@ -12,20 +12,20 @@ from pathlib import Path
 from criproxy import __version__
 from criproxy.core.endpoints import is_live
 from criproxy.core.errors import UserError
-from criproxy.doctor.root import Root
 from criproxy.installer import files, kubelet, manifest, systemctl
 from criproxy.installer.files import File, Link
 from criproxy.installer.manifest import Changes, Manifest
 from criproxy.installer.render import FAIL_OPEN_UNITS, SERVICE, Plan, program, render
 from criproxy.installer.setup import Choices, Setup, choose, is_ours
-from criproxy.installer.unitfiles import in_force, read_service
+from criproxy.node.root import Root
+from criproxy.node.units import in_force, read_service
 from criproxy.service.bypass import BYPASS_SOCKET, RUN_FOLDER
 
 _RELAY_FOLDERS = "/usr/lib/systemd:/lib/systemd"  # where failover.sh looks
 _CONNECTED = "03"  # a socket's state in /proc/net/unix
 _DAEMON_MODULES = (
     *("criproxy.cli.main", "criproxy.cli.serve", "criproxy.daemon", "uvloop"),
-    *("criproxy.policy.cel.program", "criproxy.kube.client"),
+    *("criproxy.features.resize.cel.program", "criproxy.kube.client"),
 )
 
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from criproxy.core.endpoints import DEFAULT_LISTEN, RUNTIME_SOCKETS
-from criproxy.doctor.root import Root
 from criproxy.installer.files import Entry, File, Link
 from criproxy.installer.kubelet import DROP_IN, KubeletUnit
 from criproxy.installer.setup import Setup, separate_image_service
-from criproxy.installer.unitfiles import quote
+from criproxy.node.root import Root
+from criproxy.node.units import quote
 
 SERVICE = "criproxy.service"
 FAIL_OPEN_UNITS = ("criproxy-failover.service", "criproxy-bypass.socket", "criproxy-bypass.service")

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from criproxy.core.endpoints import DEFAULT_LISTEN, RUNTIME_SOCKETS
 from criproxy.core.errors import UserError
-from criproxy.doctor.root import Root
 from criproxy.installer.kubelet import KubeletUnit
+from criproxy.node.root import Root
 from criproxy.service.bypass import RUN_FOLDER
 
 #: The kubelet recognises CRI-O by this end of its endpoint, and picks its source of statistics by it.

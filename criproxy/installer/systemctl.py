@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from criproxy.core.errors import UserError
-from criproxy.installer.unitfiles import Line
+from criproxy.node.units import Line
 
 RUNTIME_UNITS = Path("/run/systemd/system")
 _CHECK_UNIT = "criproxy-check.service"

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from criproxy.kube.events import Events, Target
+from criproxy.kube.notices import ConfigMapMissing, ConfigMapRead
 from criproxy.notices.bus import Notices
-from criproxy.notices.kube import ConfigMapMissing, ConfigMapRead
 from criproxy.policy.files import Source, is_cases_file, is_policy_file
 from criproxy.policy.problems import PolicyError
 from criproxy.policy.store import PolicyStore

@@ -8,9 +8,9 @@ from contextlib import aclosing
 from typing import Generic, TypeVar
 
 from criproxy.kube.api import Api, ApiError, Collection
-from criproxy.kube.pacing import backoff_seconds
+from criproxy.kube.notices import WatchDown, WatchStarting, WatchUp
+from criproxy.kube.pacing import retries
 from criproxy.notices.bus import Notices
-from criproxy.notices.kube import WatchDown, WatchStarting, WatchUp
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class Follower(Generic[T]):
 
     async def run(self, api: Api, collection: Collection[T]) -> None:
         """Until cancelled. Another run carries on from there."""
-        failures = 0
+        backoff = retries()
         while True:
             self._accepted_at = math.inf
             try:
@@ -55,9 +55,10 @@ class Follower(Generic[T]):
             except Exception:
                 self.is_up, self._must_list = False, True
                 raise
-            failures = 0 if time.monotonic() - self._accepted_at > STEADY_SECONDS else failures + 1
-            if failures:
-                await asyncio.sleep(backoff_seconds(failures))
+            if time.monotonic() - self._accepted_at > STEADY_SECONDS:
+                backoff.reset()
+            else:
+                await asyncio.sleep(backoff.miss())
 
     async def _follow(self, api: Api, collection: Collection[T]) -> None:
         if self._must_list or self._version is None:

@@ -13,19 +13,19 @@ from typing import TYPE_CHECKING, Any
 from criproxy.core.errors import UserError
 from criproxy.core.pods import PodWatch
 from criproxy.core.settings import Settings
-from criproxy.feature import Feature, Report
+from criproxy.features.base import Feature, Report
 from criproxy.kube.api import Api
 from criproxy.kube.conditions import Conditions
 from criproxy.kube.configmap import PolicyConfigMap, SeenConfigMap
 from criproxy.kube.events import Events
 from criproxy.kube.follow import Follower
+from criproxy.kube.notices import CredentialsLoaded, CredentialsUnusable, WatchUp
 from criproxy.kube.outbox import Outbox
-from criproxy.kube.pacing import backoff_seconds
+from criproxy.kube.pacing import retries
 from criproxy.kube.pods import PodTable, SeenPod
 from criproxy.notices.bus import Notices
 from criproxy.notices.cluster import ClusterEvent, PodCondition
 from criproxy.notices.daemon import Serving
-from criproxy.notices.kube import CredentialsLoaded, CredentialsUnusable, WatchUp
 from criproxy.policy.store import PolicyStore
 
 if TYPE_CHECKING:
@@ -140,20 +140,21 @@ class _Link:
         """Wait for files that are new and usable. Until then the current ones stay in use."""
         from criproxy.kube.credentials import PluginFailed, load_credentials
 
-        plugin_failures = 0
+        plugin = retries()
         while True:
+            wait_seconds = LOOK_SECONDS
             if current is None or not await asyncio.to_thread(current.are_current):
                 try:
                     credentials = await asyncio.to_thread(load_credentials, self._kubeconfig)
                     break
                 except UserError as error:
-                    plugin_failures += isinstance(error, PluginFailed)
+                    wait_seconds += plugin.miss() if isinstance(error, PluginFailed) else 0
                     if self._problem != str(error):
                         self._problem = str(error)
                         self._notices.publish(CredentialsUnusable(problem=self._problem))
             else:
                 self._problem = None
-            await asyncio.sleep(LOOK_SECONDS + (backoff_seconds(plugin_failures) if plugin_failures else 0))
+            await asyncio.sleep(wait_seconds)
         self._server, self._problem = credentials.server, None
         self._notices.publish(CredentialsLoaded(kubeconfig=str(self._kubeconfig), server=credentials.server))
         return credentials

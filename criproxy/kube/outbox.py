@@ -8,13 +8,14 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
+from criproxy.core.backoff import Backoff
 from criproxy.kube.api import ApiError
-from criproxy.kube.pacing import RateLimit, backoff_seconds
+from criproxy.kube.notices import WriteCounted, WriteFailing, WriteKind, WriteResult
+from criproxy.kube.pacing import RateLimit, retries
 from criproxy.notices.bus import Notices
-from criproxy.notices.kube import WriteCounted, WriteFailing, WriteKind, WriteResult
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -32,7 +33,7 @@ Landed = Literal["sent", "obsolete"]
 class _Entry(Generic[V]):
     value: V
     due_at: float
-    refusals: int = 0
+    refusals: Backoff = field(default_factory=retries)
 
 
 class Outbox(Generic[K, V]):
@@ -57,7 +58,7 @@ class Outbox(Generic[K, V]):
         self._waiting: dict[K, _Entry[V]] = {}
         self._sending: dict[K, _Entry[V]] = {}
         self._rate = RateLimit(WRITES_PER_SECOND, BURST)
-        self._outages = 0
+        self._outages = retries()
         self._paused_until = 0.0
         self._stirred = asyncio.Event()
 
@@ -73,7 +74,7 @@ class Outbox(Generic[K, V]):
         due_at = self._clock() + delay_seconds
         if entry := self._waiting.get(key):
             entry.value = value
-            if not entry.refusals:
+            if not entry.refusals.misses:
                 entry.due_at = min(entry.due_at, due_at)
             self._count("coalesced")
         else:
@@ -88,12 +89,13 @@ class Outbox(Generic[K, V]):
 
     def resume(self) -> None:
         """The server answers again, so the pause for its outage needn't be sat out."""
-        self._outages, self._paused_until = 0, 0.0
+        self._outages.reset()
+        self._paused_until = 0.0
         self._stirred.set()
 
     def seconds_to_next(self) -> float | None:
         """None if only a `put` or the end of a write can make one due."""
-        if self._outages and self._sending:  # one probe at a time
+        if self._outages.misses and self._sending:  # one probe at a time
             return None
         due = [entry.due_at for key, entry in self._waiting.items() if key not in self._sending]
         if not due:
@@ -119,13 +121,11 @@ class Outbox(Generic[K, V]):
     def failed(self, key: K, error: ApiError) -> None:
         entry = self._sending[key]
         if error.is_outage:
-            self._outages += 1
-            self._paused_until = self._clock() + backoff_seconds(self._outages)
+            self._paused_until = self._clock() + self._outages.miss()
             self._put_back(key)
         elif self._retry_refused:
             self.resume()
-            entry.refusals += 1
-            entry.due_at = self._clock() + backoff_seconds(entry.refusals)
+            entry.due_at = self._clock() + entry.refusals.miss()
             self._put_back(key)
         else:
             self.resume()

@@ -1,15 +1,12 @@
 """How soon to try again, and how fast to send."""
 
-import random
+from criproxy.core.backoff import Backoff, doubling
 
-FIRST_DELAY_SECONDS = 0.5
-MAX_DELAY_SECONDS = 20.0
+WAITS = doubling(0.5, 20)
 
 
-def backoff_seconds(failures: int) -> float:
-    """Doubles with each failure in a row. The jitter keeps a fleet from coming back all at once."""
-    delay = min(FIRST_DELAY_SECONDS * 2.0 ** min(failures - 1, 16), MAX_DELAY_SECONDS)
-    return random.uniform(delay / 2, delay)
+def retries() -> Backoff:
+    return Backoff(WAITS, jitter=True)
 
 
 class RateLimit:

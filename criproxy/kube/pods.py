@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from criproxy.core.pods import PodFacts, PodWatch
 from criproxy.core.recent import Recent
 from criproxy.core.subject import Pod
+from criproxy.kube.notices import PodsCounted
 from criproxy.notices.bus import FeatureCrashed, Notices
-from criproxy.notices.kube import PodsCounted
 
 #: The kubelet gives a deleted pod up within seconds; this many last through any storm of deletions.
 MAX_DELETED = 4096

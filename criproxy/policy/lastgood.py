@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from criproxy.policy.load import PolicyError, PolicySet, Problem, Source, parse, read_sources
+from criproxy.policy.load import Loader, PolicyError, PolicySet, Problem, Source, read_sources
 
 STATE_NAME = "policies"
 STATE_VERSION = 1
@@ -22,8 +22,8 @@ class Inputs:
     external: str | None = None
     offered: tuple[Source, ...] = ()
 
-    def parse(self, faults_enabled: bool) -> PolicySet:
-        return parse((*self.files, *self.offered), faults_enabled=faults_enabled)
+    def parse(self, loader: Loader) -> PolicySet:
+        return loader.parse((*self.files, *self.offered))
 
     def encode(self) -> object:
         return {
@@ -73,7 +73,7 @@ class Start:
     dropped_external: bool = False
 
 
-def choose_start(path: Path, last: Inputs | None, *, faults_enabled: bool, external: str | None) -> Start:
+def choose_start(path: Path, last: Inputs | None, loader: Loader, external: str | None) -> Start:
     """The files if they are good, or else the last good ones. With neither, raises the files' error."""
     kept = last.offered if last and last.external == external else ()
     files, error = None, None
@@ -82,12 +82,12 @@ def choose_start(path: Path, last: Inputs | None, *, faults_enabled: bool, exter
         try:
             files = read_files(path, last)
             inputs = Inputs(os.path.abspath(path), files, external, offered)
-            return Start(inputs, inputs.parse(faults_enabled), None, files, offered != kept)
+            return Start(inputs, inputs.parse(loader), None, files, offered != kept)
         except PolicyError as refusal:
             error = refusal
         if last is not None:
             with suppress(PolicyError):
                 inputs = replace(last, external=external, offered=offered)
-                return Start(inputs, inputs.parse(faults_enabled), error, files, offered != kept)
+                return Start(inputs, inputs.parse(loader), error, files, offered != kept)
     assert error is not None
     raise error

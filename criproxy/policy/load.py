@@ -5,78 +5,97 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from criproxy.policy.documents import RawDocument, read_documents
 from criproxy.policy.files import Source, read_sources
-from criproxy.policy.kinds.fault import Fault
-from criproxy.policy.kinds.pull import DEFAULT_PULL_POLICY, PullPolicy
-from criproxy.policy.kinds.resize import ResizePolicy
 from criproxy.policy.model import API_VERSION, Document
 from criproxy.policy.problems import MAX_PROBLEMS, PolicyError, Problem, suggest
 from criproxy.policy.tree import Budget
 
-__all__ = ["KINDS", "PolicyError", "PolicySet", "Problem", "Source", "load", "parse", "read_sources"]
+__all__ = ["Loader", "PolicyError", "PolicySet", "Problem", "Source", "read_sources"]
 
 MAX_POLICIES = 5000
-KINDS: Mapping[str, type[Document]] = {kind.__name__: kind for kind in (PullPolicy, ResizePolicy, Fault)}
+
+D = TypeVar("D", bound=Document)
 
 
 @dataclass(frozen=True)
 class PolicySet:
-    """Iterates over the documents that were given, so not over the default PullPolicy."""
-
-    pull: PullPolicy = field(default_factory=lambda: DEFAULT_PULL_POLICY)
-    #: In name order.
-    resize: tuple[ResizePolicy, ...] = ()
-    faults: tuple[Fault, ...] = ()
+    #: By kind, then by name.
+    documents: tuple[Document, ...] = ()
     #: Changes with what the documents say, not with comments, order or file names.
     digest: str = field(default=hashlib.sha256().hexdigest()[:12], compare=False)
     warnings: tuple[str, ...] = field(default=(), compare=False)
     #: `file:line` by kind and name.
     origins: Mapping[tuple[str, str], str] = field(default_factory=dict, compare=False, repr=False)
+    #: Of every kind, also those with none.
+    counts: Mapping[str, int] = field(default_factory=dict, compare=False, repr=False)
 
     def __iter__(self) -> Iterator[Document]:
-        if self.pull is not DEFAULT_PULL_POLICY:
-            yield self.pull
-        yield from self.resize
-        yield from self.faults
+        return iter(self.documents)
 
-    @property
-    def counts(self) -> dict[str, int]:
-        return {kind: sum(document.kind == kind for document in self) for kind in KINDS}
+    def of(self, kind: type[D]) -> tuple[D, ...]:
+        return tuple(document for document in self if isinstance(document, kind))
 
     def origin_of(self, document: Document) -> str:
         return self.origins.get((document.kind, document.name), "built in")
 
 
-def load(path: Path | str, *, faults_enabled: bool = True) -> PolicySet:
-    return parse(read_sources(path), faults_enabled=faults_enabled)
+@dataclass(frozen=True)
+class Loader:
+    kinds: Mapping[str, type[Document]]
+    #: Kinds that are left out unread, each with the cure for its warning.
+    skipped: Mapping[str, str] = field(default_factory=dict)
+    #: Kinds that load, and that nothing acts on. Likewise.
+    unused: Mapping[str, str] = field(default_factory=dict)
 
+    def load(self, path: Path | str) -> PolicySet:
+        return self.parse(read_sources(path))
 
-def parse(sources: Iterable[Source], *, faults_enabled: bool = True) -> PolicySet:
-    """Raises PolicyError. Without `faults_enabled`, Faults are skipped unread, with a warning."""
-    problems: list[Problem] = []
-    skipped: list[RawDocument] = []
-    found: dict[tuple[str, str], tuple[Document, RawDocument]] = {}
-    for raw in _documents(sources, problems):
-        if not faults_enabled and isinstance(raw.value, dict) and raw.value.get("kind") == "Fault":
-            skipped.append(raw)
-            continue
-        try:
-            model = _model_of(raw)
-            document = _validate(raw, model)
-        except PolicyError as error:
-            problems += error.problems
-            continue
-        # Every PullPolicy competes for one place.
-        key = (document.kind, "" if model is PullPolicy else document.name)
-        if key in found:
-            problems.append(_duplicate(raw, *found[key]))
-        else:
-            found[key] = (document, raw)
-    if problems:
-        raise PolicyError(problems)
-    return _assemble([found[key] for key in sorted(found)], skipped)
+    def parse(self, sources: Iterable[Source]) -> PolicySet:
+        """Raises PolicyError."""
+        problems: list[Problem] = []
+        warnings: list[Problem] = []
+        found: dict[tuple[str, str], tuple[Document, RawDocument]] = {}
+        for raw in _documents(sources, problems):
+            kind = str(raw.value.get("kind")) if isinstance(raw.value, dict) else ""
+            if kind in self.skipped:
+                warnings.append(raw.problem(("kind",), "skipped", self.skipped[kind]))
+                continue
+            if kind in self.unused:
+                warnings.append(raw.problem(("kind",), "has no effect", self.unused[kind]))
+            try:
+                document = _validate(raw, _model_of(raw, self.kinds))
+            except PolicyError as error:
+                problems += error.problems
+                continue
+            key = (document.kind, "" if document.only_one else document.name)
+            if key in found:
+                problems.append(_duplicate(raw, *found[key]))
+            else:
+                found[key] = (document, raw)
+        if problems:
+            raise PolicyError(problems)
+        return self._assemble([found[key] for key in sorted(found)], warnings)
+
+    def _assemble(self, found: list[tuple[Document, RawDocument]], warnings: list[Problem]) -> PolicySet:
+        digest = hashlib.sha256()
+        for _, raw in found:
+            digest.update(json.dumps(raw.value, sort_keys=True).encode())
+        more = len(warnings) - MAX_PROBLEMS
+        return PolicySet(
+            documents=tuple(
+                document for kind in self.kinds for document, _ in found if document.kind == kind
+            ),
+            digest=digest.hexdigest()[:12],
+            warnings=(
+                *map(str, warnings[:MAX_PROBLEMS]),
+                *([f"and {more} more warnings"] if more > 0 else ()),
+            ),
+            origins={(document.kind, document.name): f"{raw.file}:{raw.line}" for document, raw in found},
+            counts={kind: sum(document.kind == kind for document, _ in found) for kind in self.kinds},
+        )
 
 
 def _documents(sources: Iterable[Source], problems: list[Problem]) -> Iterator[RawDocument]:
@@ -101,7 +120,7 @@ def _documents(sources: Iterable[Source], problems: list[Problem]) -> Iterator[R
             return
 
 
-def _model_of(raw: RawDocument) -> type[Document]:
+def _model_of(raw: RawDocument, kinds: Mapping[str, type[Document]]) -> type[Document]:
     if not isinstance(raw.value, dict):
         raise PolicyError(
             [raw.problem((), "not a policy", "a policy has apiVersion, kind, metadata and spec")]
@@ -111,14 +130,14 @@ def _model_of(raw: RawDocument) -> type[Document]:
     if version != API_VERSION:
         message = "missing" if version is None else "unknown version"
         problems.append(raw.problem(("apiVersion",), message, f"write apiVersion: {API_VERSION}"))
-    if not isinstance(kind, str) or kind not in KINDS:
+    if not isinstance(kind, str) or kind not in kinds:
         message = "missing" if kind is None else "unknown kind"
         problems.append(
-            raw.problem(("kind",), message, suggest(kind if isinstance(kind, str) else "", KINDS))
+            raw.problem(("kind",), message, suggest(kind if isinstance(kind, str) else "", kinds))
         )
     if problems:
         raise PolicyError(problems)
-    return KINDS[str(kind)]
+    return kinds[str(kind)]
 
 
 def _validate(raw: RawDocument, model: type[Document]) -> Document:
@@ -136,32 +155,9 @@ def _validate(raw: RawDocument, model: type[Document]) -> Document:
 
 def _duplicate(raw: RawDocument, first: Document, first_raw: RawDocument) -> Problem:
     place = f"{first_raw.file}:{first_raw.line}"
-    if isinstance(first, PullPolicy):
-        message = f"there can be only one PullPolicy, and {first.name} is at {place}"
+    if first.only_one:
+        message = f"there can be only one {first.kind}, and {first.name} is at {place}"
         return raw.problem(("metadata", "name"), message, "merge them, or remove the duplicate")
     return raw.problem(
         ("metadata", "name"), f"duplicate name of a {first.kind}, first at {place}", "rename one"
-    )
-
-
-def _assemble(found: list[tuple[Document, RawDocument]], skipped: list[RawDocument]) -> PolicySet:
-    documents = [document for document, _ in found]
-    digest = hashlib.sha256()
-    for _, raw in found:
-        digest.update(json.dumps(raw.value, sort_keys=True).encode())
-    warnings = [
-        str(raw.problem(("kind",), "skipped", "start criproxy with --enable-faults to use it"))
-        for raw in skipped[:MAX_PROBLEMS]
-    ]
-    if len(skipped) > MAX_PROBLEMS:
-        warnings.append(f"{len(skipped) - MAX_PROBLEMS} more Faults were skipped")
-    return PolicySet(
-        pull=next(
-            (document for document in documents if isinstance(document, PullPolicy)), DEFAULT_PULL_POLICY
-        ),
-        resize=tuple(document for document in documents if isinstance(document, ResizePolicy)),
-        faults=tuple(document for document in documents if isinstance(document, Fault)),
-        digest=digest.hexdigest()[:12],
-        warnings=tuple(warnings),
-        origins={(document.kind, document.name): f"{raw.file}:{raw.line}" for document, raw in found},
     )

@@ -5,7 +5,7 @@ value must be a `FreeForm`. A validator raises `Invalid` to give its error a cur
 """
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
@@ -78,6 +78,9 @@ class Metadata(Model):
 
 class Document(Model):
     """A subclass narrows `kind` and adds `spec`. The loader insists on `apiVersion` and `kind`."""
+
+    #: Whether a set may hold just one of this kind.
+    only_one: ClassVar[bool] = False
 
     api_version: Literal["criproxy/v1"] = Field(default=API_VERSION, description="The version of the format.")
     kind: str

@@ -1,12 +1,12 @@
 """The JSON Schema of a policy document, for editors and CI. It is as lenient about scalars as the loader."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core import core_schema
 
-from criproxy.policy.load import KINDS
-from criproxy.policy.model import API_VERSION
+from criproxy.policy.model import API_VERSION, Document
 
 _DIGITS = r"^\s*[-+]?[0-9][0-9_]*(\.0+)?\s*$"
 _DECIMAL = r"^\s*[-+]?[0-9_.]+([eE][-+]?[0-9]+)?\s*$"
@@ -36,20 +36,20 @@ class _Lenient(GenerateJsonSchema):
         return False
 
 
-def json_schema() -> dict[str, Any]:
+def json_schema(kinds: Mapping[str, type[Document]]) -> dict[str, Any]:
     references, shared = models_json_schema(
-        [(model, "validation") for model in KINDS.values()], schema_generator=_Lenient
+        [(model, "validation") for model in kinds.values()], schema_generator=_Lenient
     )
     policy = {
         "required": ["apiVersion", "kind"],
-        "properties": {"apiVersion": {"const": API_VERSION}, "kind": {"enum": list(KINDS)}},
+        "properties": {"apiVersion": {"const": API_VERSION}, "kind": {"enum": list(kinds)}},
         # With `oneOf`, an editor would list every other kind's complaints too.
         "allOf": [
             {
                 "if": {"type": "object", "required": ["kind"], "properties": {"kind": {"const": kind}}},
                 "then": references[model, "validation"],
             }
-            for kind, model in KINDS.items()
+            for kind, model in kinds.items()
         ],
     }
     return {

@@ -15,9 +15,9 @@ from typing import Literal
 
 from criproxy.core.state import StateFolder, UnreadableState, read_document
 from criproxy.notices.bus import FeatureCrashed, Notices
-from criproxy.notices.policy import LastGoodPoliciesUsed, PoliciesLoaded, PoliciesRejected, PolicyWarning
 from criproxy.policy.lastgood import STATE_NAME, STATE_VERSION, Inputs, Start, choose_start, read_files
-from criproxy.policy.load import PolicyError, PolicySet, Source
+from criproxy.policy.load import Loader, PolicyError, PolicySet, Source
+from criproxy.policy.notices import LastGoodPoliciesUsed, PoliciesLoaded, PoliciesRejected, PolicyWarning
 from criproxy.policy.watch import Watch
 
 LOOK_SECONDS = 0.5
@@ -38,8 +38,7 @@ class PolicyStore:
         path: Path,
         state: StateFolder,
         notices: Notices,
-        *,
-        faults_enabled: bool,
+        loader: Loader,
         external: str | None = None,
     ) -> None:
         self.path = path
@@ -48,7 +47,7 @@ class PolicyStore:
         self.from_last_good = False
         self._state = state
         self._notices = notices
-        self._faults_enabled = faults_enabled
+        self._loader = loader
         self._accepted = Inputs(os.path.abspath(path), external=external)
         self._refused: dict[_Origin, _Refusal] = {}
         self._listeners: list[Callable[[PolicySet], None]] = []
@@ -71,7 +70,7 @@ class PolicyStore:
         """Load the files, or else the last good set. With neither, raises PolicyError."""
         external = self._accepted.external
         last = self._state.load(STATE_NAME, STATE_VERSION, Inputs.decode)
-        start = choose_start(self.path, last, faults_enabled=self._faults_enabled, external=external)
+        start = choose_start(self.path, last, self._loader, external)
         if start.error is not None:
             self.from_last_good = True
             self._refused["files"] = _Refusal(str(start.error), start.files)
@@ -151,7 +150,7 @@ class PolicyStore:
         inputs = replace(self._accepted, offered=changes.get("offered", self._accepted.offered))
         if "files" in changes:
             inputs = replace(inputs, path=os.path.abspath(self.path), files=changes["files"])
-        policies = await asyncio.to_thread(inputs.parse, self._faults_enabled)
+        policies = await asyncio.to_thread(inputs.parse, self._loader)
         for changed in changes:
             self._refused.pop(changed, None)
         self.from_last_good &= "files" not in changes
@@ -185,10 +184,10 @@ class PolicyStore:
         return str(self.path) if origin == "files" else self._accepted.external or "external"
 
 
-def check_start(path: Path, state_dir: Path, *, faults_enabled: bool, external: str | None = None) -> Start:
+def check_start(path: Path, state_dir: Path, loader: Loader, external: str | None = None) -> Start:
     """What a daemon would start with, or the PolicyError that would stop it. No lock, and no write."""
     try:
         last = read_document(state_dir / f"{STATE_NAME}.json", STATE_VERSION, Inputs.decode)
     except UnreadableState:
         last = None
-    return choose_start(path, last, faults_enabled=faults_enabled, external=external)
+    return choose_start(path, last, loader, external)

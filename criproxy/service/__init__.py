@@ -1,1 +1,1 @@
-"""Life under systemd: notifications, the bypass, and the check before a restart."""
+"""Lifecycle under systemd: notifications, the bypass, and the check before a restart."""

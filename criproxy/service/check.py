@@ -7,16 +7,14 @@ does, so the check needs no list of them.
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, TypeVar
 
+from criproxy import features
 from criproxy.core.errors import UserError
 from criproxy.core.settings import Settings
 from criproxy.core.state import StateFolder, UnreadableState, read_document
-from criproxy.plugin import ENTRY_POINT_GROUP
 from criproxy.policy import store
-from criproxy.policy.load import PolicySet
 from criproxy.relay import sockets
 
 T = TypeVar("T")
@@ -53,17 +51,14 @@ class RehearsedState(StateFolder):
         return done
 
 
-def check_start(settings: Settings, rehearse: Callable[[RehearsedState], None]) -> list[str]:
+def check_start(settings: Settings, rehearse: Callable[[RehearsedState], list[str]]) -> list[str]:
     """Raises UserError with every problem, or returns the warnings."""
     start = store.check_start(
-        settings.policies,
-        settings.state_dir,
-        faults_enabled=settings.enable_faults,
-        external=settings.policy_origin,
+        settings.policies, settings.state_dir, features.loader(settings), settings.policy_origin
     )
     state = RehearsedState(settings.state_dir)
-    rehearse(state)
-    problems = [*state.unreadable, *_missing_plugins(start.policies)]
+    problems = rehearse(state)
+    problems += state.unreadable
     if start.error:
         problems.append(str(start.error))
     if start.dropped_external:
@@ -79,15 +74,6 @@ def check_start(settings: Settings, rehearse: Callable[[RehearsedState], None]) 
         *start.policies.warnings,
         *(f"{path} means nothing to this version, and is left alone" for path in state.unknown),
         *_absences(settings),
-    ]
-
-
-def _missing_plugins(policies: PolicySet) -> list[str]:
-    wanted = {each.spec.plugin.name for each in policies.resize if each.spec.plugin}
-    missing = wanted - entry_points(group=ENTRY_POINT_GROUP).names
-    return [
-        f"the plugin {name} isn't installed beside this criproxy; install it in the same environment"
-        for name in sorted(filter(None, missing))
     ]
 
 

@@ -8,11 +8,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from criproxy.admin.client.connection import Endpoint
-from criproxy.admin.client.events import Patterns, as_list
+from criproxy import features
+from criproxy.admin.connection import Endpoint
 from criproxy.client import Client
 from criproxy.core.endpoints import socket_path
 from criproxy.core.errors import UserError
+from criproxy.features.events.client import Patterns, as_list
 from criproxy.testing.daemon import Daemon
 from criproxy.testing.fault import Fault, code_name
 from criproxy.testing.kubelet import FakeKubelet
@@ -160,9 +161,9 @@ class Proxy:
 
     def fault_from(self, path: str | os.PathLike[str], *, required: bool = True) -> Fault:
         """The one Fault in a YAML or JSON file, for a `with` block."""
-        from criproxy.policy.load import load  # slow to import, and most tests don't need it
+        from criproxy.features.faults import policy  # slow to import, and most tests don't need it
 
-        faults = load(Path(path)).faults
+        faults = features.loader().load(Path(path)).of(policy.Fault)
         if len(faults) != 1:
             raise UserError(f"{path} holds {len(faults)} Faults; fault_from takes a file with exactly one")
         return self._track(faults[0].model_dump(mode="json"), required)

@@ -4,7 +4,7 @@ from criproxy.core import supervision
 
 
 async def test_work_is_restarted_until_it_returns(monkeypatch):
-    monkeypatch.setattr(supervision, "FIRST_DELAY_SECONDS", 0)
+    monkeypatch.setattr(supervision, "WAITS", (0,))
     errors, crashes = [KeyError(), asyncio.CancelledError()], []
 
     async def work():

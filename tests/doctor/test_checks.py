@@ -12,8 +12,8 @@ from criproxy.doctor import sockets
 from criproxy.doctor.checks import judge
 from criproxy.doctor.sockets import Access
 from criproxy.doctor.survey import Aim, survey
-from tests.doctor.conftest import GOOD, PROXY, RUNTIME
 from tests.kube.apiserver import ApiServer, write_kubeconfig
+from tests.node.conftest import GOOD, PROXY, RUNTIME
 from tests.waiting import wait_for
 
 CONFIG = "--config=/var/lib/kubelet/config.yaml"

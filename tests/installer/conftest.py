@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from criproxy.doctor.root import Root
 from criproxy.installer.procedures import Installer
 from criproxy.installer.setup import Choices
+from criproxy.node.root import Root
 
 
 class Machine:

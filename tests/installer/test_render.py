@@ -5,7 +5,7 @@ import pytest
 from criproxy.core.errors import UserError
 from criproxy.installer.kubelet import DROP_IN
 from criproxy.installer.setup import Choices
-from criproxy.installer.unitfiles import expand_command, in_force, read_service
+from criproxy.node.units import expand_command, in_force, read_service
 
 PROXY = "unix:///run/criproxy/criproxy.sock"
 OUR_FLAGS = [f"--container-runtime-endpoint={PROXY}", f"--image-service-endpoint={PROXY}"]

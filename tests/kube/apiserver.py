@@ -1,4 +1,4 @@
-"""A stand-in for the API server, on a loopback port. The tests in tests/node use the real one."""
+"""A stand-in for the API server, on a loopback port. The tests in tests/real use the real one."""
 
 import contextlib
 import json

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from criproxy import features
 from criproxy.core.settings import Settings
 from criproxy.core.state import StateFolder
 from criproxy.kube import link, pacing
@@ -12,7 +13,7 @@ from criproxy.notices.bus import FeatureCrashed, Notice, Notices
 from criproxy.notices.daemon import Serving
 from criproxy.policy.store import PolicyStore
 from tests.kube.apiserver import ApiServer, write_kubeconfig
-from tests.node.harness.pki import Authority
+from tests.real.harness.pki import Authority
 
 
 class Clock:
@@ -66,8 +67,7 @@ def tls_server(authority):
 @pytest.fixture
 async def start_link(folder, server, notices, monkeypatch):
     """A running link with short pauses. Without a `kubeconfig` it talks to `server`."""
-    monkeypatch.setattr(pacing, "FIRST_DELAY_SECONDS", 0.01)
-    monkeypatch.setattr(pacing, "MAX_DELAY_SECONDS", 0.05)
+    monkeypatch.setattr(pacing, "WAITS", (0.01, 0.02, 0.04, 0.05))
     monkeypatch.setattr(link, "LOOK_SECONDS", 0.01)
     tasks, state = [], StateFolder(folder, print)
 
@@ -84,7 +84,7 @@ async def start_link(folder, server, notices, monkeypatch):
             policy_configmap=configmap,
         )
         store = PolicyStore(
-            settings.policies, state, notices, faults_enabled=False, external=settings.policy_origin
+            settings.policies, state, notices, features.loader(settings), settings.policy_origin
         )
         store.start()
         kube = link.KubeLink(settings, notices, store)

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from criproxy.features.pulls.policy import spec_in
 from tests.kube.apiserver import configmap_json
 from tests.waiting import until
 
@@ -31,7 +32,7 @@ async def events(link, server):
 
 
 def max_parallel(link):
-    return link.policies.current.pull.spec.max_parallel
+    return spec_in(link.policies.current).max_parallel
 
 
 async def test_one_configmap_is_read_fresh_and_followed_in_silence(link, server):

@@ -2,7 +2,7 @@ import pytest
 
 from criproxy.core.subject import Pod
 from criproxy.kube import client
-from criproxy.notices.kube import WatchDown, WatchUp
+from criproxy.kube.notices import WatchDown, WatchUp
 from tests.kube.apiserver import pod_json
 from tests.waiting import until
 

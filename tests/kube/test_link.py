@@ -8,8 +8,8 @@ import pytest
 from criproxy import testing
 from criproxy.core.subject import Pod
 from criproxy.kube import link as module
+from criproxy.kube.notices import CredentialsUnusable, WatchDown
 from criproxy.notices.cluster import ClusterEvent
-from criproxy.notices.kube import CredentialsUnusable, WatchDown
 from tests.kube.apiserver import configmap_json, pod_json, write_kubeconfig
 from tests.waiting import until, wait_for
 

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from criproxy.kube.api import ApiError
+from criproxy.kube.notices import WriteCounted, WriteFailing
 from criproxy.kube.outbox import BURST, WRITES_PER_SECOND, Outbox
-from criproxy.kube.pacing import MAX_DELAY_SECONDS
+from criproxy.kube.pacing import WAITS
 from criproxy.notices.bus import Notices
-from criproxy.notices.kube import WriteCounted, WriteFailing
 from tests.kube.conftest import Clock
 from tests.waiting import until
 
@@ -41,7 +41,7 @@ def test_a_key_is_never_under_way_twice_and_a_failure_revives_no_older_value(out
     outbox.put("a", 2)
     assert outbox.take() is None
     outbox.failed("a", DOWN)
-    clock.now += MAX_DELAY_SECONDS
+    clock.now += WAITS[-1]
     assert drain(outbox) == [("a", 2)]
 
 
@@ -71,7 +71,7 @@ def test_an_outage_pauses_every_key_for_longer_and_longer_and_is_logged_once(out
         pauses.append(outbox.seconds_to_next())
         assert outbox.take() is None
         clock.now += pauses[-1] + 0.001
-    assert pauses[0] <= 0.5 < pauses[3] < MAX_DELAY_SECONDS / 2 <= pauses[-1] <= MAX_DELAY_SECONDS
+    assert pauses[0] <= 0.5 < pauses[3] < WAITS[-1] / 2 <= pauses[-1] <= WAITS[-1]
     assert (outbox.problem, len(notices.of(WriteFailing))) == ("down", 1)
     assert len(drain(outbox)) == 2
     assert outbox.problem is None
@@ -140,5 +140,5 @@ def test_the_newest_value_of_each_key_lands_last(steps):
             clock.now += 1
     for key in sending:
         outbox.failed(key, DOWN)
-    clock.now += MAX_DELAY_SECONDS
+    clock.now += WAITS[-1]
     assert stored | dict(drain(outbox)) == newest

@@ -1,60 +1,95 @@
-"""Real nodes for the tests in this folder. A file's tests share one, and must leave it usable."""
+"""A node made of a folder. Every run of the doctor here is confined to it by --root."""
 
-from pathlib import Path
+import json
+import os
+import subprocess
+import sys
 
 import pytest
+import yaml
+from click.testing import CliRunner
 
-from tests.node.harness import CONTAINERD_VERSIONS, DEFAULT_CONTAINERD, Node, why_unavailable
+from criproxy import testing
+from criproxy.cli.doctor import doctor
 
-HERE = Path(__file__).parent
-TIMEOUT_SECONDS = 600  # a test's time includes its node's start, on a machine that may be busy
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.path.is_relative_to(HERE):
-            item.add_marker(pytest.mark.node)
-            item.add_marker(pytest.mark.timeout(TIMEOUT_SECONDS))
-    items.sort(key=lambda item: not item.path.is_relative_to(HERE))  # the slow files start first
+PROXY = "unix:///run/criproxy/criproxy.sock"
+RUNTIME = "unix:///run/containerd/containerd.sock"
+GOOD = {"containerRuntimeEndpoint": PROXY, "serializeImagePulls": False, "registryPullQPS": 0}
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    report = yield
-    if report.failed:
-        for node in Node.running:
-            report.sections += [(f"the node's {name}", text) for name, text in node.log_tails().items()]
-    return report
+class Findings(list):
+    def of(self, check):
+        [finding] = [finding for finding in self if finding["check"] == check]
+        return finding
+
+    @property
+    def trouble(self):
+        return {f["check"]: f["severity"] for f in self if f["severity"] in ("warning", "error")}
 
 
-def _crashes(node):
-    """Bugs that a proxy's guard absorbed. The call went on, so no test would notice."""
-    return [line for proxy in node.proxies for line in proxy.logs("feature.crashed")]
+class FolderNode:
+    def __init__(self, root):
+        self.root = root
+        self.processes = []
+
+    def path(self, name):
+        path = self.root / name.removeprefix("unix://").lstrip("/")
+        path.parent.mkdir(0o755, parents=True, exist_ok=True)
+        return path
+
+    def write(self, name, content):
+        self.path(name).write_text(content if isinstance(content, str) else yaml.safe_dump(content))
+        return self.path(name)
+
+    def start_kubelet(self, *flags):
+        """A process with the kubelet's arguments. Returns the option that names it."""
+        command = [sys.executable, "-Sc", "import sys; print(flush=True); sys.stdin.read()", *flags]
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd="/")
+        self.processes.append(process)
+        process.stdout.readline()
+        return f"--kubelet-pid={process.pid}"
+
+    def run(self, *options):
+        arguments = [f"--root={self.root}", *map(str, options)]
+        return CliRunner().invoke(
+            doctor, arguments, env={"CRIPROXY_ADMIN_SOCKET": None}, catch_exceptions=False
+        )
+
+    def doctor(self, *options):
+        result = self.run("-ojson", *options)
+        findings = Findings(json.loads(result.stdout))
+        assert result.exit_code == any(finding["severity"] == "error" for finding in findings)
+        return findings
 
 
-@pytest.fixture(scope="session")
-def make_node():
-    """`with make_node("2.1") as node:`, for a node of one's own. Skips where none can run."""
-
-    def make(containerd=DEFAULT_CONTAINERD, **options):
-        if reason := why_unavailable(containerd):
-            pytest.skip(reason)
-        return Node(containerd, **options)
-
-    return make
+@pytest.fixture
+def node(folder):
+    node = FolderNode(folder / "node")
+    node.write("/var/lib/kubelet/config.yaml", GOOD)
+    yield node
+    for process in node.processes:
+        process.communicate()
 
 
-@pytest.fixture(scope="module")
-def node(make_node):
-    with make_node() as node:
-        yield node
-        assert _crashes(node) == []
+@pytest.fixture
+def containerd(node):
+    with testing.SimulatedRuntime(node.path(RUNTIME)) as runtime:
+        yield runtime
 
 
-@pytest.fixture(scope="module", params=CONTAINERD_VERSIONS)
-def each_node(make_node, request):
-    """Narrow it with `@pytest.mark.parametrize("each_node", ["1.6", "2.1"], indirect=True)`."""
-    with make_node(request.param) as node:
-        yield node
-        assert _crashes(node) == []
+@pytest.fixture
+def serve(node, containerd):
+    """A real daemon. It spells its paths from outside, so a link makes them true inside as well."""
+
+    def serve(*flags):
+        own = node.path(str(node.root))
+        if not os.path.islink(own):
+            own.symlink_to("/")
+        daemon = testing.Daemon(node.path("/run/criproxy"), node.path(RUNTIME), *flags)
+        daemons.append(daemon)
+        return daemon.start()
+
+    daemons = []
+    yield serve
+    for daemon in daemons:
+        daemon.kill()

@@ -1,8 +1,23 @@
 """Small valid policies, and shorthands for loading text."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from criproxy.policy.load import PolicyError, Source, parse
+from criproxy import features
+from criproxy.policy.load import PolicyError, Source
+
+
+def loader(faults_enabled=True):
+    return features.loader(SimpleNamespace(enable_faults=faults_enabled, features=None))
+
+
+def parse(sources, **options):
+    return loader(**options).parse(sources)
+
+
+def load(path):
+    return loader().load(path)
 
 
 def document(kind, name, spec):

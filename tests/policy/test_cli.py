@@ -1,5 +1,6 @@
 import json
 
+from criproxy import features
 from criproxy.policy.schema import json_schema
 from tests.policy.samples import pull, resize
 
@@ -26,4 +27,4 @@ def test_check_warns_when_it_finds_nothing(cli, tmp_path):
 
 
 def test_schema(cli):
-    assert json.loads(cli("policy", "schema").stdout) == json_schema()
+    assert json.loads(cli("policy", "schema").stdout) == json_schema(features.loader().kinds)

@@ -5,7 +5,8 @@ import pytest
 
 from criproxy.policy import files
 from criproxy.policy.files import is_cases_file, read_sources
-from criproxy.policy.load import PolicyError, load
+from criproxy.policy.load import PolicyError
+from tests.policy.samples import load
 
 
 def names(sources):

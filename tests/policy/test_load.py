@@ -5,11 +5,14 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from criproxy.features.faults.policy import Fault
+from criproxy.features.pulls.policy import spec_in
+from criproxy.features.resize.policy import ResizePolicy
 from criproxy.policy import load
 from criproxy.policy.documents import RawDocument
-from criproxy.policy.load import PolicyError, PolicySet, parse
+from criproxy.policy.load import PolicyError, PolicySet
 from criproxy.policy.problems import MAX_PROBLEMS
-from tests.policy.samples import fault, loaded, problem, problems, pull, resize, source
+from tests.policy.samples import fault, loaded, parse, problem, problems, pull, resize, source
 
 SELECTOR = "selector: {matchLabels: {a: b}, matchExpressions: [{key: k, operator: In, values: [v]}]}"
 EVERY_KIND = "---\n".join(
@@ -26,9 +29,8 @@ EVERY_KIND = "---\n".join(
 def test_no_sources_give_the_defaults():
     policies = parse([])
     assert (policies, policies.digest, list(policies)) == (PolicySet(), PolicySet().digest, [])
-    assert policies.pull.spec.max_parallel == 6
-    assert policies.pull.spec.large_above == 100 * 2**20
-    assert policies.origin_of(policies.pull) == "built in"
+    assert spec_in(policies).max_parallel == 6
+    assert spec_in(policies).large_above == 100 * 2**20
 
 
 def test_a_set_is_in_name_order_and_knows_its_origins():
@@ -50,8 +52,8 @@ def test_equality_and_digest_follow_the_content_alone():
     assert (first, first.digest) == (second, second.digest)
     changed = loaded(EVERY_KIND.replace("1Gi", "2Gi"))
     assert changed.digest != first.digest
-    assert changed.pull != first.pull
-    assert changed.resize == first.resize
+    assert spec_in(changed) != spec_in(first)
+    assert changed.of(ResizePolicy) == first.of(ResizePolicy)
 
 
 def test_a_dumped_policy_loads_again():
@@ -113,14 +115,14 @@ def test_small_files_cannot_add_up_to_a_bomb():
 
 def test_500_policies_load_and_the_number_has_a_limit(monkeypatch):
     text = "---\n".join(resize(f"p{n:03}") for n in reversed(range(500)))
-    assert [policy.name for policy in loaded(text).resize] == [f"p{n:03}" for n in range(500)]
+    assert [policy.name for policy in loaded(text).of(ResizePolicy)] == [f"p{n:03}" for n in range(500)]
     monkeypatch.setattr(load, "MAX_POLICIES", 499)
     assert "more than 499 policies" in problem(text).message
 
 
 def test_without_faults_enabled_even_a_bad_fault_is_only_a_warning():
     policies = loaded("---\n".join([fault(), fault(more="nonsense: 1"), pull()]), faults_enabled=False)
-    assert (policies.faults, policies.pull.spec.max_parallel) == ((), 3)
+    assert (policies.of(Fault), spec_in(policies).max_parallel) == ((), 3)
     assert [warning.split(": ")[0] for warning in policies.warnings] == ["p.yaml:2", "p.yaml:10"]
     assert "--enable-faults" in policies.warnings[0]
 

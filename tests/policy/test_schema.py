@@ -2,10 +2,11 @@ import pytest
 import yaml
 from jsonschema import Draft202012Validator
 
+from criproxy import features
 from criproxy.policy.schema import json_schema
 from tests.policy.samples import fault, loaded, problems, pull, resize
 
-SCHEMA = json_schema()
+SCHEMA = json_schema(features.loader().kinds)
 
 
 def allowed(text):

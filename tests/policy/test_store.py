@@ -9,15 +9,18 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from criproxy.core.state import StateFolder
+from criproxy.features.faults.policy import Fault
+from criproxy.features.pulls.policy import spec_in
+from criproxy.features.resize.policy import ResizePolicy
 from criproxy.notices.bus import FeatureCrashed, Notice, Notices
-from criproxy.notices.policy import LastGoodPoliciesUsed, PoliciesLoaded, PoliciesRejected, PolicyWarning
-from criproxy.policy import files, lastgood
+from criproxy.policy import files
 from criproxy.policy import store as store_module
-from criproxy.policy.load import PolicyError, PolicySet
+from criproxy.policy.load import Loader, PolicyError, PolicySet
+from criproxy.policy.metrics import register
+from criproxy.policy.notices import LastGoodPoliciesUsed, PoliciesLoaded, PoliciesRejected, PolicyWarning
 from criproxy.policy.store import PolicyStore, check_start
 from criproxy.policy.watch import Watch
-from criproxy.telemetry.metrics.policy import register
-from tests.policy.samples import fault, pull, resize, source
+from tests.policy.samples import fault, loader, pull, resize, source
 from tests.waiting import until
 
 BAD = pull("maxParallel: many")
@@ -42,9 +45,7 @@ class Host:
         notices, self.notices, self.registry = Notices(), [], CollectorRegistry()
         notices.subscribe(Notice, self.notices.append)
         register(self.registry, notices)
-        store = PolicyStore(
-            self.folder, self.state, notices, faults_enabled=faults_enabled, external=external
-        )
+        store = PolicyStore(self.folder, self.state, notices, loader(faults_enabled), external)
         store.start()
         return store
 
@@ -87,11 +88,11 @@ def watching(monkeypatch):
 
 
 def cap(store):
-    return store.current.pull.spec.max_parallel
+    return spec_in(store.current).max_parallel
 
 
 def names(store):
-    return [policy.name for policy in store.current.resize]
+    return [policy.name for policy in store.current.of(ResizePolicy)]
 
 
 async def test_a_reload_is_all_or_nothing(host):
@@ -125,7 +126,7 @@ async def test_a_listener_that_fails_spares_the_others(host):
 
 async def test_reloads_parse_off_the_loop_and_one_at_a_time(host, monkeypatch):
     host.write(pull())
-    store, entered, release, parse = host.start(), threading.Event(), threading.Event(), lastgood.parse
+    store, entered, release, parse = host.start(), threading.Event(), threading.Event(), Loader.parse
 
     def slow_the_first_time(*arguments, **options):
         if not entered.is_set():
@@ -133,7 +134,7 @@ async def test_reloads_parse_off_the_loop_and_one_at_a_time(host, monkeypatch):
             release.wait(60)
         return parse(*arguments, **options)
 
-    monkeypatch.setattr(lastgood, "parse", slow_the_first_time)
+    monkeypatch.setattr(Loader, "parse", slow_the_first_time)
     first = asyncio.create_task(store.reload())
     await until(entered.is_set)
     host.write(pull("maxParallel: 4"))
@@ -170,14 +171,14 @@ def test_the_first_stored_format_is_read(host):
     data = {"path": "/p", "files": [{"name": "/p/a.yaml", "base64": text}], "external": None, "offered": []}
     (host.state.path / "policies.json").write_text(json.dumps({"version": 1, "data": data}))
     host.write(BAD)
-    assert host.start().current.pull.name == "kept"
+    assert host.start().current.documents[0].name == "kept"
 
 
 @pytest.mark.parametrize("damage", ["", "[]", '{"version": 1, "data": {"path": "/", "files": [1]}}'])
 def test_a_damaged_last_good_set_does_not_stop_good_files(host, damage):
     (host.state.path / "policies.json").write_text(damage)
     host.write(pull())
-    assert check_start(host.folder, host.state.path, faults_enabled=False).error is None
+    assert check_start(host.folder, host.state.path, loader(False)).error is None
     assert cap(host.start()) == 3
 
 
@@ -209,24 +210,24 @@ def test_another_absent_path_does_not_inherit_policies(host):
 
 def test_faults_need_their_flag_even_in_the_last_good_set(host):
     host.write(fault())
-    assert len(host.start().current.faults) == 1
+    assert len(host.start().current.of(Fault)) == 1
     host.write(BAD)
     store = host.start(faults_enabled=False)
-    assert store.current.faults == ()
+    assert store.current.of(Fault) == ()
     assert [notice.message for notice in host.heard(PolicyWarning)] == list(store.warnings) != []
 
 
 def test_check_start_foretells_the_start_and_writes_nothing(host):
     host.write(BAD)
     with pytest.raises(PolicyError):
-        check_start(host.folder, host.state.path, faults_enabled=False)
+        check_start(host.folder, host.state.path, loader(False))
     assert list(host.state.path.iterdir()) == []
     host.write(pull())
     host.start()
     host.start()  # By now the first one's write has ended.
     host.write(BAD)
-    start = check_start(host.folder, host.state.path, faults_enabled=False)
-    assert start.policies.pull.spec.max_parallel == 3
+    start = check_start(host.folder, host.state.path, loader(False))
+    assert spec_in(start.policies).max_parallel == 3
     assert "p.yaml:5" in str(start.error)
 
 

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from criproxy.admin.v1 import daemon_pb2, events_pb2, faults_pb2, pulls_pb2, resizes_pb2
 from criproxy.cli.main import criproxy
 from criproxy.relay.options import CHANNEL_OPTIONS
-from tests.node.harness import find_program
+from tests.real.harness import find_program
 
 FAULT = "everything"
 _REFUSALS = ("INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION", "DEADLINE_EXCEEDED")

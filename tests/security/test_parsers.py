@@ -3,10 +3,12 @@
 import json
 
 from criproxy.core.subject import Pod, Subject
+from criproxy.features.faults.policy import Fault
 from criproxy.policy.files import Source
-from criproxy.policy.load import PolicyError, parse
-from criproxy.pulls import manifest
-from criproxy.pulls.progress import Progress
+from criproxy.policy.load import PolicyError
+from criproxy.runtimes.containerd import manifest
+from criproxy.runtimes.progress import Progress
+from tests.policy.samples import parse
 from tests.security.garbage import Garbage
 from tests.soak.policies import document
 
@@ -39,7 +41,7 @@ def test_a_damaged_selector_is_refused_or_gives_an_answer():
     for _ in range(400):
         data = policy.replace(b'"MATCH"', garbage.json(json.dumps(MATCH).encode()))
         try:
-            (fault,) = parse([Source("fault.yaml", data)]).faults
+            (fault,) = parse([Source("fault.yaml", data)]).of(Fault)
         except PolicyError as error:
             outcomes.add("refused" if "fault.yaml" in str(error) else str(error))
         else:

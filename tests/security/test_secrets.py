@@ -7,7 +7,7 @@ import pytest
 
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.testing import FakeKubelet, FakePod
-from tests.node.harness import find_program
+from tests.real.harness import find_program
 from tests.scraping import get
 from tests.security import surfaces
 from tests.security.rig import all_features

@@ -1,4 +1,4 @@
-"""The daemon's side of the take-over. tests/node/test_systemd.py has the whole of it."""
+"""The daemon's side of the take-over. tests/real/test_systemd.py has the whole of it."""
 
 import fcntl
 import os

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from tests.node.harness import CONTAINERD_VERSIONS, DEFAULT_CONTAINERD, Node, why_unavailable
+from tests.real.harness import CONTAINERD_VERSIONS, DEFAULT_CONTAINERD, Node, why_unavailable
 from tests.soak.run import Soak
 
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from criproxy.client import Client
-from criproxy.pulls.leases import ABANDONED_SECONDS
+from criproxy.runtimes.containerd.leases import ABANDONED_SECONDS
 from tests.soak import policies, usage
 from tests.soak.lanes import Diary, Lane, Turn, run_lanes
 from tests.soak.subscribers import Subscribers

@@ -4,7 +4,7 @@ import signal
 from contextlib import suppress
 
 from criproxy.client import AdminError
-from tests.node.harness import OTHER_REGISTRY
+from tests.real.harness import OTHER_REGISTRY
 from tests.soak import policies
 
 LINK_MIB_PER_SECOND = 3

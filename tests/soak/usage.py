@@ -4,7 +4,7 @@ import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
-from criproxy.pulls.leases import OWNER_LABEL
+from criproxy.runtimes.containerd.leases import OWNER_LABEL
 from tests.scraping import total
 
 #: The pool of connections to the API server, and that of threads for file reads, may be fuller than before.

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from criproxy.notices.cluster import IMAGES_PULLED
-from tests.node.harness import OTHER_REGISTRY, REGISTRY, ApiError
+from tests.real.harness import OTHER_REGISTRY, REGISTRY, ApiError
 from tests.waiting import wait_for
 
 MAX_PODS = 10

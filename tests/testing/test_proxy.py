@@ -6,7 +6,7 @@ import pytest
 from criproxy.client import AdminError
 from criproxy.core.errors import UserError
 from criproxy.testing import Proxy
-from tests.faults.documents import document, failure, text
+from tests.features.faults.documents import document, failure, text
 
 
 @pytest.fixture(scope="module")

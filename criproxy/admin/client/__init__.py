@@ -1,1 +1,0 @@
-"""The implementation of `criproxy.client`."""

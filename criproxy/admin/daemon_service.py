@@ -1,0 +1,155 @@
+"""The Daemon service: status, reload and the journal."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from criproxy import __version__
+from criproxy.admin.messages import subject_message, timestamp
+from criproxy.admin.service import Service
+from criproxy.admin.v1 import daemon_pb2 as pb
+from criproxy.core.errors import UserError
+from criproxy.core.settings import Settings
+from criproxy.core.subject import Pod
+from criproxy.core.text import safe
+from criproxy.cri.client import LookupFailed, RuntimeClient
+from criproxy.cri.methods import check_method_name
+from criproxy.features.base import Report
+from criproxy.policy.load import PolicyError
+from criproxy.policy.store import PolicyStore
+from criproxy.relay.call import Code
+from criproxy.telemetry.health import PROBE_SECONDS, is_silence
+from criproxy.telemetry.journal import Entry, Journal
+
+_NO_POD = Pod("", "", "")
+
+
+class DaemonService(Service):
+    descriptor = pb.DESCRIPTOR.services_by_name["Daemon"]
+
+    def __init__(
+        self,
+        settings: Settings,
+        runtime: RuntimeClient,
+        policies: PolicyStore,
+        journal: Journal,
+        reports: Callable[[], Mapping[str, Report]],
+        metrics_address: Callable[[], str],
+    ) -> None:
+        self._settings = settings
+        self._runtime = runtime
+        self._policies = policies
+        self._journal = journal
+        self._reports = reports
+        self._metrics_address = metrics_address
+        self._started_unix = time.time()
+
+    async def GetStatus(self, request: pb.GetStatusRequest) -> pb.Status:
+        status = pb.Status(
+            runtime=await self._probe_runtime(),
+            version=__version__,
+            pid=os.getpid(),
+            started_at=timestamp(self._started_unix),
+            listen=safe(str(self._settings.listen)),
+            metrics_address=self._metrics_address(),
+            policies=self._policies_in_force(),
+            calls_in_flight=self._journal.in_flight,
+            last_call=self._journal.last_sequence,
+        )
+        if not status.runtime.reachable:
+            status.warnings.append(f"the runtime at {status.runtime.endpoint} doesn't answer")
+        if status.policies.error:
+            status.warnings.append(f"the last good policies are in force, because:\n{status.policies.error}")
+        status.warnings.extend(status.policies.warnings)
+        for name, report in self._reports().items():
+            if report.facts:
+                status.features[name].update(_safe_values(report.facts))
+            status.warnings.extend(map(safe, report.warnings))
+        return status
+
+    async def Reload(self, request: pb.ReloadRequest) -> pb.Policies:
+        try:
+            await self._policies.reload()
+        except PolicyError as error:
+            raise UserError(_safe_lines(str(error))) from None
+        return self._policies_in_force()
+
+    async def ListCalls(self, request: pb.ListCallsRequest) -> pb.ListCallsResponse:
+        try:
+            methods = {check_method_name(name) for name in request.methods}
+        except ValueError as error:
+            raise UserError(safe(str(error))) from None
+        entries = [entry for entry in await self._journal.entries() if _wanted(entry, request, methods)]
+        return pb.ListCallsResponse(calls=map(_call_message, entries[-request.limit :]))
+
+    async def _probe_runtime(self) -> pb.Runtime:
+        runtime = pb.Runtime(
+            endpoint=safe(str(self._settings.runtime_endpoint)),
+            image_endpoint=safe(str(self._settings.image_endpoint)),
+        )
+        try:
+            version = await self._runtime.version(PROBE_SECONDS)
+        except LookupFailed as error:
+            runtime.reachable = not is_silence(error)
+        else:
+            runtime.reachable = True
+            runtime.name, runtime.version = safe(version.runtime_name), safe(version.runtime_version)
+        return runtime
+
+    def _policies_in_force(self) -> pb.Policies:
+        store = self._policies
+        return pb.Policies(
+            in_force=[
+                pb.Policy(kind=item.kind, name=safe(item.name), source=safe(store.current.origin_of(item)))
+                for item in store.current
+            ],
+            digest=store.current.digest,
+            error=_safe_lines(store.error or ""),
+            from_last_good=store.from_last_good,
+            warnings=map(safe, store.warnings),
+        )
+
+
+def _safe_lines(text: str) -> str:
+    return "\n".join(map(safe, text.split("\n")))
+
+
+def _safe_values(value: object) -> Any:
+    if isinstance(value, Mapping):
+        return {safe(key): _safe_values(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_safe_values(item) for item in value]
+    return safe(value) if isinstance(value, str) else value
+
+
+def _wanted(entry: Entry, request: pb.ListCallsRequest, methods: set[str]) -> bool:
+    pod = entry.subject.pod or _NO_POD
+    return (
+        entry.sequence > request.after
+        and (not methods or entry.method in methods)
+        and request.namespace in ("", pod.namespace)
+        and request.pod in ("", pod.name)
+        and not (request.failed and entry.code in (None, Code.OK))
+        and (not request.fault or request.fault in entry.notes.get("fault", "").split(","))
+    )
+
+
+def _call_message(entry: Entry) -> pb.Call:
+    subject = subject_message(entry.subject)
+    ended = entry.code is not None
+    return pb.Call(
+        sequence=entry.sequence,
+        method=safe(entry.method),
+        namespace=subject.namespace,
+        pod=subject.pod,
+        container=subject.container,
+        image=subject.image,
+        started_at=timestamp(entry.started_unix),
+        duration_seconds=round(
+            entry.duration_seconds if ended else time.monotonic() - entry.started_monotonic, 6
+        ),
+        code=None if entry.code is None else entry.code.label,
+        concurrent=entry.concurrent,
+        notes=_safe_values(entry.notes),
+    )

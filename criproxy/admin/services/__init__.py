@@ -1,1 +1,0 @@
-"""One gRPC service for the daemon and one for each feature."""

@@ -1,1 +1,0 @@
-"""Container events for every subscriber, on every runtime."""

@@ -1,1 +1,0 @@
-"""Fault injection. `rule` and `book` decide without I/O; `injector`, `waiting` and `streams` wait."""

@@ -1,0 +1,74 @@
+"""The list of features. Each folder's `ENTRY` names its parts, and a part is imported only when needed."""
+
+import importlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from criproxy.core.settings import Settings
+    from criproxy.policy.load import Loader
+
+#: In the order in which they see a call.
+FEATURES = [
+    "faults",
+    "pulls",
+    "resize",
+    "events",
+]
+
+
+class Entry(NamedTuple):
+    """A part is written `module:attribute`, within the feature's folder."""
+
+    #: A `Feature`, made with the `Context`.
+    feature: str
+    #: Policy `Document`s.
+    kinds: tuple[str, ...] = ()
+    #: An admin `Service`, made with the feature.
+    service: str | None = None
+    #: A function of the metrics' registry and the notices.
+    metrics: str | None = None
+    #: Each click command and its line of help, by its words after `criproxy`.
+    commands: Mapping[str, tuple[str, str]] = {}
+    #: A switch of `serve`, as `Settings` names it. Without it, the feature's policies are skipped unread.
+    switch: str | None = None
+
+
+def entry(name: str) -> Entry:
+    found: Entry = part(name, ":ENTRY")
+    return found
+
+
+def part(name: str, path: str) -> Any:
+    module, _, attribute = path.partition(":")
+    return getattr(importlib.import_module(f"{__name__}.{name}.{module}".rstrip(".")), attribute)
+
+
+def commands(group: str = "") -> dict[str, tuple[str, str]]:
+    """The features' commands below `criproxy GROUP`, as `LazyGroup` takes them."""
+    return {
+        words.rpartition(" ")[2]: (f"{__name__}.{name}.{path}", line)
+        for name in FEATURES
+        for words, (path, line) in entry(name).commands.items()
+        if words.rpartition(" ")[0] == group
+    }
+
+
+def loader(settings: "Settings | None" = None) -> "Loader":
+    """Reads policies as a daemon with these settings does, or else as one with everything on."""
+    from criproxy.policy.load import Loader
+
+    kinds, skipped, unused = {}, {}, {}
+    for name in sorted(FEATURES, key=lambda name: bool(entry(name).switch)):  # everyday kinds list first
+        switch = entry(name).switch
+        for kind in (part(name, path) for path in entry(name).kinds):
+            kinds[kind.__name__] = kind
+            if settings and switch and not getattr(settings, switch):
+                skipped[kind.__name__] = f"start criproxy with --{switch.replace('_', '-')} to use it"
+            if settings and name not in running(settings):
+                unused[kind.__name__] = f"add {name} to --features to use it"
+    return Loader(kinds, skipped, unused)
+
+
+def running(settings: "Settings") -> list[str]:
+    return [name for name in FEATURES if settings.features is None or name in settings.features]

@@ -1,0 +1,59 @@
+"""What a feature is to the daemon, and what the daemon gives it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from criproxy.core.pods import PodWatch
+from criproxy.core.settings import Settings
+from criproxy.core.state import StateFolder
+from criproxy.cri.client import RuntimeClient
+from criproxy.cri.directory import Directory
+from criproxy.notices.bus import Notices
+from criproxy.policy.load import PolicySet
+from criproxy.relay.call import Forward, Interceptor
+from criproxy.runtimes.detect import Runtimes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    settings: Settings
+    notices: Notices
+    state: StateFolder
+    runtime: RuntimeClient
+    runtimes: Runtimes
+    directory: Directory
+    pods: PodWatch
+    #: Call this when the answer of `wants` changes. The daemon does so after each `configure`.
+    rewire: Callable[[], None]
+    #: Sends a unary call through the whole chain, as if the kubelet had made it.
+    dispatch: Forward
+
+
+@dataclass(frozen=True)
+class Report:
+    """A feature's part of `criproxy status`."""
+
+    #: camelCase keys and JSON values. They are part of the admin API.
+    facts: Mapping[str, object] = field(default_factory=dict)
+    #: What an operator should act on, a sentence each.
+    warnings: Sequence[str] = ()
+
+
+class Feature(Interceptor):
+    """An interceptor with a life cycle. Everything is called on the event loop."""
+
+    def check(self, policies: PolicySet) -> list[str]:
+        """For `serve --check`: what these policies need, and this installation lacks."""
+        return []
+
+    def configure(self, policies: PolicySet) -> None:
+        """Called before the first call is served, and after each reload."""
+
+    async def run(self) -> None:
+        """Background work. It is started again after a bug, and cancelled after the drain."""
+
+    def begin_shutdown(self) -> None:
+        """The daemon is about to cancel streams and pulls, and to drain the other calls."""
+
+    def report(self) -> Report:
+        return Report()

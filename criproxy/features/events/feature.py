@@ -1,0 +1,230 @@
+"""Serves GetContainerEvents and the admin feed from one source, which runs only while someone listens."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
+
+from criproxy.cri.subjects import subject_in
+from criproxy.features.base import Context, Feature, Report
+from criproxy.features.events.feed import UNKNOWN, Entry, Feed, Filter, gap
+from criproxy.features.events.hub import Ending, Hub
+from criproxy.features.events.limits import Limits
+from criproxy.features.events.notices import (
+    ContainerCreating,
+    EventPublished,
+    QueuesMeasured,
+    SandboxCreating,
+    SourceFailed,
+    SourceStopped,
+)
+from criproxy.features.events.source import Source, describe
+from criproxy.features.events.triggers import CREATING, LIFECYCLE
+from criproxy.features.events.values import Event
+from criproxy.notices.bus import FeedNotice
+from criproxy.relay.call import Call, CallError, Code, Forward, ForwardStream, Metadata, Method, Reply, Sink
+
+#: Between attempts to watch again for admin clients, and between measurements of the queues.
+TICK_SECONDS = 1.0
+
+
+class EventFeature(Feature):
+    name = "events"
+
+    def __init__(self, context: Context, limits: Limits | None = None) -> None:
+        self._context = context
+        self._limits = limits = limits or Limits()
+        self._hub = Hub(limits, context.notices)
+        self._feed = Feed(limits.history_entries, time.time())
+        self._watchers = 0
+        self._source: Source | None = None
+        self._has_watched = False
+        self._changed = asyncio.Event()
+        #: Set while the source is live, or known to have failed.
+        self._settled = asyncio.Event()
+        #: Why container events can't be had just now.
+        self._failure: str | None = None
+        context.notices.subscribe(FeedNotice, self._feed.add_notice)
+
+    # The CRI side
+
+    def wants(self, method: Method) -> bool:
+        return method.name == "GetContainerEvents" or (self._source is not None and method.name in LIFECYCLE)
+
+    async def unary(self, call: Call, forward: Forward) -> Reply:
+        if call.method.name in CREATING:
+            notice = SandboxCreating if call.method.name == "RunPodSandbox" else ContainerCreating
+            self._context.notices.publish(notice(subject=subject_in(call)))
+        return await (self._source.lifecycle(call, forward) if self._source else forward(call))
+
+    async def stream(self, call: Call, sink: Sink, forward: ForwardStream) -> Metadata:
+        if call.request:  # today's request has no fields, so this asks for something that we can't share
+            return await forward(call, sink)
+        subscriber = self._hub.join()
+        try:
+            self._listeners_changed()
+            return await subscriber.deliver(sink)
+        finally:
+            self._hub.leave(subscriber)
+            self._listeners_changed()
+
+    # The admin side
+
+    @contextmanager
+    def watching(self) -> Iterator[int]:
+        """Keep the source running. Gives the number of the newest entry before that."""
+        if self._watchers >= self._limits.watchers:
+            raise CallError(
+                Code.RESOURCE_EXHAUSTED, f"criproxy already has its limit of {self._watchers} event watchers"
+            )
+        self._watchers += 1
+        try:
+            self._listeners_changed()
+            yield self._feed.head
+        finally:
+            self._watchers -= 1
+            self._listeners_changed()
+
+    def position(self, since: int) -> int:
+        """0 means the beginning in every run, so a client that resumed from it would miss a restart."""
+        return since or self._feed.start
+
+    async def settled(self) -> None:
+        """Wait until whatever happens next is sure to show in the feed, as itself or as a gap."""
+        await self._settled.wait()
+
+    async def follow(self, since: int, wanted: Filter) -> AsyncIterator[Entry]:
+        """For ever. Use it while `watching`."""
+        if self._failure and since == self._feed.head:
+            yield gap(self._failure, since)
+        async for entry in self._feed.read(since, wanted, follow=True):
+            yield entry
+
+    async def history(self, since: int, wanted: Filter) -> AsyncIterator[Entry]:
+        async for entry in self._feed.read(since, wanted, follow=False):
+            yield entry
+        if not self._is_wanted:
+            yield gap("nobody is listening, so container events aren't being recorded", self._feed.head)
+
+    # The source
+
+    async def run(self) -> None:
+        while True:
+            if self._source is not None:
+                await self._run_source(self._source)
+            await self._wait_for_change()
+            self._start_source_if_wanted()
+
+    async def _run_source(self, source: Source) -> None:
+        task = asyncio.create_task(source.run())
+        task.add_done_callback(lambda _: self._changed.set())
+        try:
+            while self._is_wanted and not task.done():
+                await self._wait_for_change()
+        finally:
+            task.cancel()
+            source.retire()
+            self._source = None
+            self._context.rewire()
+            self._hub.set_live(False)
+            self._context.notices.publish(SourceStopped())
+        if not task.done():
+            self._settled.clear()
+            self._failure = None
+        elif task.cancelled() or task.exception():
+            self._fail(CallError(Code.UNAVAILABLE, "criproxy: a bug in its events feature ended this stream"))
+            task.result()
+        else:
+            self._fail(task.result())
+
+    async def _wait_for_change(self) -> None:
+        self._measure()
+        self._changed.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(TICK_SECONDS if self._is_wanted or self._hub.backlog else None):
+                await self._changed.wait()
+
+    @property
+    def _is_wanted(self) -> bool:
+        return bool(self._hub.subscribers or self._watchers)
+
+    def _listeners_changed(self) -> None:
+        if self._source is None and not self._is_wanted:
+            self._settled.clear()
+            self._failure = None
+        self._start_source_if_wanted()
+        self._changed.set()
+
+    def _start_source_if_wanted(self) -> None:
+        # At once, not in `run`: the very next call must find us in its chain.
+        if self._source is None and self._is_wanted:
+            # The mark goes at the end of a blind spell, so that every number from within it leads there.
+            if self._failure is None and (self._has_watched or len(self._feed)):
+                self._feed.add_gap("nobody was listening until now, so container events weren't recorded")
+            self._has_watched = True
+            context = self._context
+            self._source = Source(
+                context.settings.event_source,
+                context.runtime,
+                context.runtimes,
+                context.notices,
+                self._limits,
+                self._publish,
+                self._go_live,
+            )
+            context.rewire()
+
+    def _publish(self, event: Event) -> None:
+        self._hub.publish(event.body)
+        self._feed.add_event(event)
+        kind = event.change.type if event.change else UNKNOWN
+        self._context.notices.publish(EventPublished(origin=event.origin, type=kind))
+
+    def _go_live(self) -> None:
+        if self._failure is not None:
+            self._failure = None
+            self._feed.add_gap("container events are back; those in between are lost")
+        self._hub.set_live(True)
+        self._settled.set()
+
+    def _fail(self, ending: Ending) -> None:
+        if self._failure is None:
+            self._failure = f"no container events for now: {describe(ending)}"
+            self._feed.add_gap(self._failure)
+            self._context.notices.publish(
+                SourceFailed(cause=describe(ending), subscribers=len(self._hub.subscribers))
+            )
+        self._hub.end_all(ending)
+        self._settled.set()
+
+    # Looking in
+
+    def _measure(self) -> QueuesMeasured:
+        subscribers = self._hub.subscribers
+        measured = QueuesMeasured(
+            subscribers=len(subscribers),
+            watchers=self._watchers,
+            events_behind=max((len(each.unsent) for each in subscribers), default=0),
+            bytes_behind=max((each.unsent_bytes for each in subscribers), default=0),
+            backlog=len(self._hub.backlog),
+        )
+        self._context.notices.publish(measured)
+        return measured
+
+    def report(self) -> Report:
+        source, queues = self._source, self._measure()
+        origin = source and source.origin
+        warnings = [self._failure] if self._failure else []
+        if source and source.is_interrupted:
+            warnings.append("the runtime's events are interrupted; what is missed follows when it is back")
+        facts: dict[str, object] = {
+            "source": origin or "idle",
+            "subscribers": queues.subscribers,
+            "watchers": queues.watchers,
+            "eventsBehind": queues.events_behind,
+            "backlog": queues.backlog,
+            "tracked": len(source.ledger) if source else 0,
+        }
+        if source and origin == "synthetic":
+            facts["relistSeconds"] = round(source.relister.backoff.seconds, 1)
+        return Report(facts, warnings)

@@ -1,0 +1,78 @@
+"""Merges the runtime's events and the ones that we make into one sequence without repeats. No I/O."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from criproxy.core.recent import Recent
+from criproxy.cri.client import decode
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.events.ledger import Ledger
+from criproxy.features.events.limits import MAX_REMEMBERED
+from criproxy.features.events.values import STEPS, Change, Event, Snapshot, Stage
+
+#: The runtime's event for a step that we have already told is a repeat, if it is no later than this.
+REPEAT_WINDOW_NS = 10 * 10**9
+
+
+class Merger:
+    def __init__(self, ledger: Ledger, emit: Callable[[Event], None]) -> None:
+        self._ledger = ledger
+        self._emit = emit
+        self._made_at_ns = Recent[tuple[str, Stage], int](MAX_REMEMBERED)
+        self._last_ns = 0
+        self.made = 0
+        #: Whether the runtime may have kept events from us, so that a step that it skips is ours to tell.
+        self.mending = False
+
+    def relay(self, body: bytes) -> str | None:
+        """Pass on one of the runtime's events. Returns its sandbox's ID if it was news."""
+        event = decode(cri.ContainerEventResponse, body)
+        if event is None or event.container_event_type not in STEPS:
+            self._emit(Event(body, "runtime", None))
+            return None
+        known = self._ledger.find(event.container_id)
+        is_news = known is None or known.told < event.container_event_type
+        sandbox = event.pod_sandbox_status
+        if known and not sandbox.id:  # containerd 1.7 leaves it out once the sandbox is deleted
+            sandbox = self._ledger.last_status(known.sandbox_id)
+        skipped, change = self._ledger.hear(event)
+        if self.mending and skipped:
+            first_ns = event.created_at - len(skipped)
+            self._make(skipped, sandbox, event.containers_statuses, first_ns)
+        made_ns = self._made_at_ns.pop((change.id, change.stage), None)
+        if made_ns is None or event.created_at > made_ns + REPEAT_WINDOW_NS:
+            self._emit(Event(body, "runtime", change))
+        return sandbox.id if is_news else None
+
+    def confirm(self, snapshot: Snapshot, read_at_ns: int) -> None:
+        """Tell what the pod is owed.
+
+        The kubelet keeps the status with the latest time. So ours bear the time at which the reading
+        began, and can't displace something that it has learnt since.
+        """
+        changes, sandbox = self._ledger.compare(snapshot)
+        if changes:
+            first_ns = max(read_at_ns, self._last_ns + 1)
+            self._last_ns = first_ns + len(changes) - 1
+            statuses = [status for status in snapshot.containers.values() if status is not None]
+            self._make(changes, sandbox, statuses, first_ns)
+
+    def _make(
+        self,
+        changes: Sequence[Change],
+        sandbox: cri.PodSandboxStatus,
+        containers: Iterable[cri.ContainerStatus],
+        first_ns: int,
+    ) -> None:
+        # Encoded messages merge when joined, so the statuses are encoded once for all the steps.
+        statuses = cri.ContainerEventResponse(pod_sandbox_status=sandbox, containers_statuses=containers)
+        tail = statuses.SerializeToString()
+        for at_ns, change in enumerate(changes, first_ns):
+            kind = cri.ContainerEventType.ValueType(change.stage)
+            head = cri.ContainerEventResponse(
+                container_id=change.id, container_event_type=kind, created_at=at_ns
+            )
+            if change.last_status is not None:
+                head.containers_statuses.append(change.last_status)
+            self._made_at_ns[change.id, change.stage] = at_ns
+            self.made += 1
+            self._emit(Event(head.SerializeToString() + tail, "synthetic", change))

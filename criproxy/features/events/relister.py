@@ -1,0 +1,140 @@
+"""Lists everything at the runtime, and has the pods that differ from the ledger confirmed."""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import NoReturn
+
+from criproxy.core.backoff import POLLING, Backoff
+from criproxy.cri.client import RuntimeClient
+from criproxy.features.events.ledger import Ledger
+from criproxy.features.events.limits import Limits
+from criproxy.features.events.merge import Merger
+from criproxy.features.events.notices import Relisted
+from criproxy.features.events.status_reader import StatusReader
+from criproxy.features.events.values import Listing
+from criproxy.notices.bus import Notices
+from criproxy.relay.call import CallError, Code
+
+AUDIT_SECONDS = 1.0
+#: A rest lasts at least this many times as long as the last list, so lists can't saturate a large node.
+REST_FACTOR = 4
+
+
+class Relister:
+    """Every coroutine raises LookupFailed if the runtime can't list."""
+
+    def __init__(
+        self,
+        runtime: RuntimeClient,
+        ledger: Ledger,
+        merger: Merger,
+        reader: StatusReader,
+        notices: Notices,
+        limits: Limits,
+    ) -> None:
+        self._runtime = runtime
+        self._ledger = ledger
+        self._merger = merger
+        self._reader = reader
+        self._notices = notices
+        self._limits = limits
+        self._wake = asyncio.Event()
+        self._hurried: asyncio.Event | None = None
+        self._list_seconds = 0.0
+        self.backoff = Backoff()
+
+    def stir(self) -> None:
+        """Something is going on, so look often again."""
+        self.backoff.reset()
+        self._wake.set()
+
+    def hurry(self) -> asyncio.Event:
+        """List as soon as may be. The result is set once the ledger knows of all that exists now."""
+        self.stir()
+        self._hurried = self._hurried or asyncio.Event()
+        return self._hurried
+
+    async def adopt(self) -> None:
+        self._ledger.adopt(await self._list(), time.time_ns())
+
+    async def catch_up(self) -> None:
+        """Return once everything that has happened until now is told."""
+        backoff = Backoff()
+        while True:
+            for done in await self._pass():
+                await done.wait()
+            if not self._reader.failing:
+                return
+            await asyncio.sleep(backoff.seconds)
+            backoff.miss()
+
+    async def poll(self) -> NoReturn:
+        """The safety net under the events that we make."""
+        self.backoff.reset()
+        made = self._merger.made
+        while True:
+            await self._rest()
+            await self._pass()
+            self._check_failures()
+            if self._merger.made == made:
+                self.backoff.miss()
+            else:
+                made = self._merger.made
+                self.backoff.reset()
+
+    async def audit(self) -> NoReturn:
+        """Tell what the runtime hasn't, once it has had a whole pause to do so itself."""
+        overdue: set[tuple[str, int]] = set()
+        while True:
+            await asyncio.sleep(AUDIT_SECONDS)
+            suspects = {(key, self._progress(key)) for key in self._ledger.suspects(await self._list())}
+            self._reader.check_only(key for key, _ in suspects & overdue)
+            self._check_failures()
+            overdue = suspects
+
+    def _progress(self, sandbox_id: str) -> int:
+        """Differs whenever something about the pod has been told."""
+        lives = [self._ledger.find(sandbox_id), *self._ledger.containers_of(sandbox_id)]
+        return hash(tuple((life.id, life.told) for life in lives if life))
+
+    async def _rest(self) -> None:
+        began = time.monotonic()
+        while True:
+            least_seconds = min(REST_FACTOR * self._list_seconds, POLLING[-1])
+            seconds = least_seconds if self._hurried else max(least_seconds, self.backoff.seconds)
+            if (left := began + seconds - time.monotonic()) <= 0:
+                return
+            self._wake.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(max(left, 0.001)):
+                    await self._wake.wait()
+
+    async def _pass(self) -> list[asyncio.Event]:
+        hurried, self._hurried = self._hurried, None
+        try:
+            suspects = self._ledger.suspects(await self._list())
+        finally:
+            if hurried:
+                hurried.set()
+        if any(key not in self._reader.failing for key in suspects):
+            self.backoff.reset()
+        return self._reader.check_only(suspects)
+
+    async def _list(self) -> Listing:
+        began = time.monotonic()
+        # In this order, the sandbox of every container that still exists is listed too.
+        containers = await self._runtime.containers()
+        listing = Listing(await self._runtime.sandboxes(), containers)
+        self._list_seconds = time.monotonic() - began
+        self._notices.publish(Relisted(seconds=self._list_seconds))
+        return listing
+
+    def _check_failures(self) -> None:
+        for since, error in self._reader.failing.values():
+            if time.monotonic() - since > self._limits.outage_seconds:
+                raise CallError(
+                    Code.UNAVAILABLE,
+                    f"criproxy: a pod has changed, but the runtime won't give its status ({error}); "
+                    "subscribe again, then relist",
+                )

@@ -1,0 +1,45 @@
+"""The Events service."""
+
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+
+from criproxy.admin.messages import subject_message, timestamp
+from criproxy.admin.service import Headers, Service
+from criproxy.admin.v1 import events_pb2 as pb
+from criproxy.features.events.client import SINCE_HEADER
+from criproxy.features.events.feature import EventFeature
+from criproxy.features.events.feed import Entry, Filter
+
+
+class EventsService(Service):
+    descriptor = pb.DESCRIPTOR.services_by_name["Events"]
+
+    def __init__(self, feature: EventFeature) -> None:
+        self._feature = feature
+
+    async def Watch(self, request: pb.WatchEventsRequest) -> AsyncIterator[Headers | pb.Event]:
+        feature, wanted = self._feature, Filter(request.namespaces, request.pods, request.types)
+        with ExitStack() as stack:
+            if request.no_follow:
+                since, entries = request.since, feature.history(request.since, wanted)
+            else:
+                head = stack.enter_context(feature.watching())
+                since = feature.position(request.since) if request.HasField("since") else head
+                await feature.settled()
+                entries = feature.follow(since, wanted)
+            yield Headers(((SINCE_HEADER, str(since)),))
+            async for entry in entries:
+                yield _message(entry)
+
+
+def _message(entry: Entry) -> pb.Event:
+    return pb.Event(
+        sequence=entry.sequence,
+        time=timestamp(entry.unix_seconds),
+        type=entry.type,
+        origin=entry.origin,
+        subject=subject_message(entry.subject),
+        id=entry.id,
+        exit_code=entry.exit_code,
+        summary=entry.summary,
+    )

@@ -1,0 +1,113 @@
+"""The faults feature's link in the chain. It wants a unary method only while a rule is armed for it."""
+
+from criproxy.admin.service import Refusal
+from criproxy.core.subject import Subject
+from criproxy.cri.subjects import id_in, subject_in
+from criproxy.features.base import Context, Feature, Report
+from criproxy.features.faults.injector import Injector
+from criproxy.features.faults.registry import MAX_RULES
+from criproxy.features.faults.rule import Rule
+from criproxy.features.faults.streams import Tap
+from criproxy.features.faults.subjects import MessageSubjects
+from criproxy.policy.load import PolicySet
+from criproxy.relay.call import Call, Code, Forward, ForwardStream, Metadata, Method, Reply, Shape, Sink
+
+_NAMES_SHOWN = 10
+
+
+class FaultFeature(Feature):
+    name = "faults"
+
+    def __init__(self, context: Context) -> None:
+        self.enabled = context.settings.enable_faults
+        self._context = context
+        self._injector = Injector(context.notices, self._rules_changed)
+        self._message_subjects = MessageSubjects(context.directory, context.pods)
+        self._taps: dict[Tap, None] = {}  # oldest first
+        self._stopping = False
+
+    @property
+    def injector(self) -> Injector:
+        """The way in for the admin API. Raises Refusal while nothing may be injected."""
+        if not self.enabled:
+            raise Refusal(Code.FAILED_PRECONDITION, "faults are off; start criproxy with --enable-faults")
+        if self._stopping:
+            raise Refusal(Code.UNAVAILABLE, "criproxy is shutting down")
+        return self._injector
+
+    def configure(self, policies: PolicySet) -> None:
+        if self.enabled and not self._stopping:
+            self._injector.load(policies)
+
+    def begin_shutdown(self) -> None:
+        self._stopping = True
+        self._injector.clear("ended by the daemon's shutdown")
+
+    def report(self) -> Report:
+        if not self.enabled:
+            return Report({"enabled": False})
+        registry, room = self._injector.registry, self._injector.room
+        armed = [rule.name for rule in registry if rule.armed]
+        warnings = [f"faults are armed: {_some(armed)}"] if armed else []
+        if holding := [rule.name for rule in registry if room.held(rule)]:
+            warnings.append(f"faults hold calls until they are released: {_some(holding)}")
+        if deleted := registry.deleted_from_files:
+            warnings.append(f"faults in policy files were deleted, and return at a restart: {_some(deleted)}")
+        if registry.left_out:
+            warnings.append(
+                f"faults beyond the limit of {MAX_RULES} aren't armed: {_some(registry.left_out)}"
+            )
+        return Report({"enabled": True, "armed": armed, "waiting": room.count}, warnings)
+
+    def wants(self, method: Method) -> bool:
+        # A stream outlives the rules of its first moment, so all streams pass through.
+        return self.enabled and (
+            method.shape is not Shape.UNARY or bool(self._injector.registry.armed_for(method))
+        )
+
+    async def unary(self, call: Call, forward: Forward) -> Reply:
+        subject, rules = await self._matching(call)
+        await self._act("Before", rules, call, subject)
+        reply = await forward(call)
+        await self._act("After", rules, call, subject)
+        return reply
+
+    async def stream(self, call: Call, sink: Sink, forward: ForwardStream) -> Metadata:
+        subject, rules = await self._matching(call)
+        await self._act("Before", rules, call, subject)
+        tap = Tap(self._injector, call, sink, self._message_subjects)
+        self._taps[tap] = None
+        try:
+            trailers = await tap.run(forward)
+        finally:
+            del self._taps[tap]
+        await self._act("After", rules, call, subject)
+        return trailers
+
+    async def _matching(self, call: Call) -> tuple[Subject, list[Rule]]:
+        """Decided on arrival: after a removal, nobody could say whose ID that was."""
+        rules = [rule for rule in self._injector.registry.armed_for(call.method) if rule.spec.stream is None]
+        if all(rule.spec.match.is_empty for rule in rules):
+            return self._known_subject(call), rules
+        subject = await self._context.directory.subject(call)
+        return subject, [rule for rule in rules if rule.spec.match.matches(subject)]
+
+    def _known_subject(self, call: Call) -> Subject:
+        """For the log alone, so not worth a call to the runtime."""
+        any_id = id_in(call)
+        return self._context.directory.known(any_id) if any_id else subject_in(call)
+
+    async def _act(self, when: str, rules: list[Rule], call: Call, subject: Subject) -> None:
+        for rule in rules:
+            if rule.spec.when == when and (ticket := self._injector.strike(rule, call, subject)):
+                (await ticket).raise_error()
+
+    def _rules_changed(self) -> None:
+        self._context.rewire()
+        for tap in list(self._taps):
+            tap.review()
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,117 @@
+"""One fault and its counts. Each decision is a single synchronous step, so counts are exact."""
+
+import enum
+import random
+from dataclasses import dataclass
+
+from criproxy.core.text import format_seconds
+from criproxy.features.faults.policy import Fault, FaultError, FaultSpec, parse_code
+from criproxy.relay.call import CallError, Code
+
+#: The source of a fault that no policy file holds.
+API = "api"
+
+
+class State(enum.Enum):
+    ARMED = "Armed"
+    #: It has hit `times` calls. Those that it holds stay held.
+    SPENT = "Spent"
+    EXPIRED = "Expired"
+    REMOVED = "Removed"
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What becomes of a call or a message once it has waited."""
+
+    error: tuple[Code, str] | None = None
+    #: How many times a message is sent.
+    copies: int = 1
+
+    def raise_error(self) -> None:
+        if self.error:
+            raise CallError(*self.error)
+
+
+UNTOUCHED = Outcome()
+
+
+def failure(fault: str, code: Code, message: str | None) -> Outcome:
+    return Outcome((code, f"criproxy: injected by fault {fault}" if message is None else message))
+
+
+class Rule:
+    def __init__(self, fault: Fault, source: str = API, now: float = 0.0) -> None:
+        self.name = fault.name
+        self.spec = spec = fault.spec
+        self.source = source
+        self.state = State.ARMED
+        #: Calls, streams or messages that it was offered while armed.
+        self.matched = 0
+        self.hits = 0
+        self.seed = random.getrandbits(31) if spec.seed is None else spec.seed
+        self.expires_at = None if spec.expires_after is None else now + spec.expires_after
+        self.outcome = _outcome(fault)
+        # Two generators, so that adding jitter doesn't change which calls are hit.
+        self._chance = random.Random(self.seed)
+        self._jitter = random.Random(f"jitter {self.seed}")
+
+    @property
+    def armed(self) -> bool:
+        return self.state is State.ARMED
+
+    def offer(self, now: float) -> bool:
+        """Count something that matches, and say whether it is hit."""
+        if not self.armed or (self.expires_at is not None and now >= self.expires_at):
+            return False
+        self.matched += 1
+        if self.matched <= self.spec.skip or self._chance.random() >= self.spec.probability:
+            return False
+        self.hits += 1
+        if self.hits == 1 and (seconds := self.spec.expires_after_first_hit):
+            self.expires_at = min(now + seconds, self.expires_at or float("inf"))
+        if self.hits == self.spec.times:
+            self.state = State.SPENT
+        return True
+
+    def draw_delay_seconds(self) -> float:
+        return self.spec.delay + self._jitter.uniform(0, self.spec.jitter)
+
+    def why_never(self, hits: int) -> str | None:
+        """Why the count can't get to `hits`, or None if it has or still can."""
+        if self.hits >= hits:
+            return None
+        if self.spec.times is not None and self.spec.times < hits:
+            return f"it has times: {self.spec.times}"
+        if self.state is State.EXPIRED:
+            return "it has expired"
+        return "its probability is 0" if self.spec.probability == 0 else None
+
+
+def _outcome(fault: Fault) -> Outcome:
+    action = fault.spec.stream and fault.spec.stream.action
+    if fault.spec.error or action == "Fail":
+        error = fault.spec.error or FaultError()
+        return failure(fault.name, parse_code(error.code), error.message)
+    return Outcome(copies=0 if action == "Drop" else 2 if action == "Duplicate" else 1)
+
+
+def describe(spec: FaultSpec) -> str:
+    """What a hit does, in a few words: `delay 2s, fail NotFound`."""
+    steps = []
+    if spec.delay or spec.jitter:
+        longest = f" to {format_seconds(spec.delay + spec.jitter)}" if spec.jitter else ""
+        steps.append(f"delay {format_seconds(spec.delay)}{longest}")
+    if spec.hold:
+        steps.append("hold")
+    action = spec.stream and spec.stream.action
+    if spec.error or action == "Fail":
+        steps.append(f"fail {(spec.error or FaultError()).code}")
+    elif action and action != "Delay":
+        steps.append(action.lower())
+    if spec.stream is None:
+        return ", ".join(steps) + (" after the runtime acts" if spec.when == "After" else "")
+    passed = spec.stream.after_messages
+    if action != "Fail":
+        return f"{', '.join(steps)} from message {passed + 1}"
+    return f"{', '.join(steps)} after {passed} message{'' if passed == 1 else 's'}"

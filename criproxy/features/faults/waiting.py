@@ -1,0 +1,97 @@
+"""The calls and messages that faults delay or hold."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+
+from criproxy.features.faults.rule import UNTOUCHED, Outcome, Rule
+from criproxy.relay.call import Code
+
+MAX_WAITING = 10_000
+
+Ticket = asyncio.Future[Outcome]
+
+
+@dataclass(slots=True)
+class _Stay:
+    outcome: Outcome
+    held: bool
+    #: None once the delay is over.
+    timer: asyncio.TimerHandle | None = None
+
+
+class WaitingRoom:
+    """A call leaves when its delay is over and it isn't held. Cancelling its ticket gives up its place.
+
+    It counts as held from the hit on, so that a release which comes during the delay isn't lost.
+    """
+
+    def __init__(self, on_count: Callable[[int], None]) -> None:
+        self.count = 0
+        self._on_count = on_count
+        self._stays: dict[Rule, dict[Ticket, _Stay]] = {}
+
+    def enter(self, rule: Rule) -> Ticket:
+        """The ticket is done at once if the rule has no delay or hold."""
+        loop = asyncio.get_running_loop()
+        ticket: Ticket = loop.create_future()
+        if not rule.spec.waits:
+            ticket.set_result(rule.outcome)
+        elif self.count >= MAX_WAITING:
+            message = f"criproxy: fault {rule.name} has no room; {MAX_WAITING} calls are delayed or held"
+            ticket.set_result(Outcome((Code.RESOURCE_EXHAUSTED, message)))
+        else:
+            self._stays.setdefault(rule, {})[ticket] = stay = _Stay(rule.outcome, rule.spec.hold)
+            if seconds := rule.draw_delay_seconds():
+                stay.timer = loop.call_later(seconds, self._delay_over, ticket, stay)
+            ticket.add_done_callback(lambda _: self._leave(rule, ticket))
+            self._recount(+1)
+        return ticket
+
+    def held(self, rule: Rule) -> int:
+        return sum(stay.held for _, stay in self._present(rule))
+
+    def delayed(self, rule: Rule) -> int:
+        return sum(not stay.held for _, stay in self._present(rule))
+
+    def release(self, rule: Rule, count: int | None = None, outcome: Outcome | None = None) -> int:
+        """Release the oldest `count` held calls, or all, to `outcome` or else the rule's. Says how many.
+
+        If the rule has no hold, this cuts delays short instead.
+        """
+        only_delays = not rule.spec.hold
+        chosen = list(islice((pair for pair in self._present(rule) if pair[1].held or only_delays), count))
+        for ticket, stay in chosen:
+            stay.held, stay.outcome = False, outcome or stay.outcome
+            if stay.timer is None or only_delays:
+                ticket.set_result(stay.outcome)
+        return len(chosen)
+
+    def free(self, rule: Rule) -> int:
+        """Let all go on as if the rule had never hit them. Says how many."""
+        present = self._present(rule)
+        for ticket, _ in present:
+            ticket.set_result(UNTOUCHED)
+        return len(present)
+
+    def _present(self, rule: Rule) -> list[tuple[Ticket, _Stay]]:
+        # A ticket's callback runs a moment after it is done.
+        return [(ticket, stay) for ticket, stay in self._stays.get(rule, {}).items() if not ticket.done()]
+
+    def _delay_over(self, ticket: Ticket, stay: _Stay) -> None:
+        stay.timer = None
+        if not (stay.held or ticket.done()):
+            ticket.set_result(stay.outcome)
+
+    def _leave(self, rule: Rule, ticket: Ticket) -> None:
+        stays = self._stays[rule]
+        if timer := stays.pop(ticket).timer:
+            timer.cancel()
+        if not stays:
+            del self._stays[rule]
+        self._recount(-1)
+
+    def _recount(self, step: int) -> None:
+        self.count += step
+        self._on_count(self.count)

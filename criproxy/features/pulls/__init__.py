@@ -1,0 +1,14 @@
+"""The pulls feature."""
+
+from criproxy.features import Entry
+
+ENTRY = Entry(
+    feature="feature:PullFeature",
+    kinds=("policy:PullPolicy",),
+    service="service:PullsService",
+    metrics="metrics:register",
+    commands={
+        "pulls": ("cli:pulls", "List, watch or cancel pulls."),
+        "pull": ("prepull_cli:pull", "Pull images ahead of need."),
+    },
+)

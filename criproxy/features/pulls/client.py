@@ -1,0 +1,51 @@
+"""`Client.pulls`."""
+
+from collections.abc import Generator, Iterable
+from typing import Any
+
+from criproxy.admin.connection import Connection, explained
+from criproxy.admin.v1 import pulls_pb2 as pb
+from criproxy.admin.v1.pulls_pb2_grpc import PullsStub
+
+PullList = list[pb.Pull]
+
+
+class Pulls:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._stub = PullsStub(connection.channel)
+
+    def list(self, *, recent: bool = False) -> PullList:
+        """The pulls at the runtime, then those that wait. With `recent`, those that have ended come first."""
+        with explained(self._connection.path):
+            request = pb.ListPullsRequest(recent=recent)
+            return [*self._stub.ListPulls(request, timeout=self._connection.timeout_seconds).pulls]
+
+    def watch(self) -> Generator[PullList]:
+        """The list now, then several times a second while there are pulls. One that ends shows once more."""
+        return self._frames(self._stub.WatchPulls(pb.WatchPullsRequest()))
+
+    def cancel(self, pull_id: str) -> pb.Pull:
+        """Fail every call that waits for the pull. The kubelet will ask again after its back-off."""
+        with explained(self._connection.path):
+            request = pb.CancelPullRequest(id=pull_id)
+            return self._stub.CancelPull(request, timeout=self._connection.timeout_seconds)
+
+    def pull(
+        self, images: str | Iterable[str], *, serial: bool = False, if_not_present: bool = False
+    ) -> Generator[PullList]:
+        """Pull ahead of need. Yields each image's progress, and last its result. Closing it cancels."""
+        request = pb.PullImagesRequest(
+            images=[images] if isinstance(images, str) else images,
+            serial=serial,
+            if_not_present=if_not_present,
+        )
+        return self._frames(self._stub.PullImages(request))
+
+    def _frames(self, stream: Any) -> Generator[PullList]:
+        try:
+            with explained(self._connection.path):
+                for frame in stream:
+                    yield [*frame.pulls]
+        finally:
+            stream.cancel()

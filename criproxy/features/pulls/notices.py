@@ -1,0 +1,167 @@
+"""What happens to image pulls."""
+
+import enum
+from dataclasses import dataclass
+
+from criproxy.core.text import format_seconds
+from criproxy.notices.bus import FeedNotice, Level, Notice
+
+
+class Result(enum.StrEnum):
+    SUCCESS = "success"
+    ERROR = "error"
+    RATE_LIMITED = "rate_limited"
+    CANCELLED = "cancelled"
+    POD_DELETED = "pod_deleted"
+    QUEUE_FULL = "queue_full"
+    QUEUE_TIMEOUT = "queue_timeout"
+    STALL_TIMEOUT = "stall_timeout"
+    PULL_TIMEOUT = "pull_timeout"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PullQueued(FeedNotice):
+    """Every pull begins with this, also one that starts at once."""
+
+    name = "pull.queued"
+
+    id: str
+    priority: int
+    waiting_for: str | None
+
+    def summary(self) -> str:
+        return f"waiting for {self.waiting_for}" if self.waiting_for else "a slot is free"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PullMerged(FeedNotice):
+    name = "pull.merged"
+
+    id: str
+
+    def summary(self) -> str:
+        return f"shares pull {self.id}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PullStarted(FeedNotice):
+    name = "pull.started"
+
+    id: str
+    queue_seconds: float
+
+    def summary(self) -> str:
+        return f"started after {format_seconds(round(self.queue_seconds, 1))} in the queue"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PullPaused(FeedNotice):
+    name = "pull.paused"
+
+    id: str
+    waiting_for: str
+
+    def summary(self) -> str:
+        return f"paused, waiting for {self.waiting_for}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PullResumed(FeedNotice):
+    name = "pull.resumed"
+
+    id: str
+
+    def summary(self) -> str:
+        return "resumed"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PullFinished(FeedNotice):
+    name = "pull.finished"
+
+    id: str
+    registry: str
+    result: Result
+    queue_seconds: float
+    pull_seconds: float
+    bytes_total: int | None
+    pauses: int
+    error: str | None
+
+    @property
+    def log_level(self) -> Level:
+        return "info" if self.result in (Result.SUCCESS, Result.CANCELLED, Result.POD_DELETED) else "warning"
+
+    def summary(self) -> str:
+        took = format_seconds(self.pull_seconds)
+        return f"pulled in {took}" if self.result is Result.SUCCESS else f"failed after {took}: {self.error}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PullRefused(FeedNotice):
+    """A call that never became a pull."""
+
+    name = "pull.refused"
+
+    registry: str
+    result: Result
+    error: str
+
+    def summary(self) -> str:
+        return self.error
+
+
+@dataclass(frozen=True, kw_only=True)
+class PullSized(Notice):
+    name = "pull.sized"
+
+    id: str
+    bytes_total: int
+    bytes_left: int
+    large: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class BytesFetched(Notice):
+    name = "pulls.bytes_fetched"
+    level = None
+
+    registry: str
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PullsCounted(Notice):
+    name = "pulls.counted"
+    level = None
+
+    in_flight: int
+    queued: int
+    paused: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegistryCoolingDown(Notice):
+    name = "pulls.registry_cooling_down"
+    level = "warning"
+
+    registry: str
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResumeLostBytes(Notice):
+    """Pulls from this registry are no longer paused."""
+
+    name = "pulls.resume_lost_bytes"
+    level = "warning"
+
+    registry: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiskPressure(Notice):
+    name = "pulls.disk_pressure"
+
+    percent: float | None
+    one_at_a_time: bool

@@ -1,0 +1,125 @@
+"""PullPolicy: how image pulls are scheduled."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, field_validator
+
+from criproxy.cri.images import DOCKER_HUB
+from criproxy.policy.load import PolicySet
+from criproxy.policy.match import Match
+from criproxy.policy.model import Document, Invalid, Model
+from criproxy.policy.units import Bytes, Duration, PositiveDuration
+
+
+def _check_host(host: str) -> str:
+    """As it is spelt in a normalised image reference."""
+    if not re.fullmatch(r"(?:[A-Za-z0-9.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]+)?", host):
+        raise Invalid(
+            "not a registry's host", "write it like docker.io or registry.example:5000, with no path or *"
+        )
+    return DOCKER_HUB if host.lower() in ("index.docker.io", "registry-1.docker.io") else host.lower()
+
+
+class RegistryLimit(Model):
+    host: Annotated[str, AfterValidator(_check_host)] = Field(
+        min_length=1, description="The registry, such as `docker.io` or `registry.example:5000`."
+    )
+    max_parallel: int = Field(ge=1, description="The most pulls from it at once.")
+
+
+class PriorityRule(Model):
+    match: Match = Field(default=Match(), description="The pulls that get this priority.")
+    priority: int = Field(
+        ge=-(2**31), lt=2**31, description="Higher goes first. It is on the scale of pods' own priorities."
+    )
+
+    @field_validator("match")
+    @classmethod
+    def _names_no_container(cls, match: Match) -> Match:
+        if match.containers:
+            cure = "match its images or pods instead"
+            raise Invalid("would never match, because a pull names no container", cure, at=("containers",))
+        return match
+
+
+class Progress(Model):
+    interval: PositiveDuration = Field(
+        default="10s",
+        validate_default=True,
+        description="How often a pull's Event and pod condition are updated.",
+    )
+    pod_condition: bool = Field(
+        default=False, description="Keep the condition `criproxy/ImagesPulled` on pods."
+    )
+
+
+class PullSpec(Model):
+    max_parallel: int = Field(
+        default=6, ge=1, description="The most pulls at the runtime at once; 1 is serial."
+    )
+    max_parallel_large: int = Field(
+        default=2,
+        ge=1,
+        description="How many of those may be large and still downloading. Capped at `maxParallel`.",
+    )
+    large_above: Bytes = Field(
+        default="100Mi",
+        validate_default=True,
+        description="A pull is large if it had more than this to fetch when it was first sized.",
+    )
+    preempt: bool = Field(
+        default=True,
+        description="If false, no pull is paused: one found to be large runs on, within `maxParallel`.",
+    )
+    queue_timeout: Duration = Field(
+        default="1h",
+        validate_default=True,
+        description="How long a pull may be queued or paused at a stretch; `0s` is off.",
+    )
+    stall_timeout: Duration = Field(
+        default="5m",
+        validate_default=True,
+        description="How long a pull may get no new byte where some are due; `0s` is off.",
+    )
+    pull_timeout: Duration = Field(
+        default="0s", validate_default=True, description="How long a pull may be at the runtime; `0s` is off."
+    )
+    max_io_pressure: float | None = Field(
+        default=None,
+        alias="maxIOPressure",
+        ge=0,
+        le=100,
+        description="Above this disk pressure, in percent, pulls run one at a time.",
+    )
+    registries: tuple[RegistryLimit, ...] = Field(default=(), description="Limits for single registries.")
+    priorities: tuple[PriorityRule, ...] = Field(
+        default=(),
+        description="The first rule that matches gives a pull its priority; else it has its pod's, or 0.",
+    )
+    progress: Progress = Field(
+        default=Progress(), description="How progress shows on pods, with `--kubeconfig`."
+    )
+
+    @field_validator("registries")
+    @classmethod
+    def _each_host_once(cls, limits: tuple[RegistryLimit, ...]) -> tuple[RegistryLimit, ...]:
+        hosts: set[str] = set()
+        for index, limit in enumerate(limits):
+            if limit.host in hosts:
+                raise Invalid("this registry already has a limit", "keep one of the two", at=(index, "host"))
+            hosts.add(limit.host)
+        return limits
+
+
+class PullPolicy(Document):
+    """How image pulls are scheduled. There is at most one, and the defaults hold without it."""
+
+    only_one = True
+
+    kind: Literal["PullPolicy"] = Field(default="PullPolicy", description="The kind of policy.")
+    spec: PullSpec = Field(default=PullSpec(), description="The limits on pulls.")
+
+
+def spec_in(policies: PolicySet) -> PullSpec:
+    return next((policy.spec for policy in policies.of(PullPolicy)), PullSpec())

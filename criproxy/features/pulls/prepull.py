@@ -1,0 +1,76 @@
+"""`criproxy pull`: pulls that no pod has asked for yet. They pass through the chain like the kubelet's."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from criproxy.core.errors import UserError
+from criproxy.core.text import safe
+from criproxy.cri.methods import METHODS
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.base import Context
+from criproxy.features.pulls.transfer import is_present
+from criproxy.features.pulls.view import PRESENT, PullView, State
+from criproxy.relay.call import Call, CallError
+
+MAX_IMAGES = 1000
+MAX_REFERENCE_LENGTH = 512
+
+
+class Batch:
+    def __init__(
+        self, context: Context, images: Sequence[str], find: Callable[[str], PullView | None]
+    ) -> None:
+        """`find` gives a live or recent pull by its ID."""
+        _check(images)
+        self._context = context
+        self._find = find
+        self._calls = {
+            image: Call(
+                METHODS["PullImage"],
+                cri.PullImageRequest(image=cri.ImageSpec(image=image)).SerializeToString(),
+            )
+            for image in images
+        }
+        self._ended: dict[str, PullView] = {}
+
+    async def run(self, *, serial: bool, if_not_present: bool) -> None:
+        """One image's failure doesn't stop the others."""
+        if serial:
+            for image in self._calls:
+                await self._pull(image, if_not_present)
+        else:
+            await asyncio.gather(*(self._pull(image, if_not_present) for image in self._calls))
+
+    def views(self, live: Callable[[str], PullView | None]) -> list[PullView]:
+        """One for each image, in the order given."""
+        return [
+            self._ended.get(image)
+            or live(call.notes.get("pull", ""))
+            or PullView(id="", image=safe(image), state=State.QUEUED, waiting_for="its turn")
+            for image, call in self._calls.items()
+        ]
+
+    async def _pull(self, image: str, if_not_present: bool) -> None:
+        view = PullView(id="", image=safe(image), state=State.DONE, result=PRESENT)
+        if not (if_not_present and await is_present(self._context.runtime, image)):
+            call, error = self._calls[image], None
+            try:
+                await self._context.dispatch(call)
+            except CallError as failure:
+                error = safe(failure.message) or failure.code.label
+            view = self._find(call.notes.get("pull", "")) or replace(view, result="success")
+            if error and view.state is not State.FAILED:  # a fault's doing, or a refusal
+                view = replace(view, state=State.FAILED, result="error", error=error)
+        self._ended[image] = view
+
+
+def _check(images: Sequence[str]) -> None:
+    if not 0 < len(images) <= MAX_IMAGES:
+        raise UserError(f"give from 1 to {MAX_IMAGES} images, not {len(images)}")
+    for image in images:
+        if not 0 < len(image) <= MAX_REFERENCE_LENGTH or " " in image or not image.isprintable():
+            raise UserError(
+                f'"{safe(image, 80)}" is no image reference; write one like registry.example/app:1, '
+                f"of at most {MAX_REFERENCE_LENGTH} characters"
+            )

@@ -1,0 +1,57 @@
+"""`criproxy resizes`."""
+
+from collections.abc import Iterator
+
+import click
+
+from criproxy.admin.connection import Connection
+from criproxy.admin.output import clock_time, daemon_options, pod_name, print_data, print_table
+from criproxy.admin.v1.resizes_pb2 import Resize
+from criproxy.features.resize.client import Resizes
+
+TABLE_ROWS = 50
+
+
+@click.command()
+@click.option("-n", "--namespace", default="", help="Only pods in this namespace.")
+@click.option("--pod", default="", help="Only the pod of this name.")
+@click.option("--declined", is_flag=True, help="Only what was declined, or would have been in Audit mode.")
+@click.option(
+    "--limit",
+    type=click.IntRange(0, 2**31),
+    help=f"Only the newest this many; 0 is all.  [default: {TABLE_ROWS} in a table, else all]",
+)
+@daemon_options
+def resizes(
+    namespace: str, pod: str, declined: bool, limit: int | None, admin_socket: str, output: str
+) -> None:
+    """List recent verdicts on resizes, the latest last. Retries are counted, not repeated."""
+    if limit is None:
+        limit = TABLE_ROWS if output == "table" else 0
+    with Connection(admin_socket) as connection:
+        found = Resizes(connection).list(namespace=namespace, pod=pod, declined=declined, limit=limit)
+    if output != "table":
+        print_data(found, output)
+        return
+    header = ["time", "pod", "container", "change", "verdict", "count", "policy", "reason"]
+    print_table(header, [row for resize in found for row in _rows(resize)], "No resizes have been judged.")
+
+
+def _rows(resize: Resize) -> Iterator[list[object]]:
+    """One for the verdict, and one more for each other policy that had something to say."""
+    reason = resize.reason
+    if resize.runtime_code not in ("", "OK"):
+        reason = "; ".join(filter(None, (reason, f"the runtime answered {resize.runtime_code}")))
+    whose = [pod_name(resize.namespace, resize.pod), resize.container or "(pod)"]
+    yield [
+        clock_time(resize.last_at),
+        *whose,
+        resize.change,
+        resize.verdict,
+        resize.count,
+        resize.policy,
+        reason,
+    ]
+    for finding in resize.findings:
+        if finding.policy != resize.policy:
+            yield [" ", " ", " ", " ", finding.verdict, " ", finding.policy, finding.reason]

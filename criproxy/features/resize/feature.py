@@ -1,0 +1,127 @@
+"""The resize feature's link in the chain.
+
+It follows pods' sizes even while there is no policy, from the calls that pass and without asking the
+runtime, because a policy may be added at any moment and a lifted one may have left a pod half resized.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+
+from criproxy.cri.client import LookupFailed, decode
+from criproxy.cri.subjects import id_in, pod_of
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.base import Context, Feature, Report
+from criproxy.features.resize import cgroups
+from criproxy.features.resize.gate import Gate
+from criproxy.features.resize.judge import Judge
+from criproxy.features.resize.ledger import Ledger
+from criproxy.features.resize.notices import ResizePoliciesChanged
+from criproxy.features.resize.plugins.pool import Plugins
+from criproxy.features.resize.policy import ResizePolicy
+from criproxy.features.resize.restarts import Restarts
+from criproxy.features.resize.sizes import UNKNOWN, is_resize, whole_size
+from criproxy.notices.bus import FeatureCrashed
+from criproxy.plugin import ENTRY_POINT_GROUP
+from criproxy.policy.load import PolicySet
+from criproxy.relay.call import Call, Forward, Method, Reply
+
+SWEEP_SECONDS = 600.0
+MAX_WARNINGS = 20
+
+
+class ResizeFeature(Feature):
+    name = "resize"
+
+    def __init__(
+        self, context: Context, clock: Callable[[], float] = time.time, cgroup_root: Path = cgroups.ROOT
+    ) -> None:
+        self._context = context
+        self._policy_count = 0
+        self._ledger = Ledger(context.state)
+        self._plugins = Plugins()
+        self._judge = Judge(self._plugins, self._report_bug)
+        self._restarts = Restarts(context.notices, self._ledger, clock, cgroup_root)
+        gate = Gate(context, self._judge, self._plugins, self._ledger, clock)
+        self.history = gate.history
+        self._handlers: dict[str, Callable[[Call, Forward], Awaitable[Reply]]] = {
+            "UpdateContainerResources": gate.update,
+            "UpdatePodSandboxResources": gate.update,
+            "CreateContainer": self._restarts.create,
+            "StartContainer": self._restarts.start,
+            "RunPodSandbox": self._run_sandbox,
+            "RemovePodSandbox": self._remove_sandbox,
+        }
+
+    def check(self, policies: PolicySet) -> list[str]:
+        from importlib.metadata import entry_points
+
+        wanted = {each.spec.plugin.name for each in policies.of(ResizePolicy) if each.spec.plugin}
+        return [
+            f"the plugin {name} isn't installed beside this criproxy; install it in the same environment"
+            for name in sorted(filter(None, wanted - entry_points(group=ENTRY_POINT_GROUP).names))
+        ]
+
+    def configure(self, policies: PolicySet) -> None:
+        self._policy_count = len(policies.of(ResizePolicy))
+        self._judge.configure(policies.of(ResizePolicy))
+        self._context.notices.publish(
+            ResizePoliciesChanged(policies=[each.name for each in policies.of(ResizePolicy)])
+        )
+
+    def wants(self, method: Method) -> bool:
+        return method.name in self._handlers
+
+    async def unary(self, call: Call, forward: Forward) -> Reply:
+        return await self._handlers[call.method.name](call, forward)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await self._sweep()
+                await asyncio.sleep(SWEEP_SECONDS)
+        finally:
+            await self._plugins.close()
+
+    def report(self) -> Report:
+        containers = [container for pod in self._ledger for container in pod.containers.values()]
+        warnings = [*self._plugins.warnings(), *self._restarts.warnings()]
+        if len(warnings) > MAX_WARNINGS:
+            warnings[MAX_WARNINGS:] = [f"and {len(warnings) - MAX_WARNINGS} more about resizes"]
+        facts = {
+            "policies": self._policy_count,
+            "podsTracked": len(self._ledger.sandbox_ids),
+            "rescued": sum(container.hold is not None for container in containers),
+            "restartedAtDeclinedSize": sum(container.bypassed is not None for container in containers),
+        }
+        return Report(facts, warnings)
+
+    async def _run_sandbox(self, call: Call, forward: Forward) -> Reply:
+        reply = await forward(call)
+        request, created = decode(cri.RunPodSandboxRequest, call.request), decode(cri.IdRequest, reply.body)
+        if request and created and created.id:
+            resources = request.config.linux.resources
+            record = self._ledger.succeed(created.id, pod_of(request.config))
+            record.size, record.previous_size = (
+                whole_size(resources) if is_resize(resources) else UNKNOWN,
+                None,
+            )
+            self._ledger.keep(created.id)
+        return reply
+
+    async def _remove_sandbox(self, call: Call, forward: Forward) -> Reply:
+        reply = await forward(call)
+        self._ledger.forget([id_in(call) or ""])
+        return reply
+
+    async def _sweep(self) -> None:
+        """Forget the pods that were removed behind our back."""
+        known = self._ledger.sandbox_ids
+        if known and (self._policy_count or any(pod.ever_declined for pod in self._ledger)):
+            with suppress(LookupFailed):
+                self._ledger.forget(known - {each.id for each in await self._context.runtime.sandboxes()})
+
+    def _report_bug(self, error: Exception) -> None:
+        self._context.notices.publish(FeatureCrashed.of(self.name, "judging", error))

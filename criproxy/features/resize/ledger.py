@@ -1,0 +1,105 @@
+"""The records of this node's pods by sandbox ID, kept in the state folder."""
+
+import asyncio
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from criproxy.core.state import StateFolder
+from criproxy.core.subject import Pod
+from criproxy.features.resize.records import MAX_NAME, ContainerRecord, PodRecord
+
+STATE_NAME = "resizes"
+STATE_VERSION = 1
+#: Past this, the pod that changed longest ago is forgotten.
+MAX_PODS = 1000
+#: A slow disk may delay a decline this long, and no other call at all.
+DURABLE_SECONDS = 0.5
+
+_FORMAT = TypeAdapter(PodRecord)
+
+
+def _decode(data: Any) -> dict[str, PodRecord]:
+    return {sandbox_id: _FORMAT.validate_python(pod) for sandbox_id, pod in data["pods"].items()}
+
+
+def _encode(record: PodRecord) -> Any:
+    return _FORMAT.dump_python(record, mode="json", exclude_defaults=True)
+
+
+class Ledger:
+    def __init__(self, state: StateFolder) -> None:
+        self._state = state
+        self._pods = state.load(STATE_NAME, STATE_VERSION, _decode) or {}
+        self._encoded = {sandbox_id: _encode(record) for sandbox_id, record in self._pods.items()}
+        self._writing: Future[None] | None = None
+
+    def __iter__(self) -> Iterator[PodRecord]:
+        return iter(self._pods.values())
+
+    @property
+    def sandbox_ids(self) -> set[str]:
+        return set(self._pods)
+
+    def get(self, sandbox_id: str) -> PodRecord | None:
+        return self._pods.get(sandbox_id)
+
+    def find_container(self, container_id: str) -> tuple[str, str, ContainerRecord] | None:
+        """With its sandbox's ID and its name."""
+        for sandbox_id, pod in reversed(self._pods.items()):
+            for name, container in pod.containers.items():
+                if container.id == container_id:
+                    return sandbox_id, name, container
+        return None
+
+    def open(self, sandbox_id: str, pod: Pod | None = None) -> PodRecord:
+        """The sandbox's record, made if need be. Call `keep` after changing it."""
+        record = self._pods.setdefault(sandbox_id, PodRecord())
+        if pod is not None:
+            record.name, record.uid = _identity(pod)
+        if len(self._pods) > MAX_PODS:
+            self._drop(next(other for other in self._pods if other != sandbox_id))
+        return record
+
+    def succeed(self, sandbox_id: str, pod: Pod | None) -> PodRecord:
+        """For a new sandbox. The pod's cgroup outlives the old one, and so does what a decline did to it."""
+        for earlier_id, record in self._pods.items():
+            if record.ever_declined and pod is not None and (record.name, record.uid) == _identity(pod):
+                self._drop(earlier_id)
+                self._pods[sandbox_id] = record
+                break
+        return self.open(sandbox_id, pod)
+
+    def keep(self, sandbox_id: str) -> None:
+        """Write the record if it changed."""
+        if sandbox_id not in self._pods:
+            return
+        self._pods[sandbox_id] = record = self._pods.pop(sandbox_id)
+        if (encoded := _encode(record)) != self._encoded.get(sandbox_id):
+            self._encoded[sandbox_id] = encoded
+            self._save()
+
+    def forget(self, sandbox_ids: Collection[str]) -> None:
+        known = [sandbox_id for sandbox_id in sandbox_ids if sandbox_id in self._pods]
+        for sandbox_id in known:
+            self._drop(sandbox_id)
+        if known:
+            self._save()
+
+    async def durable(self) -> None:
+        """Wait, briefly, until what was kept would survive a kill."""
+        if self._writing is not None and not self._writing.done():
+            await asyncio.wait([asyncio.wrap_future(self._writing)], timeout=DURABLE_SECONDS)
+
+    def _drop(self, sandbox_id: str) -> None:
+        del self._pods[sandbox_id]
+        self._encoded.pop(sandbox_id, None)
+
+    def _save(self) -> None:
+        self._writing = self._state.save(STATE_NAME, STATE_VERSION, {"pods": self._encoded.copy()})
+
+
+def _identity(pod: Pod) -> tuple[str, str]:
+    return f"{pod.namespace[:MAX_NAME]}/{pod.name[:MAX_NAME]}", pod.uid[:MAX_NAME]

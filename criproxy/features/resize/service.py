@@ -1,0 +1,54 @@
+"""The Resizes service."""
+
+from criproxy.admin.messages import subject_message, timestamp
+from criproxy.admin.service import Service
+from criproxy.admin.v1 import resizes_pb2 as pb
+from criproxy.core.subject import Pod
+from criproxy.features.resize.feature import ResizeFeature
+from criproxy.features.resize.history import Entry
+from criproxy.features.resize.verdicts import Verdict
+
+
+class ResizesService(Service):
+    descriptor = pb.DESCRIPTOR.services_by_name["Resizes"]
+
+    def __init__(self, feature: ResizeFeature) -> None:
+        self._feature = feature
+
+    async def ListResizes(self, request: pb.ListResizesRequest) -> pb.ListResizesResponse:
+        entries = [entry for entry in self._feature.history if _wanted(entry, request)]
+        return pb.ListResizesResponse(resizes=map(_message, entries[-request.limit :]))
+
+
+def _wanted(entry: Entry, request: pb.ListResizesRequest) -> bool:
+    pod = entry.resize.subject.pod or Pod("", "", "")
+    return (
+        request.namespace in ("", pod.namespace)
+        and request.pod in ("", pod.name)
+        and not (request.declined and entry.verdict is Verdict.ACCEPTED)
+    )
+
+
+def _message(entry: Entry) -> pb.Resize:
+    resize, subject = entry.resize, subject_message(entry.resize.subject)
+    return pb.Resize(
+        first_at=timestamp(entry.first_at),
+        last_at=timestamp(entry.last_at),
+        count=entry.count,
+        namespace=subject.namespace,
+        pod=subject.pod,
+        pod_uid=subject.pod_uid,
+        container=subject.container,
+        scope=resize.scope,
+        old=pb.ResizeSize(**resize.old.known()),
+        new=pb.ResizeSize(**resize.new.known()),
+        change=resize.change,
+        verdict=entry.verdict,
+        policy=entry.chief.policy if entry.chief else "",
+        reason=entry.chief.reason if entry.chief else entry.exemption,
+        findings=[
+            pb.ResizeFinding(policy=each.policy, verdict=each.verdict, reason=each.reason)
+            for each in entry.remarks
+        ],
+        runtime_code=entry.runtime_code,
+    )

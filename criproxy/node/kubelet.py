@@ -1,0 +1,188 @@
+"""The kubelet's settings as it merges them: its file, then its drop-ins in order, then its flags."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from criproxy.node.processes import Process
+from criproxy.node.root import Root, read_text
+from criproxy.node.units import command_in, environment_in
+
+KUBEADM_CONFIG = Path("/var/lib/kubelet/config.yaml")
+KUBEADM_FLAGS = Path("/var/lib/kubelet/kubeadm-flags.env")
+_EXTRA_FLAGS = (Path("/etc/default/kubelet"), Path("/etc/sysconfig/kubelet"))
+_OUR_DROP_IN = Path("/etc/systemd/system/kubelet.service.d/zz-criproxy.conf")
+_DEFAULT = "the kubelet's default"
+
+
+@dataclass(frozen=True)
+class _Field:
+    flag: str | None
+    kind: type
+    default: object = None
+
+
+#: Only these are kept: the rest of a configuration is none of our business, and may be secret.
+FIELDS = {
+    "containerRuntimeEndpoint": _Field(
+        "container-runtime-endpoint", str, "unix:///run/containerd/containerd.sock"
+    ),
+    "imageServiceEndpoint": _Field("image-service-endpoint", str, ""),
+    "serializeImagePulls": _Field("serialize-image-pulls", bool),
+    "maxParallelImagePulls": _Field(None, int),
+    "registryPullQPS": _Field("registry-qps", int, 5),
+    "registryBurst": _Field("registry-burst", int, 10),
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    value: Any
+    #: The file or flag that has the last word.
+    origin: str = _DEFAULT
+    flag: str | None = None
+
+    def cure(self, value: str | None) -> str:
+        """How to give it another value, or with None to unset it."""
+        place = "the kubelet's configuration" if self.origin == _DEFAULT else self.origin
+        if self.flag:
+            change = f"change the kubelet's flag to --{self.flag}={value}"
+        else:
+            change = (
+                f"remove {self.name} from {place}"
+                if value is None
+                else f"set `{self.name}: {value}` in {place}"
+            )
+        return f"{change}, and restart the kubelet"
+
+
+@dataclass
+class Kubelet:
+    #: None if only its files were read.
+    process: Process | None
+    files: list[Path] = field(default_factory=list)
+    #: Files changed since the process started, so that it may run on other values than theirs.
+    newer_files: list[Path] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    settings: dict[str, Setting] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Setting:
+        return self.settings.get(name) or Setting(name, FIELDS[name].default)
+
+    @property
+    def image_endpoint(self) -> Setting:
+        own = self["imageServiceEndpoint"]
+        return own if own.value else self["containerRuntimeEndpoint"]
+
+    @property
+    def serializes_pulls(self) -> bool:
+        chosen = self["serializeImagePulls"].value
+        return (self["maxParallelImagePulls"].value or 0) < 2 if chosen is None else bool(chosen)
+
+
+def parse_flags(arguments: Sequence[str]) -> dict[str, str]:
+    """`--name=value` and `--name value`; the last wins. A switch takes its value only after `=`."""
+    switches = {field.flag for field in FIELDS.values() if field.kind is bool}
+    flags = {}
+    for argument, following in zip(arguments, [*arguments[1:], "-"], strict=False):
+        if argument.startswith("--"):
+            name, equals, value = argument[2:].partition("=")
+            name = name.replace("_", "-")
+            flags[name] = (
+                value if equals else "true" if name in switches or following.startswith("-") else following
+            )
+    return flags
+
+
+def flags_in(root: Root, path: Path) -> list[str]:
+    """The arguments in a systemd environment file, if there is one."""
+    variables = environment_in(root, path)
+    return " ".join(
+        variables.get(name, "") for name in ("KUBELET_KUBEADM_ARGS", "KUBELET_EXTRA_ARGS")
+    ).split()
+
+
+def read_kubelet(root: Root, process: Process | None, config: Path | None) -> Kubelet | None:
+    """`config` is a path of ours. With neither it nor a process, kubeadm's files are read, if there."""
+    arguments = list(process.arguments) if process else []
+    if process is None and config is None:
+        if not os.path.exists(root.locate(KUBEADM_CONFIG)):
+            return None
+        arguments = [f"--config={KUBEADM_CONFIG}"]
+        arguments += [flag for path in (KUBEADM_FLAGS, *_EXTRA_FLAGS) for flag in flags_in(root, path)]
+        arguments += command_in(root, _OUR_DROP_IN)
+    flags = parse_flags(arguments)
+    start = process.working_folder if process else Path("/")
+    kubelet = Kubelet(process)
+    if config:
+        _merge_file(kubelet, config, config)
+    elif name := flags.get("config"):
+        _merge_file(kubelet, start / name, root.locate(start / name))
+    if name := flags.get("config-dir"):
+        for path in _drop_ins(root, start / name, kubelet.problems.append):
+            _merge_file(kubelet, path, root.locate(path))
+    _merge_flags(kubelet, flags)
+    return kubelet
+
+
+def read_yaml(path: Path) -> Mapping[str, object]:
+    """Raises ValueError, with a cause that doesn't quote the file."""
+    try:
+        content = yaml.safe_load(read_text(path)) or {}
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+    except (yaml.YAMLError, ValueError, RecursionError):
+        raise ValueError("it isn't YAML") from None
+    if not isinstance(content, dict):
+        raise ValueError("it isn't a mapping")
+    return content
+
+
+def _drop_ins(root: Root, folder: Path, report: Callable[[str], None]) -> Iterator[Path]:
+    try:
+        entries = sorted(os.scandir(root.locate(folder)), key=lambda entry: entry.name)
+    except OSError as error:
+        report(f"can't list {folder}: {error.strerror}")
+        return
+    for entry in entries:
+        if entry.is_dir(follow_symlinks=False):
+            yield from _drop_ins(root, folder / entry.name, report)
+        elif entry.name.endswith(".conf"):
+            yield folder / entry.name
+
+
+def _merge_file(kubelet: Kubelet, name: Path, path: Path) -> None:
+    try:
+        content = read_yaml(path)
+    except ValueError as error:
+        kubelet.problems.append(f"can't read {name}: {error}")
+        return
+    kubelet.files.append(name)
+    with suppress(OSError):
+        if kubelet.process and path.stat().st_mtime > kubelet.process.started_at + 2:
+            kubelet.newer_files.append(name)
+    for key in filter(content.__contains__, FIELDS):
+        if content[key] is None:
+            kubelet.settings.pop(key, None)
+        elif type(content[key]) is FIELDS[key].kind:
+            kubelet.settings[key] = Setting(key, content[key], str(name))
+        else:
+            kubelet.problems.append(f"{key} in {name} isn't of type {FIELDS[key].kind.__name__}")
+
+
+def _merge_flags(kubelet: Kubelet, flags: Mapping[str, str]) -> None:
+    for key, known in FIELDS.items():
+        if known.flag is None or (text := flags.get(known.flag)) is None:
+            continue
+        try:
+            value = text.lower() in ("1", "t", "true") if known.kind is bool else known.kind(text)
+        except ValueError:
+            kubelet.problems.append(f"the flag --{known.flag} isn't a number")
+        else:
+            kubelet.settings[key] = Setting(key, value, f"the flag --{known.flag}", known.flag)

@@ -1,0 +1,54 @@
+"""Finding the kubelet's process."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from criproxy.core.errors import UserError
+from criproxy.node.root import read_text
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    #: Its root, as this process reaches it.
+    root: Path
+    arguments: tuple[str, ...]
+    working_folder: Path
+    #: In epoch seconds, to about one.
+    started_at: float
+    uid: int
+
+
+def read_process(proc: Path, pid: int) -> Process:
+    folder = proc / str(pid)
+    try:
+        _, *arguments = read_text(folder / "cmdline").removesuffix("\0").split("\0")
+        ticks = int(read_text(folder / "stat").rpartition(")")[2].split()[19])
+        booted_at = int(read_text(proc / "stat").partition("\nbtime ")[2].split()[0])
+        working_folder, uid = (folder / "cwd").readlink(), folder.stat().st_uid
+        is_alongside = all((folder / name).samefile(f"/proc/self/{name}") for name in ("ns/mnt", "root"))
+    except PermissionError:
+        raise UserError(f"no permission to look at the kubelet, process {pid}; run this as root") from None
+    except (OSError, ValueError, IndexError):
+        raise UserError(f"there is no process {pid} in {proc}; check --kubelet-pid") from None
+    started_at = booted_at + ticks / os.sysconf("SC_CLK_TCK")
+    root = Path("/") if is_alongside else folder / "root"
+    return Process(pid, root, tuple(arguments), working_folder, started_at, uid)
+
+
+def find_kubelet(proc: Path) -> Process | None:
+    """The node's own kubelet. Those of nodes that run in its containers don't count."""
+    pids = []
+    for folder in proc.glob("[0-9]*"):
+        with suppress(OSError):  # it has just ended
+            lines = (line.partition(":") for line in read_text(folder / "status").splitlines())
+            status = {key: value.split() for key, _, value in lines}
+            is_nested = len(status.get("NSpid", ())) > 1
+            if status.get("Name") == ["kubelet"] and not is_nested and "Z" not in status.get("State", ()):
+                pids.append(int(folder.name))
+    if len(pids) > 1:
+        found = ", ".join(map(str, sorted(pids)))
+        raise UserError(f"several kubelets are running ({found}); choose one with --kubelet-pid")
+    return read_process(proc, pids[0]) if pids else None

@@ -1,0 +1,1 @@
+"""What each runtime can do beyond the CRI, behind the interface in `base`."""

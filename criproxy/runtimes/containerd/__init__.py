@@ -1,0 +1,1 @@
+"""containerd: its leases, content and task events."""

@@ -1,1 +1,0 @@
-"""Prometheus metrics, a module for each source. No label takes unbounded values."""

@@ -1,0 +1,97 @@
+"""The feature in this process, where its limits can be set and its own calls can be interfered with."""
+
+import asyncio
+from types import SimpleNamespace
+
+from criproxy.cri.client import RuntimeClient
+from criproxy.cri.methods import METHODS
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.events.feature import EventFeature
+from criproxy.features.events.limits import Limits
+from criproxy.notices.bus import Notice, Notices
+from criproxy.relay.call import Call
+from criproxy.relay.upstream import Upstream
+from criproxy.runtimes.detect import Runtimes
+from tests.features.events.support import Received
+from tests.waiting import until
+
+
+class Recorder(Received):
+    """A subscriber's sink."""
+
+    def __init__(self, frozen=False):
+        super().__init__()
+        self.started = False
+        self._frozen = frozen
+
+    async def start(self, headers):
+        self.started = True
+
+    async def send(self, message):
+        if self._frozen:
+            await asyncio.Future()
+        self.bodies.append(message)
+
+
+class MeddledClient(RuntimeClient):
+    """`before[method]` is awaited with the request before each of the feature's own unary calls."""
+
+    def __init__(self, upstream):
+        super().__init__(upstream, upstream)
+        self.before = {}
+
+    async def call(self, method, request, *arguments, **options):
+        if meddle := self.before.get(method):
+            await meddle(request)
+        return await super().call(method, request, *arguments, **options)
+
+
+class Rig:
+    def __init__(self, path, source="auto", **limits):
+        self._upstream = Upstream(path)
+        self.client = MeddledClient(self._upstream)
+        self.notices = []
+        notices = Notices()
+        notices.subscribe(Notice, self.notices.append)
+        context = SimpleNamespace(
+            settings=SimpleNamespace(event_source=source),
+            notices=notices,
+            runtime=self.client,
+            runtimes=Runtimes(self.client),
+            rewire=lambda: None,
+        )
+        self.feature = EventFeature(context, Limits(**limits))
+        self._tasks = []
+
+    def start(self):
+        self.running = asyncio.create_task(self.feature.run())
+        self._tasks.append(self.running)
+
+    async def __aenter__(self):
+        self.start()
+        return self
+
+    async def __aexit__(self, *_):
+        assert not self.running.done(), self.running.exception()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._upstream.close()
+
+    async def subscribe(self, sink=None):
+        """Returns the sink, with the stream's `task`, once the stream is live or has ended."""
+        sink = sink or Recorder()
+        sink.task = asyncio.create_task(
+            self.feature.stream(Call(METHODS["GetContainerEvents"], b""), sink, None)
+        )
+        self._tasks.append(sink.task)
+        await until(lambda: sink.started or sink.task.done())
+        return sink
+
+    async def call(self, method, any_id):
+        """A lifecycle call through the feature."""
+        call = Call(METHODS[method], cri.IdRequest(id=any_id).SerializeToString())
+        return await self.feature.unary(call, self._upstream.unary)
+
+    def named(self, name):
+        return [notice for notice in self.notices if notice.name == name]

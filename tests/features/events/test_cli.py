@@ -1,0 +1,39 @@
+import json
+import signal
+import subprocess
+import sys
+
+from criproxy.testing import FakeKubelet
+from tests.features.events.support import facts
+from tests.waiting import wait_for
+
+
+def test_it_follows_until_interrupted_and_then_shows_history(runtime, start_daemon, cli):
+    daemon = start_daemon(runtime.endpoint)
+    types = ["-t", "sandbox.started", "-t", "container.started"]
+    command = [sys.executable, "-m", "criproxy", "events", f"--admin-socket={daemon.admin_socket}", *types]
+    with (
+        subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process,
+        FakeKubelet(daemon.endpoint) as kubelet,
+    ):
+        try:
+            assert process.stdout.readline().split()[:3] == ["SEQ", "TIME", "TYPE"]
+            pod = kubelet.run_pod("web\x1b[2J", namespace="shop")
+            sandbox, container = (process.stdout.readline().split() for _ in range(2))
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+    assert container[2:] == ["container.started", "runtime", "shop/web\\x1b[2J", "app", pod.container_id[:13]]
+
+    wait_for(lambda: facts(daemon)["source"] == "idle")
+    options = ["--no-follow", "--since", sandbox[0], "-n", "sh*", "--pod", "web*", "-o", "json", *types]
+    started, gap = map(json.loads, cli("events", *options, daemon=daemon).stdout.splitlines())
+    assert (started["sequence"], started["id"]) == (int(container[0]), pod.container_id)
+    assert (started["subject"]["container"], started["exitCode"]) == ("app", None)
+    assert (gap["type"], gap["summary"][:19]) == ("gap", "nobody is listening")
+
+    pulled = cli("events", "--no-follow", "--since=0", "-t", "pull.finished", daemon=daemon).stdout
+    assert "registry.example/app:1 pulled in" in pulled
+
+    assert "no event has the type 'x'; choose from" in cli("events", "-t", "x", daemon=daemon, code=1).stderr

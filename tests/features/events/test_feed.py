@@ -1,0 +1,94 @@
+import pytest
+
+from criproxy.core.errors import UserError
+from criproxy.core.subject import Pod, Subject
+from criproxy.features.events.feed import Feed, Filter
+from criproxy.features.events.notices import ContainerCreating
+from criproxy.features.events.values import Change, Event, Stage
+
+EVERYTHING = Filter((), (), ())
+NOON = 1_800_000_000.0
+
+
+def filled(count, capacity=3, started=NOON):
+    feed = Feed(capacity, started)
+    for number in range(count):
+        feed.add_event(Event(b"", "runtime", Change(f"c{number}", Stage.STARTED, is_sandbox=False)))
+    return feed
+
+
+async def read(feed, since, wanted=EVERYTHING):
+    return [entry async for entry in feed.read(since, wanted, follow=False)]
+
+
+async def test_it_resumes_after_a_number():
+    feed = filled(3)
+    first, second, third = await read(feed, 0)
+    assert [second.sequence, third.sequence] == [first.sequence + 1, first.sequence + 2]
+    assert await read(feed, first.sequence) == [second, third]
+    assert await read(feed, third.sequence) == []
+
+
+async def test_what_is_no_longer_kept_shows_as_a_gap_that_can_be_resumed_from():
+    feed = filled(8)
+    gap, *kept = await read(feed, feed.head - 7)
+    assert (gap.type, gap.summary) == ("gap", "4 events are no longer kept")
+    assert [entry.id for entry in kept] == ["c5", "c6", "c7"]
+    assert await read(feed, gap.sequence) == kept
+    assert len(feed) == 3
+
+
+@pytest.mark.parametrize("count", [0, 2])
+@pytest.mark.parametrize("seconds_later", [1, -3600], ids=["restart", "clock set back"])
+async def test_a_number_from_another_run_is_a_gap(count, seconds_later):
+    gap, *kept = await read(filled(count, started=NOON + seconds_later), filled(1).head)
+    assert gap.type == "gap"
+    assert "restarted" in gap.summary
+    assert len(kept) == count
+
+
+async def test_a_reader_that_is_lapped_gets_a_gap():
+    feed = filled(1)
+    reader = feed.read(0, EVERYTHING, follow=True)
+    assert (await anext(reader)).id == "c0"
+    for _ in range(5):
+        feed.add_event(Event(b"junk", "runtime", None))
+    assert [(await anext(reader)).type for _ in range(4)] == ["gap", "unknown", "unknown", "unknown"]
+
+
+@pytest.mark.parametrize(
+    ("namespaces", "pods", "types", "passes"),
+    [
+        (["shop"], [], [], True),
+        (["bank", "sh*"], ["web-?"], ["container.creating"], True),
+        ([], [], ["creating"], True),
+        ([], [], ["CONTAINER"], True),
+        (["bank"], [], [], False),
+        (["shop"], ["web"], [], False),
+        ([], [], ["sandbox.*"], False),
+    ],
+)
+async def test_filters_let_gaps_pass(namespaces, pods, types, passes):
+    feed = Feed(10, NOON)
+    feed.add_notice(ContainerCreating(subject=Subject(Pod("shop", "web-1", "u"), "app")))
+    feed.add_gap("because")
+    found = await read(feed, 0, Filter(namespaces, pods, types))
+    assert [entry.type for entry in found] == ["container.creating"] * passes + ["gap"]
+
+
+def test_a_filter_that_can_match_nothing_is_refused():
+    with pytest.raises(UserError, match=r"no event has the type 'stoped'; choose from .*container\.stopped"):
+        Filter((), (), ["stoped"])
+    with pytest.raises(UserError, match="at most 64 patterns"):
+        Filter(["a"] * 65, (), ())
+
+
+async def test_it_keeps_no_labels_and_only_safe_text():
+    feed = Feed(10, NOON)
+    pod = Pod("shop", "web\x1b[2J" + "x" * 5000, "u", {"token": "hunter2"})
+    feed.add_notice(ContainerCreating(subject=Subject(pod, "app", ("https://me:hunter2@host/image",))))
+    [entry] = await read(feed, 0)
+    assert entry.subject.pod.name.startswith("web\\x1b[2J")
+    assert len(entry.subject.pod.name) == 256
+    assert entry.subject.pod.labels == {}
+    assert "hunter2" not in entry.subject.image

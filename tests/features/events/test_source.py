@@ -1,0 +1,284 @@
+"""Where events come from, and what happens when that goes wrong."""
+
+import asyncio
+
+import pytest
+
+from criproxy.cri.client import LookupFailed
+from criproxy.features.events import relister
+from criproxy.features.events.feed import Filter
+from criproxy.relay.call import CallError, Code
+from criproxy.testing import FakeKubelet, SimulatedRuntime
+from tests.features.events.rig import Recorder, Rig
+from tests.features.events.support import DELETED, STARTED, STOPPED, WHOLE_LIFE
+from tests.waiting import until
+
+
+@pytest.fixture
+def plain(folder):
+    """A runtime with no events of any kind."""
+    with SimulatedRuntime(folder / "plain.sock", events="none", containerd_api=False) as runtime:
+        yield runtime
+
+
+def run_pod(runtime, name="web", **options):
+    """Behind the proxy's back."""
+    with FakeKubelet(runtime.endpoint) as kubelet:
+        return kubelet.run_pod(name, **options)
+
+
+def failing(code):
+    async def fail(request):
+        raise LookupFailed(code, "it failed")
+
+    return fail
+
+
+async def hang(request):
+    await asyncio.Future()
+
+
+async def test_the_relist_alone_finds_what_no_call_or_event_announces(plain):
+    async with Rig(plain.path) as rig:
+        sink = await rig.subscribe()
+        pod = run_pod(plain)
+        plain.exit_container(pod.container_id)
+        await until(lambda: sink.lives()[pod.container_id] == WHOLE_LIFE[:3])
+
+
+async def test_containerds_events_alone_find_an_exit(folder):
+    with SimulatedRuntime(folder / "r.sock", events="none") as runtime:
+        pod = run_pod(runtime)
+        async with Rig(runtime.path) as rig:
+            sink = await rig.subscribe()
+            rig.client.before["ListContainers"] = hang
+            await until(lambda: runtime.calls("/containerd.services.events.v1.Events/Subscribe"))
+            runtime.exit_container(pod.container_id)
+            await until(lambda: sink.lives()[pod.container_id] == [STOPPED])
+
+
+async def test_the_relist_slows_down_while_idle_and_a_call_speeds_it_up(plain):
+    pod = run_pod(plain)
+    async with Rig(plain.path) as rig:
+        await rig.subscribe()
+        await until(lambda: rig.feature.report().facts.get("relistSeconds", 0) >= 0.3)
+        assert plain.calls("ContainerStatus") == plain.calls("PodSandboxStatus") == []
+        await rig.call("StopContainer", pod.container_id)
+        assert rig.feature.report().facts["relistSeconds"] == 0.1
+
+
+async def test_a_runtime_that_stays_away_ends_the_streams_and_leaves_gaps_in_the_feed(runtime):
+    async with Rig(runtime.path, outage_seconds=0.2) as rig:
+        sink = await rig.subscribe()
+        with rig.feature.watching() as head:
+            entries = rig.feature.follow(head, Filter((), (), ()))
+            runtime.stop()
+            with pytest.raises(CallError, match=r"lost for 200ms.*relist") as raised:
+                await sink.task
+            assert raised.value.code is Code.UNAVAILABLE
+            assert "no container events for now" in (await anext(entries)).summary
+            assert rig.feature.report().warnings
+            runtime.start()
+            assert "are back" in (await anext(entries)).summary
+            run_pod(runtime)
+            assert (await anext(entries)).type == "sandbox.created"
+        assert len(rig.named("events.failed")) == 1
+
+
+@pytest.mark.parametrize("source", ["auto", "runtime", "synthetic"])
+async def test_with_no_runtime_a_subscription_fails_like_any_call(folder, source):
+    async with Rig(folder / "absent.sock", source) as rig:
+        with pytest.raises(CallError) as raised:
+            await (await rig.subscribe()).task
+    assert raised.value.code is Code.UNAVAILABLE
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "source"), [("none", "broadcast", "runtime"), ("broadcast", "none", "synthetic")]
+)
+async def test_a_runtime_that_comes_back_different_is_met_afresh(folder, old, new, source):
+    path = folder / "r.sock"
+    async with Rig(path) as rig:
+        with SimulatedRuntime(path, events=old):
+            sink = await rig.subscribe()
+        await until(lambda: rig.named("events.interrupted"))
+        with SimulatedRuntime(path, events=new) as runtime:
+            pod = run_pod(runtime)
+            await until(
+                lambda: rig.named("events.resumed") and rig.feature.report().facts["source"] == source
+            )
+            runtime.exit_container(pod.container_id)
+            await until(lambda: STOPPED in sink.lives()[pod.container_id])
+    assert sink.lives()[pod.container_id] == WHOLE_LIFE[:3]
+
+
+async def test_a_pod_whose_status_hangs_holds_up_no_other_and_no_call(plain):
+    stuck, other = run_pod(plain, "stuck"), run_pod(plain, "other")
+
+    async def hang_for_stuck(request):
+        if request.id == stuck.sandbox_id:
+            await hang(request)
+
+    async with Rig(plain.path, hold_seconds=0.05) as rig:
+        sink = await rig.subscribe()
+        rig.client.before["PodSandboxStatus"] = hang_for_stuck
+        await rig.call("RemoveContainer", stuck.container_id)
+        plain.exit_container(other.container_id)
+        await until(lambda: sink.lives()[other.container_id] == [STOPPED])
+    assert len(plain.calls("RemoveContainer")) == 1
+
+
+async def test_a_removal_waits_until_the_exit_status_has_been_read(plain):
+    async with Rig(plain.path, hold_seconds=60) as rig:
+        sink = await rig.subscribe()
+        pod = run_pod(plain)  # this blocks the loop, so the container lives and dies unseen
+        plain.exit_container(pod.container_id, 3)
+        await rig.call("RemoveContainer", pod.container_id)
+        await until(lambda: sink.lives()[pod.container_id] == WHOLE_LIFE)
+    [stopped] = [event for event in sink.events if event.container_event_type == STOPPED]
+    assert [status.exit_code for status in stopped.containers_statuses] == [3]
+
+
+async def test_a_call_that_comes_during_the_first_list_is_not_taken_for_the_past(plain):
+    pod = run_pod(plain)
+    async with Rig(plain.path, "synthetic", hold_seconds=60) as rig:
+        rig.client.before["ListContainers"] = lambda request: asyncio.sleep(0.05)
+        subscribing = asyncio.create_task(rig.subscribe())
+        await until(lambda: rig.feature.report().facts["subscribers"])
+        await rig.call("StopContainer", pod.container_id)
+        sink = await subscribing
+        await until(lambda: sink.lives()[pod.container_id] == [STOPPED])
+
+
+async def test_a_status_that_fails_is_read_again(plain):
+    pod = run_pod(plain)
+    async with Rig(plain.path) as rig:
+        sink = await rig.subscribe()
+
+        async def fail_once(request):
+            del rig.client.before["ContainerStatus"]
+            raise LookupFailed(Code.UNKNOWN, "not now")
+
+        rig.client.before["ContainerStatus"] = fail_once
+        plain.exit_container(pod.container_id)
+        await until(lambda: sink.bodies)
+    assert sink.lives() == {pod.container_id: [STOPPED]}
+
+
+async def test_a_status_that_keeps_failing_ends_the_streams(plain):
+    pod = run_pod(plain)
+    async with Rig(plain.path, outage_seconds=0.1) as rig:
+        sink = await rig.subscribe()
+        rig.client.before["ContainerStatus"] = failing(Code.INTERNAL)
+        plain.exit_container(pod.container_id)
+        with pytest.raises(CallError, match="won't give its status"):
+            await sink.task
+
+
+async def test_not_found_in_words_alone_is_confirmed_by_a_list(plain):
+    pod = run_pod(plain)
+    async with Rig(plain.path) as rig:
+        sink = await rig.subscribe()
+        rig.client.before["ContainerStatus"] = failing(Code.UNKNOWN)
+        await rig.call("RemoveContainer", pod.container_id)
+        await until(lambda: sink.lives()[pod.container_id] == [STOPPED, DELETED])
+
+
+async def test_the_runtimes_events_flow_even_if_its_lists_hang(runtime):
+    async with Rig(runtime.path) as rig:
+        rig.client.before["ListContainers"] = hang
+        pod = run_pod(runtime)
+        sink = await rig.subscribe()
+        await until(lambda: sink.lives()[pod.container_id] == WHOLE_LIFE[:2])
+
+
+async def test_what_another_client_steals_from_containerd_1_7_is_made_up_for(folder, monkeypatch):
+    monkeypatch.setattr(relister, "AUDIT_SECONDS", 0.05)
+    with (
+        SimulatedRuntime(folder / "r.sock", events="steal") as runtime,
+        FakeKubelet(runtime.endpoint) as kubelet,
+    ):
+        async with Rig(runtime.path) as rig:
+            version = await rig.client.version()
+            version.runtime_version = "v1.7.24"
+            rig.client.version = lambda: asyncio.sleep(0, version)
+            sink = await rig.subscribe()
+            with kubelet.events():
+                await until(lambda: runtime.event_subscribers == 2)
+                pod = kubelet.run_pod("web")
+                await until(lambda: STARTED in sink.lives()[pod.container_id])
+                kubelet.remove_pod(pod)
+                await until(lambda: len(sink.bodies) >= 8)
+    assert sink.lives() == {pod.sandbox_id: WHOLE_LIFE, pod.container_id: WHOLE_LIFE}
+    assert {notice.origin for notice in rig.named("events.published")} == {"runtime", "synthetic"}
+
+
+async def test_an_error_from_one_sink_ends_that_subscriber_alone(runtime):
+    class Faulty(Recorder):
+        async def send(self, message):
+            raise CallError(Code.ABORTED, "a fault")
+
+    async with Rig(runtime.path) as rig:
+        faulty, sound = await rig.subscribe(Faulty()), await rig.subscribe()
+        run_pod(runtime)
+        with pytest.raises(CallError, match="a fault"):
+            await faulty.task
+        await until(lambda: len(sound.bodies) == 4)
+    assert len(runtime.calls("GetContainerEvents")) == 1
+
+
+async def test_each_status_is_read_once_when_many_pods_change_unseen(plain):
+    pods = [run_pod(plain, f"pod-{number}", containers=["a", "b"]) for number in range(30)]
+    async with Rig(plain.path) as rig:
+        sink = await rig.subscribe()
+        plain.stop()
+        await until(lambda: rig.named("events.interrupted"))
+        for pod in pods:
+            plain.exit_container(pod.container_id)
+        plain.start()
+        [resumed] = await until(lambda: rig.named("events.resumed"))
+        await until(lambda: len(sink.bodies) == 30)
+    assert resumed.missed == 30
+    assert (len(plain.calls("PodSandboxStatus")), len(plain.calls("ContainerStatus"))) == (30, 60)
+
+
+async def test_a_bug_ends_the_streams_instead_of_leaving_them_silent(plain):
+    async def bug(request):
+        raise ZeroDivisionError
+
+    async with Rig(plain.path) as rig:
+        sink = await rig.subscribe()
+        rig.client.before["ListContainers"] = bug
+        with pytest.raises(CallError, match="a bug"):
+            await sink.task
+        with pytest.raises(ZeroDivisionError):
+            await rig.running
+        rig.client.before.clear()
+        rig.start()  # as the daemon does
+        assert (await rig.subscribe()).started
+
+
+async def test_watchers_are_limited(runtime):
+    async with Rig(runtime.path, watchers=1) as rig:
+        with rig.feature.watching(), pytest.raises(CallError, match="limit of 1 event watchers"):
+            rig.feature.watching().__enter__()
+
+
+async def test_a_call_stops_waiting_for_a_subscription_that_is_given_up(plain):
+    pod = run_pod(plain)
+    async with Rig(plain.path, "synthetic", hold_seconds=3600) as rig:
+        rig.client.before["ListContainers"] = hang
+        with rig.feature.watching():
+            stopping = asyncio.create_task(rig.call("StopContainer", pod.container_id))
+            await asyncio.sleep(0)
+        await until(stopping.done)
+    assert len(plain.calls("StopContainer")) == 1
+
+
+async def test_a_slow_refusal_of_containerds_events_is_no_outage(plain, monkeypatch):
+    monkeypatch.setattr("criproxy.features.events.source.AT_ONCE_SECONDS", 0)
+    async with Rig(plain.path, "synthetic") as rig:
+        sink = await rig.subscribe()
+        pod = run_pod(plain)
+        await until(lambda: sink.task.done() or sink.lives()[pod.container_id] == WHOLE_LIFE[:2])
+        assert (sink.task.done(), rig.named("events.interrupted")) == (False, [])

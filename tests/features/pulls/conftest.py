@@ -1,0 +1,161 @@
+"""The feature on the test's own event loop, before the simulated runtime, with no daemon to start."""
+
+import asyncio
+import contextlib
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from criproxy import testing
+from criproxy.core.pods import PodWatch
+from criproxy.core.state import StateFolder
+from criproxy.cri.client import RuntimeClient
+from criproxy.cri.methods import METHODS
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.base import Context
+from criproxy.features.pulls import preemption as gangway
+from criproxy.features.pulls import transfer
+from criproxy.features.pulls.feature import PullFeature
+from criproxy.notices.bus import FeatureCrashed, Notice, Notices
+from criproxy.policy.load import Source
+from criproxy.relay.call import Call, CallError
+from criproxy.relay.chain import Chain
+from criproxy.relay.upstream import Upstream
+from criproxy.runtimes import progress
+from criproxy.runtimes.containerd import leases
+from tests.features.pulls.support import SECONDS, policy
+from tests.policy.samples import parse
+from tests.waiting import until
+
+
+class Pods(PodWatch):
+    def __init__(self):
+        self.known, self.deleted, self.listeners = {}, set(), []
+
+    def facts(self, pod):
+        return self.known.get(pod.uid)
+
+    def is_deleted(self, pod):
+        return pod.uid in self.deleted
+
+    def on_change(self, listener):
+        self.listeners.append(listener)
+
+    def update(self, uid, facts):
+        self.known[uid] = facts
+        for listener in self.listeners:
+            listener(uid)
+
+    def delete(self, uid):
+        self.deleted.add(uid)
+        self.update(uid, None)
+
+
+class Rig:
+    def __init__(self, runtime, state_dir):
+        self.runtime, self.pods, self.notices, self.calls = runtime, Pods(), [], []
+        self.upstream = Upstream(runtime.path)
+        client, bus = RuntimeClient(self.upstream, self.upstream), Notices()
+        bus.subscribe(Notice, self.notices.append)
+        self.state = StateFolder(state_dir, print)
+        self.state.lock()
+        self.chain = Chain(client.route, lambda *crash: bus.publish(FeatureCrashed.of(*crash)), {"PullImage"})
+        context = Context(
+            settings=SimpleNamespace(kubeconfig="given"),
+            notices=bus,
+            state=self.state,
+            runtime=client,
+            runtimes=None,
+            directory=None,
+            pods=self.pods,
+            rewire=self.chain.rewire,
+            dispatch=lambda call: self.chain.unary(call.method)(call),
+        )
+        self.feature = PullFeature(context)
+        self.chain.wire([self.feature])
+        self.background = asyncio.create_task(self.feature.run())
+
+    def configure(self, **spec):
+        self.feature.configure(parse([Source("policy.json", policy(**spec).encode())]))
+
+    def pull(self, image, pod=None, *, namespace="default", auth=None, handler="", seconds=None, metadata=()):
+        """A task whose result is the Reply or the CallError. A pod's UID is its name."""
+        request = cri.PullImageRequest(image=cri.ImageSpec(image=image, runtime_handler=handler), auth=auth)
+        if pod:
+            request.sandbox_config.metadata.CopyFrom(
+                cri.PodSandboxMetadata(name=pod, uid=pod, namespace=namespace)
+            )
+        deadline = seconds and time.monotonic() + seconds
+        return self.send(Call(METHODS["PullImage"], request.SerializeToString(), metadata, deadline))
+
+    def send(self, call):
+        async def answer():
+            try:
+                async with asyncio.timeout(call.seconds_left()):
+                    return await self.chain.unary(call.method)(call)
+            except CallError as error:
+                return error
+
+        self.calls.append(asyncio.create_task(answer()))
+        return self.calls[-1]
+
+    def view(self, image):
+        return next((view for view in reversed(self.feature.pulls(recent=True)) if view.image == image), None)
+
+    async def state_of(self, image, state, also=lambda view: True):
+        def there():
+            view = self.view(image)
+            return view and view.state == state and also(view) and view
+
+        try:
+            return await until(there, f"{image} to be {state}", 30)
+        except TimeoutError as error:
+            error.add_note(str(self.feature.pulls(recent=True)))
+            raise
+
+    def heard(self, kind):
+        return [notice for notice in self.notices if isinstance(notice, kind)]
+
+    def sent(self):
+        """The images of the PullImage calls that reached the runtime."""
+        return [
+            cri.PullImageRequest.FromString(c.request).image.image for c in self.runtime.calls("PullImage")
+        ]
+
+    async def shut_down(self):
+        self.feature.begin_shutdown()
+        for task in (*self.calls, self.background):
+            task.cancel()
+        await asyncio.gather(*self.calls, self.background, return_exceptions=True)
+        await until(lambda: not self.feature.pulls())
+        await self.upstream.close()
+        self.state.close()
+
+
+@pytest.fixture
+async def make_rig(folder, monkeypatch):
+    """`make_rig(runtime=None, **options of the simulated runtime)`."""
+    rigs = []
+    # On a busy machine, the feature mustn't take the simulated runtime's slowness for one of its faults.
+    monkeypatch.setattr(leases, "PATIENCE_SECONDS", SECONDS)
+    monkeypatch.setattr(transfer, "LAST_LOOK_SECONDS", SECONDS)
+    monkeypatch.setattr(progress, "RESUME_GRACE_SECONDS", SECONDS)
+    with contextlib.ExitStack() as stack:
+
+        def make(runtime=None, **options):
+            if "max_downloads" not in options:
+                monkeypatch.setattr(gangway, "BLOCKED_SECONDS", SECONDS)
+            runtime = runtime or stack.enter_context(testing.SimulatedRuntime(folder / "rig.sock", **options))
+            rigs.append(Rig(runtime, folder / "state"))
+            return rigs[-1]
+
+        yield make
+        for rig in rigs:
+            await rig.shut_down()
+    assert [crash for rig in rigs for crash in rig.heard(FeatureCrashed)] == []
+
+
+@pytest.fixture
+async def rig(make_rig):
+    return make_rig()

@@ -1,0 +1,231 @@
+import pytest
+
+from criproxy.features.pulls.policy import PullSpec
+from criproxy.features.pulls.scheduler import (
+    MAX_PAUSES,
+    OPAQUE_STALL_FACTOR,
+    OVERDUE_SECONDS,
+    OVERDUE_TURN_SECONDS,
+)
+from criproxy.features.pulls.ticket import Phase, Ticket, Timeout, Wait
+from tests.features.pulls.virtual import VirtualNode
+
+
+def drain(node):
+    order = []
+    while node.running:
+        order.append(node.running[0])
+        node.end(order[-1])
+    return order
+
+
+def test_the_order_is_priority_then_fewest_bytes_left_then_arrival():
+    node = VirtualNode(max_parallel_large=1)
+    node.submit("holder", 20, priority=9)
+    for name, size, priority in [("a", 500, 0), ("b", 100, 0), ("c", 900, 1), ("d", 100, 0)]:
+        node.submit(name, size, priority=priority)
+    assert drain(node) == ["holder", "c", "b", "d", "a"]
+
+
+@pytest.mark.parametrize(
+    ("size", "priority", "running"),
+    [
+        (10, 0, ["old", "new"]),
+        (11, 0, ["new"]),
+        (95, 0, ["old"]),  # hardly better, so not worth a pause
+        (500, 0, ["old"]),
+        (500, 1, ["new"]),
+        (11, -1, ["old"]),
+    ],
+)
+def test_a_newcomer_that_is_large_pauses_itself_or_a_worse_one(size, priority, running):
+    node = VirtualNode(max_parallel_large=1)
+    node.submit("old", 100)
+    node.submit("new", size, priority=priority)
+    assert node.running == running
+
+
+def test_a_paused_pull_keeps_its_slot_until_its_call_has_left_the_runtime():
+    node = VirtualNode(max_parallel=2, max_parallel_large=1)
+    node.submit("old", 100), node.submit("new"), node.submit("next")
+    node.scheduler.measured(node["new"], 50)
+    assert (node["old"].phase, node["next"].phase) == (Phase.STOPPING, Phase.WAITING)
+    node.scheduler.stopped(node["old"])
+    assert node.running == ["new", "next"]
+
+
+def test_without_preempt_a_large_pull_runs_on():
+    node = VirtualNode(max_parallel=2, max_parallel_large=1, preempt=False)
+    node.submit("a", 900), node.submit("b", 100), node.submit("c")
+    assert node.running == ["a", "b"]
+
+
+def test_a_pull_stays_large_until_it_only_unpacks():
+    node = VirtualNode(max_parallel_large=1)
+    node.submit("a", 100), node.submit("b", 200)
+    node.measure("a", 1)
+    assert node.waits_for("b") is Wait.LARGE_SLOT
+    node.measure("a", 0)
+    assert node.running == ["a", "b"]
+
+
+def test_pauses_are_bounded():
+    node = VirtualNode(max_parallel_large=1)
+    node.submit("huge", 1000)
+    for n in range(MAX_PAUSES):
+        node.submit(n, 100)
+        assert node.running == [n]
+        node.end(n)
+    node.submit("late", 100)
+    assert node.running == ["huge"]
+
+
+def test_a_paused_pull_that_gets_better_takes_the_slot():
+    node = VirtualNode(max_parallel_large=1)
+    node.submit("a", 100), node.submit("b", 200), node.submit("c", 300)
+    node.measure("c", 20)  # another pull fetched a layer that it shares
+    assert node.running == ["c"]
+    node.scheduler.prioritise(node["b"], 1)
+    node.advance(0)
+    assert node.running == ["b"]
+
+
+@pytest.mark.parametrize("size", [None, 1000])
+def test_a_stream_of_better_pulls_starves_nobody(size):
+    node = VirtualNode(max_parallel=2 if size else 1, max_parallel_large=1)
+    node.submit(0, size and 100, priority=5)
+    node.submit("humble", size)
+    n = 0
+    while "humble" not in node.running:
+        node.submit(n + 1, size and 100, priority=5)
+        node.advance(10)
+        node.end(n)
+        n += 1
+    assert node.now == OVERDUE_SECONDS
+
+
+def test_an_overdue_pull_yields_only_to_a_higher_priority_and_only_after_its_turn():
+    node = VirtualNode(max_parallel_large=1)
+    node.submit("first", 100), node.submit("overdue", 1000)
+    node.advance(OVERDUE_SECONDS)
+    node.end("first")
+    node.submit("smaller", 100)
+    node.submit("urgent", 100, priority=1)
+    assert node.running == ["overdue"]
+    node.advance(OVERDUE_TURN_SECONDS)
+    assert node.running == ["urgent"]
+
+
+def test_an_overdue_backlog_gets_only_every_other_turn():
+    node = VirtualNode(max_parallel=1)
+    for name in ("first", "old1", "old2", "old3"):
+        node.submit(name)
+    node.advance(OVERDUE_SECONDS)
+    node.submit("urgent1", priority=1), node.submit("urgent2", priority=1)
+    assert drain(node) == ["first", "old1", "urgent1", "old2", "urgent2", "old3"]
+
+
+def test_a_registrys_cap_holds_up_only_its_own_pulls():
+    node = VirtualNode(registries=[{"host": "Index.Docker.io", "max_parallel": 1}])
+    node.submit("a", registry="docker.io"), node.submit("b", registry="docker.io"), node.submit("c")
+    assert node.running == ["a", "c"]
+    assert node.waits_for("b") is Wait.REGISTRY_SLOT
+
+
+def test_a_cool_down_holds_up_only_its_registry_and_ends():
+    node = VirtualNode()
+    seconds = node.scheduler.registries.cool_down("busy", node.now)
+    node.submit("a", registry="busy"), node.submit("b")
+    assert (node.running, node.waits_for("a")) == (["b"], Wait.COOL_DOWN)
+    node.advance(seconds)
+    assert node.running == ["a", "b"]
+
+
+def test_time_for_which_the_daemon_was_frozen_is_no_stall():
+    node = VirtualNode(stall_timeout=10.0)
+    node.submit("a", 5)
+    node.now += 100
+    node.scheduler.tick(late_seconds=99)
+    assert node.running == ["a"]
+    node.advance(9)
+    assert node["a"].timeout is Timeout.STALL
+
+
+def test_lower_limits_stop_nothing_that_runs():
+    node = VirtualNode()
+    node.submit("a", 900), node.submit("b", 800), node.submit("c", 950), node.submit("small", 1)
+    node.scheduler.configure(PullSpec(max_parallel=1, large_above=0))
+    node.measure("c", 5)
+    node.advance(1)
+    assert node.running == ["a", "b", "small"]
+
+
+def test_opaque_pulls_are_large_unless_present_and_never_pause():
+    node = VirtualNode(max_parallel_large=1, stall_timeout=10.0)
+    for name in ("a", "b", "present"):
+        node.submit(name, opaque=True)
+    node.scheduler.found_present(node["present"])
+    node.scheduler.prioritise(node["b"], 1)
+    node.advance(100)
+    assert node.running == ["a", "present"]
+
+
+@pytest.mark.parametrize(
+    ("stall_timeout", "names", "running"),
+    [(10.0, "abcd", ["b", "c"]), (10.0, "ab", ["a", "b"]), (0.0, "abcd", ["a", "b"])],
+)
+def test_the_oldest_opaque_pull_stalls_only_when_long_silence_keeps_others_waiting(
+    stall_timeout, names, running
+):
+    node = VirtualNode(stall_timeout=stall_timeout)
+    for name in names:
+        node.submit(name, opaque=True)
+    node.advance(OPAQUE_STALL_FACTOR * 10 - 1)
+    assert node.running == ["a", "b"]
+    for _ in range(3):
+        node.advance(1)
+        assert node.running == running
+
+
+def test_disk_pressure_leaves_the_best_download_alone_running():
+    node = VirtualNode()
+    node.submit("a", 900), node.submit("b", 100)
+    node.scheduler.disk_is_busy = True
+    node.advance(1)
+    node.submit("c")
+    assert (node.running, node.waits_for("c")) == (["b"], Wait.DISK)
+
+
+def test_time_spent_paused_is_queue_time_and_no_stall():
+    node = VirtualNode(max_parallel_large=1, stall_timeout=10.0, pull_timeout=25.0)
+    node.submit("a", 900)
+    node.advance(9, ["a"])
+    node.submit("b", 100)
+    node.advance(20, ["b"])
+    node.end("b")
+    node.advance(9)
+    assert (node["a"].timeout, node["a"].queue_seconds(node.now), node["a"].pull_seconds(node.now)) == (
+        None,
+        20,
+        18,
+    )
+    node.advance(7, ["a"])
+    assert node["a"].timeout is Timeout.PULL
+
+
+def test_a_long_queue_costs_little_more_for_each_pull_than_a_short_one(monkeypatch):
+    looks = []
+    rank = Ticket.rank.fget
+    monkeypatch.setattr(Ticket, "rank", property(lambda ticket: looks.append(1) or rank(ticket)))
+
+    def looks_per_pull(count):
+        looks.clear()
+        scheduler = VirtualNode().scheduler
+        for n in range(count):
+            scheduler.submit("r", n % 7, opaque=n % 2 == 0)
+            scheduler.tick()
+        while scheduler.running:
+            scheduler.end(scheduler.running[0])
+        return len(looks) / count
+
+    assert looks_per_pull(2000) < 1.5 * looks_per_pull(200)

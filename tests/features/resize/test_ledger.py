@@ -1,0 +1,91 @@
+"""What is kept in the state folder."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+
+from criproxy.core.state import StateFolder
+from criproxy.features.resize import ledger
+from criproxy.features.resize.records import GOING_BACK, Hold
+from criproxy.features.resize.rollback import Step
+from criproxy.features.resize.sizes import Size
+from criproxy.testing import FakeKubelet
+from tests.features.resize.rig import declined
+from tests.features.resize.samples import GI, MI, policy
+from tests.waiting import wait_for
+
+SAMPLE = Path(__file__).with_name("resizes-v1.json")
+
+
+def stored(rig):
+    rig.restart()
+    return json.loads((rig.state_dir / "resizes.json").read_text(), parse_constant=pytest.fail)
+
+
+def test_version_1_is_read_and_written_back_the_same(tmp_path):
+    shutil.copy(SAMPLE, tmp_path / "resizes.json")
+    state = StateFolder(tmp_path, pytest.fail)
+    book = ledger.Ledger(state)
+    pod = book.get("5a1d")
+    assert (pod.name, pod.size, pod.ever_declined) == ("prod/web", Size(0.2, math.inf, GI), True)
+    assert pod.containers["sidecar"].hold == Hold(0.5, 0.2)
+    assert pod.exemption(Step("app", Size(0.1, 0.2, GI), Size(0.1, 0.2, 128 * MI)), 0) == GOING_BACK
+    book.open("another")
+    book.forget(["another"])
+    state.close()
+    assert json.loads((tmp_path / "resizes.json").read_text()) == json.loads(SAMPLE.read_text())
+
+
+def test_it_is_plain_json_without_labels_or_annotations(rig):
+    rig.enforce(policy({"expression": "false", "messageExpression": "pod.annotations.token"}))
+    pod = rig.run_pod(labels={"a": "hunter2"}, annotations={"token": "hunter2"}, resources={"cpu_request": 1})
+    declined(rig.kubelet.resize, pod.container_id, memory_limit=GI)
+    document = stored(rig)
+    assert document["data"]["pods"][pod.sandbox_id]["size"]["memory_limit"] == "inf"
+    assert "hunter2" not in json.dumps(document)
+    assert rig.state_problems == []
+
+
+def test_pods_are_forgotten_when_they_go_even_behind_our_back(rig):
+    rig.enforce(policy("true"))
+    kept, removed, vanished = (rig.run_pod(name) for name in ("kept", "removed", "vanished"))
+    rig.kubelet.remove_pod(removed)
+    assert rig.report.facts["podsTracked"] == 2
+    with FakeKubelet(rig.runtime.endpoint) as direct:
+        direct.remove_pod(vanished)
+    rig.restart()
+    wait_for(lambda: rig.report.facts["podsTracked"] == 1)
+    assert list(stored(rig)["data"]["pods"]) == [kept.sandbox_id]
+
+
+def test_the_number_of_pods_is_bounded(rig, monkeypatch):
+    monkeypatch.setattr(ledger, "MAX_PODS", 2)
+    first, _ = rig.run_pod("a"), rig.run_pod("b")
+    rig.kubelet.resize_pod(first, memory_limit=GI)
+    rig.run_pod("c")
+    assert [pod["name"] for pod in stored(rig)["data"]["pods"].values()] == ["default/a", "default/c"]
+
+
+@pytest.mark.parametrize(
+    "text", ["{", '{"version": 2, "data": {}}', '{"version": 1, "data": {"pods": {"a": {"size": 3}}}}']
+)
+def test_a_file_that_cant_be_understood_is_set_aside(rig, text):
+    rig.stop()
+    (rig.state_dir / "resizes.json").write_text(text)
+    rig.start()
+    assert (rig.state_dir / "resizes.unreadable").read_text() == text
+    rig.enforce(policy("false"))
+    declined(rig.kubelet.resize, rig.run_pod().container_id, memory_limit=GI)
+
+
+def test_verdicts_need_no_state_folder(rig):
+    shutil.rmtree(rig.state_dir)
+    rig.state_dir.write_text("in the way")
+    rig.enforce(policy("new.cpuLimit <= 1.0"))
+    app = rig.run_pod().container_id
+    rig.kubelet.resize(app, cpu_limit=1)
+    declined(rig.kubelet.resize, app, cpu_limit=2)
+    assert str(rig.state_dir) in wait_for(lambda: rig.state_problems)[0]

@@ -1,0 +1,60 @@
+"""Real nodes for the tests in this folder. A file's tests share one, and must leave it usable."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.real.harness import CONTAINERD_VERSIONS, DEFAULT_CONTAINERD, Node, why_unavailable
+
+HERE = Path(__file__).parent
+TIMEOUT_SECONDS = 600  # a test's time includes its node's start, on a machine that may be busy
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.is_relative_to(HERE):
+            item.add_marker(pytest.mark.node)
+            item.add_marker(pytest.mark.timeout(TIMEOUT_SECONDS))
+    items.sort(key=lambda item: not item.path.is_relative_to(HERE))  # the slow files start first
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.failed:
+        for node in Node.running:
+            report.sections += [(f"the node's {name}", text) for name, text in node.log_tails().items()]
+    return report
+
+
+def _crashes(node):
+    """Bugs that a proxy's guard absorbed. The call went on, so no test would notice."""
+    return [line for proxy in node.proxies for line in proxy.logs("feature.crashed")]
+
+
+@pytest.fixture(scope="session")
+def make_node():
+    """`with make_node("2.1") as node:`, for a node of one's own. Skips where none can run."""
+
+    def make(containerd=DEFAULT_CONTAINERD, **options):
+        if reason := why_unavailable(containerd):
+            pytest.skip(reason)
+        return Node(containerd, **options)
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def node(make_node):
+    with make_node() as node:
+        yield node
+        assert _crashes(node) == []
+
+
+@pytest.fixture(scope="module", params=CONTAINERD_VERSIONS)
+def each_node(make_node, request):
+    """Narrow it with `@pytest.mark.parametrize("each_node", ["1.6", "2.1"], indirect=True)`."""
+    with make_node(request.param) as node:
+        yield node
+        assert _crashes(node) == []

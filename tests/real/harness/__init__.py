@@ -1,0 +1,28 @@
+"""A real Kubernetes node for tests and benchmarks. It needs no pytest. Start with `Node`."""
+
+from tests.real.harness.api import ApiError
+from tests.real.harness.images import Blob, Image
+from tests.real.harness.link import OTHER_REGISTRY, PASSWORD, PRIVATE_REGISTRY, REGISTRY, USERNAME
+from tests.real.harness.namespaces import Process
+from tests.real.harness.node import Node
+from tests.real.harness.pods import BUSYBOX, NODE_NAME
+from tests.real.harness.programs import CONTAINERD_VERSIONS, DEFAULT_CONTAINERD, find_program, why_unavailable
+
+__all__ = [
+    "BUSYBOX",
+    "CONTAINERD_VERSIONS",
+    "DEFAULT_CONTAINERD",
+    "NODE_NAME",
+    "OTHER_REGISTRY",
+    "PASSWORD",
+    "PRIVATE_REGISTRY",
+    "REGISTRY",
+    "USERNAME",
+    "ApiError",
+    "Blob",
+    "Image",
+    "Node",
+    "Process",
+    "find_program",
+    "why_unavailable",
+]

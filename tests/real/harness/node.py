@@ -1,0 +1,295 @@
+"""A throwaway node: registry, containerd and, on request, etcd, the API server, the kubelet and criproxy."""
+
+import contextlib
+import http.client
+import json
+import signal
+import socket
+import time
+from datetime import datetime
+from typing import ClassVar
+
+import grpc
+
+from criproxy.testing.daemon import Daemon
+from tests.real.harness import api, programs, settings
+from tests.real.harness.images import ImageStore
+from tests.real.harness.link import REGISTRIES, REGISTRY, Link
+from tests.real.harness.namespaces import Namespaces, tail
+from tests.real.harness.pki import Authority
+from tests.real.harness.pods import NODE_NAME, Pods
+from tests.real.harness.registry import Port
+from tests.waiting import wait_for
+
+START_SECONDS = 240
+#: Rarely, Go's runtime ends a starting kubelet, which a real node would restart. A refusal to start gives 1.
+GO_CRASH_STATUS = 2
+KUBELET_TRIES = 3
+NODE_IDENTITY = (f"system:node:{NODE_NAME}", "system:nodes")
+
+
+def _listening(path):
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(path)) == 0
+
+
+class Node(Pods):
+    """`with Node() as node:` starts the registry and containerd, with the pause image already pulled.
+
+    Paths under `node.dir` mean the same inside and outside. /run, /var/log and /var/lib are the node's
+    own and in memory; `disk=True` puts /var/lib, and so the images, on disk.
+    """
+
+    running: ClassVar[list["Node"]] = []
+
+    def __init__(self, containerd=programs.DEFAULT_CONTAINERD, disk=False):
+        if containerd not in programs.CONTAINERD_VERSIONS:
+            raise ValueError(f"containerd is one of {programs.CONTAINERD_VERSIONS}, not {containerd!r}")
+        self.containerd_version = containerd
+        self.link = Link()
+        self.processes = {}  # the latest of each name
+        self.proxies = []
+        self.api = None
+        self._disk = disk
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self):
+        if reason := programs.why_unavailable(self.containerd_version):
+            raise RuntimeError(reason)
+        with self._cleanup:
+            path = programs.search_path(self.containerd_version)
+            self.namespaces = inside = Namespaces(NODE_NAME, settings.NODE_ADDRESS, path, self._disk)
+            self._cleanup.callback(inside.close)
+            self.dir, self.command_prefix = inside.dir, inside.command_prefix
+            self.run, self.popen, self.path = inside.run, inside.popen, inside.path
+            self.containerd_socket = self.dir / "containerd.sock"
+            self.containerd_endpoint = f"unix://{self.containerd_socket}"
+            self._start_registry()
+            self._configure_containerd()
+            self.start_containerd()
+            self._wait("registry", lambda: _listening(self.dir / "registry.sock"))
+            self.ctr("images", "pull", "--plain-http", settings.PAUSE)
+            self.link.reset()
+            Node.running.append(self)
+            self._cleanup.callback(Node.running.remove, self)
+            self._cleanup = self._cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._cleanup.close()
+
+    # Programs
+
+    def spawn(self, name, argv, env=None):
+        """Start a program inside, with its output appended to log/NAME.log. It ends with the node."""
+        self.processes[name] = self.namespaces.spawn(argv, self.namespaces.logs / f"{name}.log", env)
+        return self.processes[name]
+
+    def ctr(self, *arguments, **options):
+        """ctr's output, in the CRI's containerd namespace."""
+        command = ["ctr", "--address", self.containerd_socket, "--namespace", "k8s.io", *arguments]
+        return self.run(command, **options).stdout
+
+    def kubectl(self, *arguments, **options):
+        return self.run(["kubectl", "--cache-dir", self.dir / "kubectl", *arguments], **options).stdout
+
+    def http_get(self, port, path):
+        """The body of a page on the node's loopback. Any status but 200 raises ApiError."""
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.sock = self.namespaces.connect(port)
+            connection.request("GET", path)
+            reply = connection.getresponse()
+            body = reply.read().decode()
+        if reply.status != 200:
+            raise api.ApiError(reply.status, body)
+        return body
+
+    def log_tails(self):
+        logs = sorted(self.namespaces.logs.iterdir()) + sorted(self.dir.glob("proxy-*/*.log"))
+        return {str(path.relative_to(self.dir)): text for path in logs if (text := tail(path))}
+
+    def _wait(self, name, condition):
+        process = self.processes[name]
+
+        def up():
+            if process.poll() is not None:
+                raise RuntimeError(f"{name} exited with {process.returncode}")
+            with contextlib.suppress(OSError, http.client.HTTPException, api.ApiError):
+                return condition()
+
+        try:
+            wait_for(up, f"{name} to start", START_SECONDS)
+        except (RuntimeError, TimeoutError) as error:
+            error.add_note(tail(process.log_path))
+            raise
+
+    def _stop(self, name, signum):
+        if name in self.processes:
+            self.processes[name].stop(signum)
+
+    def _running(self, name):
+        return name in self.processes and self.processes[name].poll() is None
+
+    def _write(self, name, content):
+        path = self.dir / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(content if isinstance(content, str) else json.dumps(content))
+        return path
+
+    # The registry
+
+    def push_image(self, name, layers=(), *, multi_arch=False, registry=REGISTRY, busybox=True):
+        """Add REPOSITORY[:TAG] to the registry, and return its `Image`.
+
+        A layer is a size in MiB, or (name, MiB) for one that is the same in every image that names it.
+        Below them lies the busybox layer, which makes the image runnable and is already on the node.
+        """
+        return self._images.add(registry, name, layers, multi_arch, busybox)
+
+    def _start_registry(self):
+        storage, upstream = "/run/registry", self.dir / "registry.sock"
+        self._images = ImageStore(self.path(storage))
+        config = self._write("registry.yaml", settings.registry(storage, upstream))
+        self.spawn("registry", ["docker-registry", "serve", config])
+        for registry in REGISTRIES:
+            self._cleanup.callback(Port(registry, self.namespaces.socket(), self.link, upstream).close)
+        self.push_image("pause")
+        self.push_image("busybox")
+
+    # containerd
+
+    def _configure_containerd(self):
+        self._write("containerd.toml", settings.containerd(self.dir, self.containerd_socket))
+        self._write("cni/pods.conflist", settings.NETWORK)
+        for registry in REGISTRIES:
+            self._write(
+                f"hosts/{registry}/hosts.toml", f'server = "http://{registry}"\n[host."http://{registry}"]\n'
+            )
+        usual = self.path("/run/containerd/containerd.sock")  # the kubelet's cAdvisor dials this
+        usual.parent.mkdir()
+        usual.symlink_to(self.containerd_socket)
+
+    def start_containerd(self):
+        self.spawn("containerd", ["containerd", "--config", self.dir / "containerd.toml"])
+        self._wait("containerd", lambda: _listening(self.containerd_socket) and self._cri_answers())
+
+    def _cri_answers(self):
+        """The socket opens before the CRI plugin has recovered its state."""
+        with grpc.insecure_channel(
+            self.containerd_endpoint, [("grpc.use_local_subchannel_pool", 1)]
+        ) as channel:
+            try:
+                channel.unary_unary("/runtime.v1.RuntimeService/Version")(b"", timeout=10)
+            except grpc.RpcError:
+                return False
+        return True
+
+    def stop_containerd(self, signum=signal.SIGTERM):
+        """Containers keep running, as they do on any node."""
+        self._stop("containerd", signum)
+
+    def restart_containerd(self, signum=signal.SIGTERM):
+        self.stop_containerd(signum)
+        self.start_containerd()
+
+    # The control plane
+
+    def start_control_plane(self):
+        """Start etcd and the API server, once. Sets `api`, `kubeconfig` (admin) and `node_kubeconfig`."""
+        if self.api:
+            return
+        self.spawn("etcd", settings.ETCD)
+        self._authority = authority = Authority(self.dir / "pki")
+        self._serving_pem = authority.issue(
+            "serving", NODE_NAME, addresses=["127.0.0.1", settings.NODE_ADDRESS]
+        )
+        admin = authority.issue("admin", "admin", "system:masters")
+        self.kubeconfig = authority.kubeconfig(admin, api.URL)
+        self.namespaces.env["KUBECONFIG"] = str(self.kubeconfig)
+        self.node_kubeconfig = authority.kubeconfig(self.rotate_node_certificate(), api.URL)
+        self._kubelet_kubeconfig = self.kubeconfig_for(*NODE_IDENTITY)
+        self.api = api.Api(self.namespaces.connect, authority.certificate, admin)
+        self._cleanup.callback(self.api.close)
+        self._wait("etcd", lambda: self.http_get(2379, "/health"))
+        self.start_apiserver()
+
+    def start_apiserver(self):
+        if not self._running("apiserver"):
+            self.spawn("apiserver", settings.apiserver(self._authority, self._serving_pem))
+        self._wait(
+            "apiserver", lambda: self.api.get("/readyz") and self.api.get("/api/v1/namespaces/default")
+        )
+
+    def stop_apiserver(self):
+        self._stop("apiserver", signal.SIGKILL)  # SIGTERM would wait a minute for open watches
+
+    def kubeconfig_for(self, user, group=None):
+        """A kubeconfig for any identity. It has the rights that RBAC gives it."""
+        return self._authority.kubeconfig(self._authority.issue(f"user-{user}", user, group), api.URL)
+
+    def rotate_node_certificate(self, lifetime_seconds=86400):
+        """Replace the certificate that `node_kubeconfig` points at. The kubelet keeps its own."""
+        return self._authority.issue("node-current", *NODE_IDENTITY, lifetime_seconds=lifetime_seconds)
+
+    # The kubelet
+
+    def start_kubelet(self, endpoint=None, *, image_endpoint=None, config=None, flags=(), wait=True):
+        """Start the kubelet, in place of any that is running, and wait until the node is Ready.
+
+        `config` overrides fields of the KubeletConfiguration. Pulls are parallel and not rate-limited.
+        """
+        self.start_control_plane()
+        self.stop_kubelet()
+        endpoints = {
+            "containerRuntimeEndpoint": endpoint or self.containerd_endpoint,
+            "imageServiceEndpoint": image_endpoint,
+        }
+        self.kubelet_config = self._write(
+            "kubelet.yaml", settings.kubelet(self._serving_pem, endpoints | (config or {}))
+        )
+        command = ["kubelet", f"--config={self.kubelet_config}", f"--kubeconfig={self._kubelet_kubeconfig}"]
+        for tries_left in reversed(range(KUBELET_TRIES)):
+            started_at = int(time.time())
+            process = self.spawn("kubelet", [*command, f"--node-ip={settings.NODE_ADDRESS}", "--v=2", *flags])
+            try:
+                if wait:
+                    self._wait_for_kubelet(started_at)
+                return process
+            except RuntimeError:
+                if process.returncode != GO_CRASH_STATUS or not tries_left:
+                    raise
+
+    def _wait_for_kubelet(self, started_at):
+        self._wait("kubelet", lambda: self.http_get(settings.KUBELET_HEALTH_PORT, "/healthz"))
+        self._wait("kubelet", lambda: self.is_ready(reported_since=started_at))
+
+    def stop_kubelet(self, signum=signal.SIGTERM):
+        self._stop("kubelet", signum)
+
+    def is_ready(self, reported_since=0):
+        status = (self.api.get(f"/api/v1/nodes/{NODE_NAME}") or {}).get("status", {})
+        return any(
+            (condition["type"], condition["status"]) == ("Ready", "True")
+            and datetime.fromisoformat(condition["lastHeartbeatTime"]).timestamp() >= reported_since
+            for condition in status.get("conditions", [])
+        )
+
+    # criproxy
+
+    def start_proxy(self, *flags, policies=None, kube=False):
+        """Start `criproxy serve` inside, before containerd. `kube` gives it the node's own identity."""
+        if kube:
+            self.start_control_plane()
+            flags = ("--kubeconfig", str(self.node_kubeconfig), "--node-name", NODE_NAME, *flags)
+        folder = self.dir / f"proxy-{len(self.proxies)}"
+        folder.mkdir()
+        proxy = Daemon(
+            folder, self.containerd_endpoint, *flags, policies=policies, spawn=self.namespaces.spawn
+        )
+        self.proxies.append(proxy)
+        self._cleanup.callback(proxy.kill)
+        return proxy.start()
+
+    def proxy_get(self, proxy, path="/metrics"):
+        """A page of the proxy's metrics server, which listens on the node's loopback."""
+        return self.http_get(int(proxy.client.status().metrics_address.rpartition(":")[2]), path)

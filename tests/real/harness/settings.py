@@ -1,0 +1,106 @@
+"""How the node's programs are configured."""
+
+from tests.real.harness import api
+from tests.real.harness.link import REGISTRY
+from tests.real.harness.programs import CNI_FOLDER
+
+NODE_ADDRESS = "10.213.0.1"
+KUBELET_HEALTH_PORT = 10248
+PAUSE = f"{REGISTRY}/pause:1"
+ETCD_URL = "http://127.0.0.1:2379"
+# /run is in memory, where fsync is free.
+ETCD = ["etcd", "--data-dir=/run/etcd", "--logger=zap", "--log-level=warn"]
+
+NETWORK = {
+    "cniVersion": "1.0.0",
+    "name": "pods",
+    "plugins": [
+        {
+            "type": "bridge",
+            "bridge": "pods0",
+            "isGateway": True,
+            "ipam": {"type": "host-local", "subnet": "10.213.4.0/22"},
+        }
+    ],
+}
+
+
+def registry(storage, socket_path):
+    return {
+        "version": "0.1",
+        "log": {"level": "error", "accesslog": {"disabled": True}},
+        "storage": {"filesystem": {"rootdirectory": str(storage)}},
+        "http": {"net": "unix", "addr": str(socket_path)},
+    }
+
+
+def containerd(folder, socket_path):
+    """Version 2 of the format is the one that 1.6, 1.7 and 2.1 all read."""
+    return f"""
+version = 2
+[grpc]
+address = "{socket_path}"
+[plugins."io.containerd.internal.v1.opt"]
+path = "/run/containerd-opt"
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{PAUSE}"
+disable_apparmor = true
+restrict_oom_score_adj = true
+cdi_spec_dirs = ["/run/cdi"]
+[plugins."io.containerd.grpc.v1.cri".cni]
+bin_dir = "{CNI_FOLDER}"
+conf_dir = "{folder}/cni"
+[plugins."io.containerd.grpc.v1.cri".registry]
+config_path = "{folder}/hosts"
+"""
+
+
+def apiserver(authority, serving_pem):
+    return [
+        "kube-apiserver",
+        f"--etcd-servers={ETCD_URL}",
+        "--bind-address=127.0.0.1",
+        f"--secure-port={api.PORT}",
+        f"--advertise-address={NODE_ADDRESS}",
+        f"--tls-cert-file={serving_pem}",
+        f"--tls-private-key-file={serving_pem}",
+        f"--client-ca-file={authority.certificate}",
+        "--authorization-mode=Node,RBAC",
+        "--enable-admission-plugins=NodeRestriction",
+        # These two wait for a controller manager, and there is none.
+        "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+        f"--service-account-issuer={api.URL}",
+        f"--service-account-key-file={authority.certificate}",
+        f"--service-account-signing-key-file={authority.folder}/ca.key",
+        "--service-cluster-ip-range=10.213.1.0/24",
+        "--kubelet-preferred-address-types=InternalIP",
+        "--endpoint-reconciler-type=none",
+        "--enable-priority-and-fairness=false",
+        "--profiling=false",
+    ]
+
+
+def kubelet(serving_pem, overrides):
+    """An override of None leaves that setting at the kubelet's own default."""
+    settings = {
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "serializeImagePulls": False,
+        "registryPullQPS": 0,
+        "tlsCertFile": str(serving_pem),
+        "tlsPrivateKeyFile": str(serving_pem),
+        "healthzPort": KUBELET_HEALTH_PORT,
+        "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
+        "authorization": {"mode": "AlwaysAllow"},
+        "clusterDNS": ["10.213.1.10"],
+        "resolvConf": "",
+        "makeIPTablesUtilChains": False,
+        "volumePluginDir": "/var/lib/kubelet/volume-plugins",
+        # Take the machine as it is: no evictions or image collection over its disk or memory.
+        "cgroupDriver": "cgroupfs",
+        "failCgroupV1": False,
+        "failSwapOn": False,
+        "evictionHard": {"memory.available": "1Mi"},
+        "imageGCHighThresholdPercent": 100,
+    } | overrides
+    return {key: value for key, value in settings.items() if value is not None}

@@ -1,0 +1,41 @@
+"""A real kubelet and containerd, with nothing but the proxy between them."""
+
+import json
+
+from tests.real.harness.programs import find_program
+from tests.waiting import wait_for
+
+
+def test_a_pods_whole_life(each_node):
+    node = each_node
+    proxy = node.start_proxy()
+    node.start_kubelet(proxy.endpoint)
+    image = node.push_image("web", [1])
+    node.run_pod("web", image, command=["sh", "-c", "echo hello; trap exit TERM; sleep 9999 & wait"])
+    assert node.kubectl("exec", "web", "--", "echo", "inside") == "inside\n"
+    wait_for(lambda: node.kubectl("logs", "web") == "hello\n")
+    node.kubectl("delete", "pod", "web")
+    assert node.get_pod("web") is None
+
+    done = [call.method for call in proxy.client.calls(pod="web") if call.code == "OK"]
+    life = ["RunPodSandbox", "PullImage", "CreateContainer", "StartContainer", "Exec", "StopContainer"]
+    assert [method for method in dict.fromkeys(done) if method in life] == life
+    assert proxy.client.status().runtime.version.lstrip("v").startswith(node.containerd_version)
+    assert proxy.logs("feature.crashed") == []
+
+
+def test_a_service_that_the_proxy_has_never_heard_of_passes(node):
+    """containerd's own API, whose writes to the content store stream in both directions."""
+    proxy = node.start_proxy()
+    through = ["ctr", "--address", proxy.listen, "--namespace", "k8s.io"]
+    image = node.push_image("native", [3])
+    node.run([*through, "images", "pull", "--plain-http", image.reference])
+    assert image.reference in node.ctr("images", "list", "--quiet")
+    assert "/containerd.services.content.v1.Content/Write" in {call.method for call in proxy.client.calls()}
+
+
+def test_grpcurl_can_use_the_admin_api_by_reflection(node):
+    proxy = node.start_proxy()
+    method = "criproxy.admin.v1.Daemon/GetStatus"
+    reply = node.run([find_program("grpcurl"), "-plaintext", f"unix://{proxy.admin_socket}", method])
+    assert json.loads(reply.stdout)["runtime"]["name"] == "containerd"

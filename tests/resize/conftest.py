@@ -1,9 +1,0 @@
-import pytest
-
-from tests.resize.rig import Rig
-
-
-@pytest.fixture
-def rig(folder, runtime):
-    with Rig(folder, runtime) as rig:
-        yield rig
