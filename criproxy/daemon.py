@@ -116,7 +116,7 @@ class Daemon:
         runtime = RuntimeClient(
             self._upstreams[settings.runtime_endpoint], self._upstreams[settings.image_endpoint]
         )
-        self._chain = chain = Chain(runtime.route, self._crashed, repeatable={"PullImage"})
+        self._chain = chain = Chain(runtime.route, self._crashed)
         kube = KubeLink(settings, notices, policies)
         directory = Directory(runtime, kube.pods)
         context = Context(

@@ -2,7 +2,7 @@
 
 import enum
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -65,6 +65,8 @@ class Call:
     notes: dict[str, str] = field(default_factory=dict)
     #: Set only if the caller streams its requests, which no CRI method does. Yields all of them.
     requests: AsyncIterator[bytes] | None = None
+    #: What a link has decided, by its name: an error, or None to forward. It stands after a bug in that link.
+    verdicts: "dict[str, CallError | None]" = field(default_factory=dict, repr=False)
 
     def seconds_left(self) -> float | None:
         return None if self.deadline is None else max(self.deadline - time.monotonic(), 0.0)
@@ -105,14 +107,24 @@ ForwardStream = Callable[[Call, Sink], Awaitable[Metadata]]
 class Interceptor:
     """A link of the chain. A caller's cancellation or deadline arrives as the task's cancellation.
 
-    Raise CallError to fail the call. Any other exception counts as a bug, and the call goes on.
+    Raise CallError to fail the call. Any other exception counts as a bug. The caller then gets the
+    runtime's answer if there is one. If not, the link's entry in `call.verdicts` decides, or `after_bug`.
     """
 
     name: str
+    #: The methods that may be sent again if a bug in this link strikes while the runtime has the call.
+    repeatable: Collection[str] = ()
 
     def wants(self, method: Method) -> bool:
         """Asked when the chain is wired, not for each call."""
         return False
+
+    def after_bug(self, call: Call) -> CallError | None:
+        """The error that fails a call after a bug, or None to forward it.
+
+        After a bug in `wants`, this is asked about any method. After a bug in this, the call is forwarded.
+        """
+        return None
 
     async def unary(self, call: Call, forward: Forward) -> Reply:
         return await forward(call)

@@ -1,11 +1,11 @@
 """The interceptors in their order, each behind a guard that keeps its bugs from the call.
 
-After a bug the caller gets what the runtime answered, or the call is forwarded if it hadn't been. A call
-that may have reached the runtime is never sent again, unless its method is named as repeatable.
+After a bug the caller gets what the runtime answered. If it hasn't, the interceptor says whether the call
+is forwarded or fails. One that may have reached the runtime is sent again only if it is named as repeatable.
 """
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from criproxy.relay.call import (
@@ -28,12 +28,9 @@ OnCrash = Callable[[str, str, BaseException], None]
 
 
 class Chain:
-    def __init__(
-        self, route: Callable[[Method], Upstream], on_crash: OnCrash, repeatable: Collection[str] = ()
-    ) -> None:
+    def __init__(self, route: Callable[[Method], Upstream], on_crash: OnCrash) -> None:
         self._route = route
         self._on_crash = on_crash
-        self._repeatable = repeatable
         self._interceptors: Sequence[Interceptor] = ()
         self._unary: dict[str, Forward] = {}
 
@@ -50,9 +47,11 @@ class Chain:
         forward = self._unary.get(method.path)
         if forward is None:
             forward = self._route(method).unary
-            for interceptor in self._wanting(method):
+            wanting = self._wanting(method)
+            for interceptor in wanting:
                 forward = partial(self._guard_unary, interceptor, forward)
-            self._unary[method.path] = forward
+            if not any(isinstance(interceptor, _Broken) for interceptor in wanting):
+                self._unary[method.path] = forward
         return forward
 
     def stream(self, method: Method) -> ForwardStream:
@@ -69,7 +68,7 @@ class Chain:
                 if interceptor.wants(method):
                     wanting.append(interceptor)
             except Exception as error:
-                self._on_crash(interceptor.name, method.name, error)
+                wanting.append(_Broken(interceptor, error))
         return wanting
 
     async def _guard_unary(self, interceptor: Interceptor, forward: Forward, call: Call) -> Reply:
@@ -90,6 +89,7 @@ class Chain:
             return await interceptor.unary(call, watched)
         except CallError:
             outcome = None  # the error's traceback holds this frame, and a cycle would keep the request
+            call.verdicts.pop(interceptor.name, None)
             raise
         except (Exception, asyncio.CancelledError) as error:
             self._crashed(interceptor, call, error)
@@ -97,8 +97,9 @@ class Chain:
             raise outcome
         if outcome is not None:
             return outcome
-        if forwarded and call.method.name not in self._repeatable:
+        if forwarded and call.method.name not in interceptor.repeatable:
             raise _lost(interceptor)
+        self._fail_if_told(interceptor, call)
         return await forward(call)
 
     async def _guard_stream(
@@ -131,7 +132,17 @@ class Chain:
             return outcome
         if forwarded or counted.sent:  # starting over would double or skip messages
             raise _lost(interceptor)
+        self._fail_if_told(interceptor, call)
         return await forward(call, sink)
+
+    def _fail_if_told(self, interceptor: Interceptor, call: Call) -> None:
+        if interceptor.name not in call.verdicts:
+            try:
+                call.verdicts[interceptor.name] = interceptor.after_bug(call)
+            except Exception as error:
+                self._on_crash(interceptor.name, call.method.name, error)
+        if verdict := call.verdicts.pop(interceptor.name, None):
+            raise CallError(verdict.code, verdict.message, verdict.headers, verdict.trailers)
 
     def _crashed(self, interceptor: Interceptor, call: Call, error: BaseException) -> None:
         task = asyncio.current_task()
@@ -141,6 +152,24 @@ class Chain:
             self._on_crash(interceptor.name, call.method.name, error)
         if cancelled:
             raise asyncio.CancelledError
+
+
+class _Broken(Interceptor):
+    """Stands in, for one call, for an interceptor that couldn't say whether it wants it."""
+
+    def __init__(self, interceptor: Interceptor, error: Exception) -> None:
+        self.name = interceptor.name
+        self._interceptor = interceptor
+        self._error = error
+
+    def after_bug(self, call: Call) -> CallError | None:
+        return self._interceptor.after_bug(call)
+
+    async def unary(self, call: Call, forward: Forward) -> Reply:
+        raise self._error
+
+    async def stream(self, call: Call, sink: Sink, forward: ForwardStream) -> Metadata:
+        raise self._error
 
 
 class _CountingSink:

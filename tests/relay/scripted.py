@@ -72,7 +72,7 @@ class Proxy:
 async def relay_before(runtime_path, listen, image_path=None):
     crashes = []
     upstreams = Upstream(runtime_path), Upstream(image_path or runtime_path)
-    chain = Chain(RuntimeClient(*upstreams).route, lambda *crash: crashes.append(crash), {"PullImage"})
+    chain = Chain(RuntimeClient(*upstreams).route, lambda *crash: crashes.append(crash))
     relay = Relay(chain, METHODS.values(), {"PullImage"})
     await relay.start(listen)
     try:

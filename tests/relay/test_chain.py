@@ -17,6 +17,7 @@ class Acting(Interceptor):
     """Runs `act(go_on, call)`, where `go_on(call)` forwards a call of either shape."""
 
     name = "acting"
+    repeatable = ("PullImage",)
 
     def __init__(self, act):
         self._act = act
@@ -98,6 +99,64 @@ async def test_a_verdict_is_no_bug(proxy, scripted, path):
         await proxy.ask(path)
     assert (caught.value.code(), caught.value.details()) == (grpc.StatusCode.FAILED_PRECONDITION, "no")
     assert (scripted.seen, proxy.crashes) == ([], [])
+
+
+class Strict(Acting):
+    def after_bug(self, call):
+        return CallError(Code.INTERNAL, "undecided")
+
+
+async def outcome(proxy, path):
+    try:
+        return await proxy.ask(path)
+    except grpc.aio.AioRpcError as error:
+        return error.details()
+
+
+@both_shapes
+@pytest.mark.parametrize(
+    ("verdicts", "expected"),
+    [
+        ({}, "undecided"),
+        ({"another": None}, "undecided"),
+        ({"acting": None}, [b"ping"]),
+        ({"acting": CallError(Code.FAILED_PRECONDITION, "no")}, "no"),
+    ],
+)
+async def test_a_verdict_stands_and_otherwise_the_link_says_what_a_bug_means(proxy, path, verdicts, expected):
+    async def decide_and_crash(go_on, call):
+        call.verdicts.update(verdicts)
+        raise KeyError("bug")
+
+    proxy.chain.wire([Strict(decide_and_crash)])
+    assert await outcome(proxy, path) == expected
+    assert len(proxy.crashes) == 1
+
+
+@both_shapes
+async def test_the_runtimes_answer_outranks_what_a_bug_means(proxy, path):
+    proxy.chain.wire([Strict(crash_after)])
+    assert await outcome(proxy, path) == [b"ping"]
+
+
+@both_shapes
+async def test_a_link_that_cannot_say_what_a_bug_means_lets_the_call_go_on(proxy, path):
+    link = Acting(crash_before)
+    link.after_bug = lambda call: 1 / 0
+    proxy.chain.wire([link])
+    assert await outcome(proxy, path) == [b"ping"]
+    assert len(proxy.crashes) == 2
+
+
+@both_shapes
+async def test_a_bug_in_wants_counts_as_any_other_and_is_not_remembered(proxy, path):
+    link = Strict(crash_before)
+    link.wants = lambda method: 1 / 0
+    proxy.chain.wire([link])
+    assert await outcome(proxy, path) == "undecided"
+    link.wants = lambda method: False
+    assert await outcome(proxy, path) == [b"ping"]
+    assert len(proxy.crashes) == 1
 
 
 async def test_a_cancelled_call_is_not_forwarded_after_a_bug_in_the_clean_up(proxy, scripted):

@@ -32,6 +32,7 @@ FLUSH_SECONDS = 0.5
 
 class PullFeature(Feature):
     name = "pulls"
+    repeatable = ("PullImage",)
 
     def __init__(self, context: Context) -> None:
         self._context = context

@@ -60,7 +60,7 @@ class Rig:
         bus.subscribe(Notice, self.notices.append)
         self.state = StateFolder(state_dir, print)
         self.state.lock()
-        self.chain = Chain(client.route, lambda *crash: bus.publish(FeatureCrashed.of(*crash)), {"PullImage"})
+        self.chain = Chain(client.route, lambda *crash: bus.publish(FeatureCrashed.of(*crash)))
         context = Context(
             settings=SimpleNamespace(kubeconfig="given"),
             notices=bus,
