@@ -3,6 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from criproxy.core.text import safe
+
+#: No real name or image reference is longer.
+MAX_NAME = 512
+
 
 @dataclass(frozen=True, slots=True)
 class Pod:
@@ -15,6 +20,10 @@ class Pod:
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
+
+    def brief(self) -> "Pod":
+        """For keeping: an equal pod without the labels, of which there can be any number."""
+        return Pod(self.namespace[:MAX_NAME], self.name[:MAX_NAME], self.uid[:MAX_NAME], static=self.static)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +38,14 @@ class Subject:
     @property
     def image(self) -> str | None:
         return self.images[0] if self.images else None
+
+    def brief(self) -> "Subject":
+        """For keeping: enough to name it, in a bounded size. Policies can't be matched against it."""
+        return Subject(
+            self.pod and self.pod.brief(),
+            self.container and self.container[:MAX_NAME],
+            tuple(safe(image, MAX_NAME) if len(image) > MAX_NAME else image for image in self.images),
+        )
 
 
 NOBODY = Subject()

@@ -13,6 +13,10 @@ from criproxy.relay.call import Call, Code, Forward, Interceptor, Method, Reply
 
 #: Past this the oldest are forgotten, and looked up again if needed.
 MAX_KNOWN = 5000
+#: Entries above this size share a budget, so that a pod with thousands of labels pushes out only its like.
+LARGE_BYTES = 4096
+MAX_LARGE_BYTES = 8 * 2**20
+_BYTES_PER_LABEL = 150
 
 _CREATING = ("RunPodSandbox", "CreateContainer")
 _REMOVING = ("RemovePodSandbox", "RemoveContainer")
@@ -25,6 +29,8 @@ class Directory(Interceptor):
         self._runtime = runtime
         self._pods = pods
         self._known = Recent[str, Subject](MAX_KNOWN)
+        #: The sizes of the large entries, oldest first.
+        self._large: dict[str, int] = {}
 
     def __len__(self) -> int:
         return len(self._known)
@@ -35,9 +41,9 @@ class Directory(Interceptor):
     async def unary(self, call: Call, forward: Forward) -> Reply:
         reply = await forward(call)
         if call.method.name in _REMOVING:
-            self._known.pop(id_in(call) or "", None)
+            self._forget(id_in(call) or "")
         elif (created := decode(cri.IdRequest, reply.body)) and (subject := subject_in(call)).pod:
-            self._known[created.id] = subject
+            self._learn(created.id, subject)
         return reply
 
     def known(self, any_id: str) -> Subject:
@@ -61,7 +67,7 @@ class Directory(Interceptor):
         """With current labels. Raises LookupFailed."""
         if (subject := self._known.get(sandbox_id)) is None:
             subject = Subject(pod_of(await self._runtime.sandbox_status(sandbox_id)))
-            self._known[sandbox_id] = subject
+            self._learn(sandbox_id, subject)
         return self._current(subject)
 
     async def container(self, container_id: str) -> Subject:
@@ -76,7 +82,7 @@ class Directory(Interceptor):
             pod = (await self.sandbox(found.pod_sandbox_id)).pod
             name = found.metadata.name or status.metadata.name
             subject = Subject(pod, name or None, images_of(found.image, status.image))
-            self._known[container_id] = subject
+            self._learn(container_id, subject)
         return self._current(subject)
 
     async def survey(self) -> dict[str, Subject]:
@@ -85,6 +91,19 @@ class Directory(Interceptor):
         for item in await self._runtime.containers():
             everyone[item.id] = Subject(everyone.get(item.pod_sandbox_id, NOBODY).pod, item.metadata.name)
         return everyone
+
+    def _learn(self, any_id: str, subject: Subject) -> None:
+        self._known[any_id] = subject
+        labels = subject.pod.labels if subject.pod else {}
+        texts = (*labels, *labels.values(), *subject.images, str(subject.pod), subject.container or "")
+        if (size := sum(map(len, texts)) + _BYTES_PER_LABEL * len(labels)) > LARGE_BYTES:
+            self._large[any_id] = size
+            while len(self._large) > 1 and sum(self._large.values()) > MAX_LARGE_BYTES:
+                self._forget(next(iter(self._large)))
+
+    def _forget(self, any_id: str) -> None:
+        self._known.pop(any_id, None)
+        self._large.pop(any_id, None)
 
     def _current(self, subject: Subject) -> Subject:
         return replace(subject, pod=self._pods.refreshed(subject.pod)) if subject.pod else subject

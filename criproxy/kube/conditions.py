@@ -66,7 +66,7 @@ class Conditions:
     def hear(self, notice: PodCondition) -> None:
         condition = Condition(notice.status, safe(notice.reason, MAX_REASON_LENGTH), bounded(notice.message))
         if not self._pods.is_gone(notice.pod.uid):
-            self._publish(replace(notice.pod, labels={}), notice.type, condition)
+            self._publish(notice.pod.brief(), notice.type, condition)
 
     async def run(self, api: Api) -> None:
         await self.outbox.run(partial(self._send, api))

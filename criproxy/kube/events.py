@@ -71,12 +71,12 @@ class Events:
         # The kubelet puts the node's name where its UID belongs, and `kubectl describe` looks for that.
         self.node = Target("Node", "", node_name, node_name)
         self._wall_clock = wall_clock
-        self._series = Recent[tuple[Target, str], _Series](MAX_SERIES)
+        self._series = Recent[tuple[Target, int], _Series](MAX_SERIES)
         self._serial = 0
 
     def hear(self, notice: ClusterEvent) -> None:
         # Likewise it looks up a mirror pod's Events by the static pod's UID, which is the one we have.
-        pod = notice.pod
+        pod = notice.pod and notice.pod.brief()
         target = self.node if pod is None else Target("Pod", pod.namespace, pod.name, pod.uid)
         self.record(target, notice.key, notice.reason, notice.message, warning=notice.warning)
 
@@ -84,12 +84,13 @@ class Events:
         """News goes out at once. A mere repeat waits as long as it has been repeating, up to a minute."""
         now = self._wall_clock()
         content = _Content(safe(reason, MAX_REASON_LENGTH), bounded(message), warning)
-        series = self._series.get((target, key)) or _Series(self._new_name(target), target, content, now, now)
+        which = (target, hash(key))  # a key may quote an image reference of any length
+        series = self._series.get(which) or _Series(self._new_name(target), target, content, now, now)
         if not series.count or content != series.content:
             series.content, series.news_at = content, now
         series.count += 1
         series.last_at = now
-        self._series[target, key] = series
+        self._series[which] = series
         self.outbox.put(series.name, series, min(now - series.news_at, MAX_REPEAT_DELAY_SECONDS))
 
     async def run(self, api: Api) -> None:

@@ -132,7 +132,7 @@ class Journal(Interceptor):
             with suppress(LookupFailed, TimeoutError):
                 everyone = await asyncio.wait_for(self._directory.survey(), _SURVEY_SECONDS)
                 for entry in unnamed:
-                    entry.subject = everyone.get(entry.target_id or "", NOBODY)
+                    entry.subject = everyone.get(entry.target_id or "", NOBODY).brief()
         return entries
 
     def _open(self, call: Call) -> tuple[Entry, Totals]:
@@ -145,7 +145,7 @@ class Journal(Interceptor):
         entry = self._in_flight[self.last_sequence] = Entry(
             self.last_sequence,
             method.name[:MAX_METHOD_LENGTH],
-            subject,
+            subject if subject is NOBODY else subject.brief(),
             target_id,
             time.time(),
             time.monotonic(),

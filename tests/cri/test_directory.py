@@ -6,7 +6,7 @@ from criproxy.cri.client import RuntimeClient
 from criproxy.cri.directory import Directory
 from criproxy.cri.methods import METHODS, check_method_name
 from criproxy.cri.v1 import cri_pb2 as cri
-from criproxy.relay.call import Call
+from criproxy.relay.call import Call, Reply
 from criproxy.relay.upstream import Upstream
 from criproxy.testing import FakeKubelet
 
@@ -59,3 +59,19 @@ def test_method_names():
     assert check_method_name("/other.Service/PullImage") == "/other.Service/PullImage"
     with pytest.raises(ValueError, match="did you mean PullImage"):
         check_method_name("pullimages")
+
+
+async def test_pods_with_thousands_of_labels_push_out_only_each_other(client, pod):
+    directory = Directory(client, PodWatch())
+    await directory.sandbox(pod.sandbox_id)
+    labels = {f"label-{number}": "value" for number in range(2000)}
+    config = cri.PodSandboxConfig(metadata={"name": "big"}, labels=labels)
+    call = Call(METHODS["RunPodSandbox"], cri.RunPodSandboxRequest(config=config).SerializeToString())
+    for number in range(100):
+
+        async def create(_, number=number):
+            return Reply(cri.IdRequest(id=str(number)).SerializeToString())
+
+        await directory.unary(call, create)
+    assert len(directory) < 30
+    assert (directory.known(pod.sandbox_id).pod.name, directory.known("99").pod.labels) == ("web", labels)

@@ -6,6 +6,7 @@ import pytest
 from criproxy.core.pods import PodWatch
 from criproxy.cri.directory import Directory
 from criproxy.cri.methods import METHODS
+from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.relay.call import Call, CallError, Code, Method, Reply, Shape
 from criproxy.telemetry.journal import MAX_ENTRIES, Journal
 
@@ -55,3 +56,12 @@ async def test_unknown_methods_share_one_total(journal):
     assert {name: totals.codes for name, totals in journal.totals.items()} == {
         "other": {Code.UNIMPLEMENTED: 2}
     }
+
+
+async def test_an_entry_keeps_names_and_nothing_of_unbounded_size(journal):
+    config = cri.PodSandboxConfig(metadata={"name": "web"}, labels={str(n): "v" for n in range(2000)})
+    request = cri.PullImageRequest(image={"image": "a" * 100_000}, sandbox_config=config)
+    await journal.unary(Call(METHODS["PullImage"], request.SerializeToString()), succeed)
+    (entry,) = await journal.entries()
+    assert (entry.subject.pod.name, entry.subject.pod.labels) == ("web", {})
+    assert sum(map(len, entry.subject.images)) <= 1024
