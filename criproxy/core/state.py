@@ -1,7 +1,7 @@
 """The state folder: small versioned JSON documents, written atomically, off the event loop.
 
 Trouble with the folder is reported and never raised, because the node must run without it. A file that
-can't be understood is moved aside, not overwritten.
+can't be understood is moved aside, not overwritten. What can't be written is tried again until it is.
 """
 
 import fcntl
@@ -23,6 +23,7 @@ CLOSE_SECONDS = 2.0
 #: every call would otherwise cost the square of its size.
 REST_FACTOR = 30
 MAX_REST_SECONDS = 0.25
+RETRY_SECONDS = 1.0
 
 
 class UnreadableState(Exception):
@@ -68,6 +69,9 @@ class StateFolder:
         self._mutex = threading.Lock()
         self._unwritten: dict[str, tuple[object, Future[None]]] = {}
         self._rest_until = 0.0
+        #: The newest text of each document whose write failed. Only the writer's thread uses these two.
+        self._failed: dict[str, bytes] = {}
+        self._retry_timer: threading.Timer | None = None
 
     @property
     def problems(self) -> list[str]:
@@ -112,7 +116,7 @@ class StateFolder:
         return done
 
     def close(self) -> None:
-        wait([self._writer.submit(lambda: None)], CLOSE_SECONDS)
+        wait([self._writer.submit(self._finish)], CLOSE_SECONDS)
         self._release()
 
     def _own(self) -> None:
@@ -140,18 +144,48 @@ class StateFolder:
         time.sleep(max(self._rest_until - time.monotonic(), 0))
         with self._mutex:
             envelope, _ = self._unwritten.pop(name)
-        path = self.path / f"{name}.json"
         try:
             began = time.thread_time()
             text = json.dumps(envelope).encode()
             rest_seconds = min(REST_FACTOR * (time.thread_time() - began), MAX_REST_SECONDS)
             self._rest_until = time.monotonic() + rest_seconds
+        except (TypeError, ValueError) as error:
+            self._failed.pop(name, None)
+            self._trouble(name, f"can't write {self.path / name}.json: {type(error).__name__}")
+        else:
+            self._store(name, text)
+
+    def _store(self, name: str, text: bytes) -> None:
+        path = self.path / f"{name}.json"
+        try:
             self._own()
             write_atomically(path, text)
-        except (OSError, TypeError, ValueError) as error:
-            self._trouble(name, f"can't write {path}: {getattr(error, 'strerror', type(error).__name__)}")
+        except OSError as error:
+            self._failed[name] = text
+            self._trouble(name, f"can't write {path}: {error.strerror}")
+            if self._retry_timer is None:
+                self._retry_timer = threading.Timer(RETRY_SECONDS, self._writer.submit, [self._retry])
+                self._retry_timer.daemon = True
+                self._retry_timer.start()
         else:
+            self._failed.pop(name, None)
             self._problems.pop(name, None)
+
+    def _retry(self) -> None:
+        self._cancel_retry()
+        for name, text in list(self._failed.items()):
+            self._store(name, text)
+
+    def _finish(self) -> None:
+        """One last try. The folder may be another daemon's after it."""
+        self._retry()
+        self._cancel_retry()
+        self._failed.clear()
+
+    def _cancel_retry(self) -> None:
+        if self._retry_timer is not None:
+            self._retry_timer.cancel()
+            self._retry_timer = None
 
     def _trouble(self, name: str, problem: str) -> None:
         if self._problems.get(name) != problem:

@@ -1,3 +1,5 @@
+import errno
+import os
 import stat
 import threading
 from types import SimpleNamespace
@@ -6,6 +8,7 @@ import pytest
 
 from criproxy.core.errors import UserError
 from criproxy.core.state import StateFolder
+from tests.waiting import wait_for
 
 
 @pytest.fixture
@@ -83,3 +86,39 @@ def test_saves_that_wait_together_are_encoded_once(state, monkeypatch):
 def test_what_cannot_be_encoded_is_reported(state, problems):
     state.save("things", 1, object()).result()
     assert problems == [f"can't write {state.path}/things.json: TypeError"]
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    disk, fsync = SimpleNamespace(full=True, refusals=0), os.fsync
+
+    def refuse_when_full(fd):
+        if disk.full:
+            disk.refusals += 1
+            raise OSError(errno.ENOSPC, "No space left on device")
+        fsync(fd)
+
+    monkeypatch.setattr(os, "fsync", refuse_when_full)
+    return disk
+
+
+def test_the_newest_of_each_document_is_saved_when_there_is_room(state, problems, disk, monkeypatch):
+    monkeypatch.setattr("criproxy.core.state.RETRY_SECONDS", 0.005)
+    for name, number in (("a", 1), ("b", 2), ("a", 3)):
+        state.save(name, 1, [number]).result()
+    wait_for(lambda: disk.refusals > 10)
+    assert len(problems) == len(state.problems) == 2
+    disk.full = False
+    wait_for(lambda: not state.problems)
+    assert (state.load("a", 1, list), state.load("b", 1, list)) == ([3], [2])
+
+
+def test_closing_saves_what_is_left_and_nothing_older(state, disk, monkeypatch):
+    monkeypatch.setattr("criproxy.core.state.RETRY_SECONDS", 3600)
+    monkeypatch.setattr("criproxy.core.state.CLOSE_SECONDS", 60)
+    for name in "ab":
+        state.save(name, 1, ["old"]).result()
+    disk.full = False
+    state.save("b", 1, ["new"]).result()
+    state.close()
+    assert (state.load("a", 1, list), state.load("b", 1, list)) == (["old"], ["new"])
