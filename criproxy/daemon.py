@@ -163,9 +163,10 @@ class Daemon:
         loop.add_signal_handler(signal.SIGINT, stop.set)
         async with AsyncExitStack() as stack:
             stack.callback(self._state.close)
+            # Faults come last: going back to the old set can't undo the release of a held call.
+            for feature in reversed(self._features):
+                self._policies.subscribe(partial(self._configure, feature), feature.name)
             self._policies.start()
-            self._configure(self._policies.current)
-            self._policies.subscribe(self._configure)
             loop.add_signal_handler(signal.SIGHUP, self._background, "policies", self._reload)
 
             stack.push_async_callback(self._stop_background)
@@ -240,10 +241,8 @@ class Daemon:
             with self._guarded(feature.name, "shutdown"):
                 feature.begin_shutdown()
 
-    def _configure(self, policies: PolicySet) -> None:
-        for feature in self._features:
-            with self._guarded(feature.name, "configure"):
-                feature.configure(policies)
+    def _configure(self, feature: Feature, policies: PolicySet) -> None:
+        feature.configure(policies)
         self._chain.rewire()
 
     async def _reload(self) -> None:

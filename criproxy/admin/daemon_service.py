@@ -60,7 +60,8 @@ class DaemonService(Service):
         if not status.runtime.reachable:
             status.warnings.append(f"the runtime at {status.runtime.endpoint} doesn't answer")
         if status.policies.error:
-            status.warnings.append(f"the last good policies are in force, because:\n{status.policies.error}")
+            which = "not all" if self._policies.incomplete else "the last good"
+            status.warnings.append(f"{which} policies are in force, because:\n{status.policies.error}")
         status.warnings.extend(status.policies.warnings)
         for name, report in self._reports().items():
             if report.facts:

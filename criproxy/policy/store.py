@@ -16,13 +16,14 @@ from typing import Literal
 from criproxy.core.state import StateFolder, UnreadableState, read_document
 from criproxy.notices.bus import FeatureCrashed, Notices
 from criproxy.policy.lastgood import STATE_NAME, STATE_VERSION, Inputs, Start, choose_start, read_files
-from criproxy.policy.load import Loader, PolicyError, PolicySet, Source
+from criproxy.policy.load import BUG_CURE, Loader, PolicyError, PolicySet, Problem, Source
 from criproxy.policy.notices import LastGoodPoliciesUsed, PoliciesLoaded, PoliciesRejected, PolicyWarning
 from criproxy.policy.watch import Watch
 
 LOOK_SECONDS = 0.5
 
 _Origin = Literal["files", "offered"]
+_Listener = Callable[[PolicySet], None]
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,14 @@ class PolicyStore:
         self.current = PolicySet()
         #: Whether the files have been bad ever since the start, so that the state folder's copy is in force.
         self.from_last_good = False
+        #: Whether a listener failed on the set in force, at a start with no other to fall back on.
+        self.incomplete = False
         self._state = state
         self._notices = notices
         self._loader = loader
         self._accepted = Inputs(os.path.abspath(path), external=external)
         self._refused: dict[_Origin, _Refusal] = {}
-        self._listeners: list[Callable[[PolicySet], None]] = []
+        self._listeners: list[tuple[str, _Listener]] = []
         self._lock = asyncio.Lock()
 
     @property
@@ -62,25 +65,44 @@ class PolicyStore:
     def warnings(self) -> tuple[str, ...]:
         return self.current.warnings
 
-    def subscribe(self, listener: Callable[[PolicySet], None]) -> None:
-        """Hear of each set that comes into force from now on. It may equal the one before."""
-        self._listeners.append(listener)
+    def subscribe(self, listener: _Listener, name: str = "policies") -> None:
+        """Be given each set from now on, to put it in force. It may equal the one before.
+
+        If a listener raises, the set is refused, and those that were given it are given the old one again.
+        """
+        self._listeners.append((name, listener))
 
     def start(self) -> None:
-        """Load the files, or else the last good set. With neither, raises PolicyError."""
+        """Load the files, or else the last good set. With neither, raises PolicyError.
+
+        A bug in a listener doesn't stop the start: failing all else, the others get the files' policies.
+        """
         external = self._accepted.external
         last = self._state.load(STATE_NAME, STATE_VERSION, Inputs.decode)
         start = choose_start(self.path, last, self._loader, external)
+        if failures := self._give(start.policies, self._listeners):
+            start = self._fall_back(replace(start, error=start.error or PolicyError(failures)), last)
+        elif start.inputs != last:
+            self._state.save(STATE_NAME, STATE_VERSION, start.inputs.encode())
         if start.error is not None:
-            self.from_last_good = True
+            self.from_last_good = not self.incomplete
             self._refused["files"] = _Refusal(str(start.error), start.files)
-            self._notices.publish(LastGoodPoliciesUsed(origin=str(self.path), error=str(start.error)))
+            notice = LastGoodPoliciesUsed if self.from_last_good else PoliciesRejected
+            self._notices.publish(notice(origin=str(self.path), error=str(start.error)))
         if start.dropped_external:
             message = f"the kept copy of {external} is no longer valid, and is not in force"
             self._notices.publish(PolicyWarning(message=message))
-        if start.inputs != last:
-            self._state.save(STATE_NAME, STATE_VERSION, start.inputs.encode())
-        self._enforce(start.inputs, start.policies, "last good set" if start.error else str(self.path))
+        self._adopt(start.inputs, start.policies, "last good set" if self.from_last_good else str(self.path))
+
+    def _fall_back(self, start: Start, last: Inputs | None) -> Start:
+        if last is not None and last.files != start.inputs.files:
+            inputs = replace(last, external=start.inputs.external, offered=start.inputs.offered)
+            with suppress(PolicyError):
+                policies = inputs.parse(self._loader)
+                self._switch(start.policies, policies)
+                return replace(start, inputs=inputs, policies=policies)
+        self.incomplete = True
+        return start
 
     async def reload(self) -> PolicySet:
         """Read the files now. Raises PolicyError, and then the old set stays."""
@@ -151,24 +173,39 @@ class PolicyStore:
         if "files" in changes:
             inputs = replace(inputs, path=os.path.abspath(self.path), files=changes["files"])
         policies = await asyncio.to_thread(inputs.parse, self._loader)
+        self._switch(self.current, policies)
+        self.incomplete = False
         for changed in changes:
             self._refused.pop(changed, None)
         self.from_last_good &= "files" not in changes
         self._state.save(STATE_NAME, STATE_VERSION, inputs.encode())
-        self._enforce(inputs, policies, self._describe(origin))
+        self._adopt(inputs, policies, self._describe(origin))
         return policies
 
     def _refuse(self, origin: _Origin, error: PolicyError, sources: tuple[Source, ...] | None) -> None:
         self._refused[origin] = _Refusal(str(error), sources)
         self._notices.publish(PoliciesRejected(origin=self._describe(origin), error=str(error)))
 
-    def _enforce(self, inputs: Inputs, policies: PolicySet, origin: str) -> None:
-        self._accepted, self.current = inputs, policies
-        for listener in self._listeners:
+    def _switch(self, old: PolicySet, new: PolicySet) -> None:
+        """Leaves every listener with `new`, or else with `old` and raises PolicyError."""
+        for index, listener in enumerate(self._listeners):
+            if failures := self._give(new, [listener]):
+                self._give(old, self._listeners[: index + 1])
+                raise PolicyError(failures)
+
+    def _give(self, policies: PolicySet, listeners: list[tuple[str, _Listener]]) -> list[Problem]:
+        failures = []
+        for name, listener in listeners:
             try:
                 listener(policies)
             except Exception as error:
-                self._notices.publish(FeatureCrashed.of("policies", "reload", error))
+                self._notices.publish(FeatureCrashed.of(name, "configure", error))
+                message = f"the feature {name} failed with {type(error).__name__} on taking the policies"
+                failures.append(Problem(file="", message=message, cure=BUG_CURE))
+        return failures
+
+    def _adopt(self, inputs: Inputs, policies: PolicySet, origin: str) -> None:
+        self._accepted, self.current = inputs, policies
         self._notices.publish(
             PoliciesLoaded(
                 origin=origin,

@@ -15,6 +15,7 @@ from criproxy.features.resize.policy import ResizePolicy
 from criproxy.notices.bus import FeatureCrashed, Notice, Notices
 from criproxy.policy import files
 from criproxy.policy import store as store_module
+from criproxy.policy.lastgood import Inputs
 from criproxy.policy.load import Loader, PolicyError, PolicySet
 from criproxy.policy.metrics import register
 from criproxy.policy.notices import LastGoodPoliciesUsed, PoliciesLoaded, PoliciesRejected, PolicyWarning
@@ -40,12 +41,14 @@ class Host:
         (self.folder / ".new").write_text(text)
         (self.folder / ".new").replace(self.folder / name)
 
-    def start(self, faults_enabled=True, external=None):
+    def start(self, faults_enabled=True, external=None, listeners=()):
         self.state.save("earlier-writes-are-done", 1, None).result()
         notices, self.notices, self.registry = Notices(), [], CollectorRegistry()
         notices.subscribe(Notice, self.notices.append)
         register(self.registry, notices)
         store = PolicyStore(self.folder, self.state, notices, loader(faults_enabled), external)
+        for listener in listeners:
+            store.subscribe(listener, "toy")
         store.start()
         return store
 
@@ -116,12 +119,72 @@ async def test_a_reload_is_all_or_nothing(host):
     assert [host.metric("policy_reloads_total", result=result) for result in ("success", "failure")] == [2, 1]
 
 
-async def test_a_listener_that_fails_spares_the_others(host):
-    store, sets = host.start(), []
-    store.subscribe(lambda _: 1 / 0)
-    store.subscribe(sets.append)
-    assert [await store.reload()] == sets
-    assert len(host.heard(FeatureCrashed)) == 1
+class Listener:
+    """Takes a set, and only then fails if its cap is one of `bad`."""
+
+    def __init__(self, *bad):
+        self.bad, self.caps = bad, []
+
+    def __call__(self, policies):
+        self.caps.append(spec_in(policies).max_parallel)
+        assert self.caps[-1] not in self.bad
+
+
+def saved_cap(host):
+    host.state.save("earlier-writes-are-done", 1, None).result()
+    inputs = host.state.load("policies", 1, Inputs.decode)
+    return inputs and spec_in(inputs.parse(loader())).max_parallel
+
+
+@pytest.mark.parametrize("origin", ["files", "offered"])
+async def test_a_set_that_a_listener_fails_on_is_refused_by_all(host, origin):
+    async def change(spec):
+        if origin == "offered":
+            return await store.offer([source(pull(spec))])
+        host.write(pull(spec))
+        return await store.reload()
+
+    before, failing, after = listeners = Listener(), Listener(4), Listener()
+    store = host.start(external=MAP, listeners=listeners)
+    await change("maxParallel: 3")
+    with pytest.raises(
+        PolicyError, match="the feature toy failed with AssertionError on taking the policies"
+    ):
+        await change("maxParallel: 4")
+    assert (before.caps[1:], failing.caps[1:], after.caps[1:]) == ([3, 4, 3], [3, 4, 3], [3])
+    assert (cap(store), saved_cap(host), host.metric("policy_last_reload_successful")) == (3, 3, 0)
+    assert [(crash.feature, crash.during) for crash in host.heard(FeatureCrashed)] == [("toy", "configure")]
+
+    await change("maxParallel: 5")
+    assert (after.caps[-1], saved_cap(host), store.error) == (5, 5, None)
+
+
+def test_a_start_on_which_a_listener_fails_uses_the_last_good_set(host):
+    host.write(pull("maxParallel: 3"))
+    host.start()
+    host.write(pull("maxParallel: 4"))
+    listeners = Listener(), Listener(4), Listener()
+    store = host.start(listeners=listeners)
+    assert [listener.caps[-1] for listener in listeners] == [3, 3, 3]
+    assert (cap(store), saved_cap(host), store.from_last_good) == (3, 3, True)
+    assert "toy failed" in store.error
+
+
+@pytest.mark.parametrize("last_good", [None, 3])
+async def test_with_nothing_to_fall_back_on_the_other_listeners_get_the_files(host, last_good):
+    if last_good:
+        host.write(pull("maxParallel: 3"))
+        host.start()
+    host.write(pull("maxParallel: 4"))
+    before, _, after = listeners = Listener(), Listener(3, 4), Listener()
+    store = host.start(listeners=listeners)
+    assert (before.caps[-1], after.caps[-1], saved_cap(host)) == (4, 4, last_good)
+    assert (store.incomplete, store.from_last_good) == (True, False)
+    assert host.metric("policy_last_reload_successful") == 0
+
+    host.write(pull("maxParallel: 5"))
+    await store.reload()
+    assert (store.incomplete, store.error, saved_cap(host)) == (False, None, 5)
 
 
 async def test_reloads_parse_off_the_loop_and_one_at_a_time(host, monkeypatch):
@@ -312,7 +375,7 @@ async def test_a_bad_origin_does_not_block_the_other(host):
 async def test_a_policy_can_move_between_origins_with_no_gap(host):
     host.write(pull())
     store, caps = host.start(external=MAP), []
-    store.subscribe(lambda _: caps.append(cap(store)))
+    store.subscribe(lambda policies: caps.append(spec_in(policies).max_parallel))
     with pytest.raises(PolicyError, match="only one PullPolicy"):
         await store.offer([source(pull("maxParallel: 4"))])
     host.write("")
