@@ -7,6 +7,7 @@ import click
 
 from criproxy import features
 from criproxy.cli.lazy import LazyGroup
+from criproxy.core.errors import UserError
 from criproxy.core.text import safe
 from criproxy.policy.files import Source, read_sources
 from criproxy.policy.schema import json_schema
@@ -20,7 +21,8 @@ def policy() -> None:
 
 @policy.command()
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(readable=False))
-def check(paths: tuple[str, ...]) -> None:
+@click.option("--strict", is_flag=True, help="Fail on warnings too.")
+def check(paths: tuple[str, ...], strict: bool) -> None:
     """Load policies as the daemon would, and list them or their problems.
 
     A PATH is a file, a folder, or - for standard input. Several are checked together, as one set.
@@ -28,16 +30,17 @@ def check(paths: tuple[str, ...]) -> None:
     policies = features.loader().parse(source for path in paths for source in _sources(path))
     for document in policies:
         click.echo(f"{document.kind} {document.name} ({safe(policies.origin_of(document))})")
-    count = sum(policies.counts.values())
+    count, warnings = len(policies.documents), list(policies.warnings)
     if not count:
         hint = "a folder's .yaml, .yml and .json files are read, and its subfolders are not"
-        click.echo(f"Warning: no policies found in {safe(', '.join(paths))}; {hint}", err=True)
-    for name in features.FEATURES:
-        entry = features.entry(name)
-        for kind in (features.part(name, path) for path in entry.kinds):
-            if entry.switch and policies.of(kind):
-                flag = "--" + entry.switch.replace("_", "-")
-                click.echo(f"Note: a daemon skips {kind.__name__}s unless it runs with {flag}", err=True)
+        warnings.append(f"no policies found in {safe(', '.join(paths))}; {hint}")
+    for warning in warnings:
+        click.echo(f"Warning: {warning}", err=True)
+    for kind, flag in features.switches().items():
+        if policies.counts[kind]:
+            click.echo(f"Note: a daemon skips {kind}s unless it runs with {flag}", err=True)
+    if strict and warnings:
+        raise UserError("there are warnings, and --strict allows none")
     click.echo(f"OK: {count} {'policy' if count == 1 else 'policies'}, digest {policies.digest}")
 
 

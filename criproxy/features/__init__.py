@@ -54,19 +54,31 @@ def commands(group: str = "") -> dict[str, tuple[str, str]]:
     }
 
 
+def switches(settings: "Settings | None" = None) -> dict[str, str]:
+    """The flag that each kind needs, if it needs one that these settings lack."""
+    return {
+        path.partition(":")[2]: "--" + each.switch.replace("_", "-")
+        for each in map(entry, FEATURES)
+        for path in each.kinds
+        if each.switch and not getattr(settings, each.switch, False)
+    }
+
+
 def loader(settings: "Settings | None" = None) -> "Loader":
     """Reads policies as a daemon with these settings does, or else as one with everything on."""
     from criproxy.policy.load import Loader
 
-    kinds, skipped, unused = {}, {}, {}
-    for name in sorted(FEATURES, key=lambda name: bool(entry(name).switch)):  # everyday kinds list first
-        switch = entry(name).switch
-        for kind in (part(name, path) for path in entry(name).kinds):
-            kinds[kind.__name__] = kind
-            if settings and switch and not getattr(settings, switch):
-                skipped[kind.__name__] = f"start criproxy with --{switch.replace('_', '-')} to use it"
-            if settings and name not in running(settings):
-                unused[kind.__name__] = f"add {name} to --features to use it"
+    everyday_first = sorted(FEATURES, key=lambda name: bool(entry(name).switch))
+    owners = {part(name, path): name for name in everyday_first for path in entry(name).kinds}
+    kinds = {kind.__name__: kind for kind in owners}
+    if settings is None:
+        return Loader(kinds)
+    skipped = {kind: f"start criproxy with {flag} to use it" for kind, flag in switches(settings).items()}
+    unused = {
+        kind.__name__: f"the feature {name} is off, so add it to --features"
+        for kind, name in owners.items()
+        if name not in running(settings)
+    }
     return Loader(kinds, skipped, unused)
 
 

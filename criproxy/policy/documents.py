@@ -8,7 +8,8 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from criproxy.policy.problems import MAX_PROBLEMS, FieldPath, Invalid, PolicyError, Problem, suggest
+from criproxy.policy.model import Model
+from criproxy.policy.problems import MAX_PROBLEMS, Caution, FieldPath, Invalid, PolicyError, Problem, suggest
 from criproxy.policy.tree import Budget, Mapping, Sequence, read_trees
 
 M = TypeVar("M", bound=BaseModel)
@@ -54,6 +55,11 @@ class RawDocument:
             problems = [self._explain(model, detail) for detail in details]
             raise PolicyError(sorted(problems, key=lambda problem: problem.line or 0)) from None
 
+    def warnings(self, model: Model) -> list[Problem]:
+        """Those of the model that this document gave, and of each model in it."""
+        found = [self.problem(at, message, cure) for message, cure, at in _cautions(model, self.value, ())]
+        return sorted(found, key=lambda problem: problem.line or 0)
+
     def problem(self, at: FieldPath, message: str, cure: str = "") -> Problem:
         """A problem at the line of `at`, or of as much of it as the document has."""
         value, line, field = self.value, self.line, ""
@@ -92,6 +98,19 @@ def read_documents(file: str, data: bytes, budget: Budget | None = None) -> list
         items = zip(value.lines, value, strict=True) if isinstance(value, Sequence) else [(line, value)]
         documents += [RawDocument(file, *item) for item in items]
     return documents
+
+
+def _cautions(value: object, written: Any, at: FieldPath) -> Iterator[Caution]:
+    if isinstance(value, tuple) and isinstance(written, list):
+        for index, pair in enumerate(zip(value, written, strict=False)):
+            yield from _cautions(*pair, (*at, index))
+    elif isinstance(value, Model) and isinstance(written, dict):
+        yield from (each._replace(at=(*at, *each.at)) for each in value.warnings(written))
+        for name, field in type(value).model_fields.items():
+            if (key := field.alias or name) in written:
+                yield from _cautions(getattr(value, name), written[key], (*at, key))
+    elif isinstance(value, Model) and written is None and value.if_blank:
+        yield value.if_blank._replace(at=at)
 
 
 def _causes(details: list[ErrorDetails]) -> list[ErrorDetails]:

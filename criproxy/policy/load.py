@@ -16,6 +16,7 @@ from criproxy.policy.tree import Budget
 __all__ = ["Loader", "PolicyError", "PolicySet", "Problem", "Source", "read_sources"]
 
 MAX_POLICIES = 5000
+BUG_CURE = "this is a bug in criproxy; please report it"
 
 D = TypeVar("D", bound=Document)
 
@@ -70,6 +71,7 @@ class Loader:
             except PolicyError as error:
                 problems += error.problems
                 continue
+            warnings += _warnings(raw, document)
             key = (document.kind, "" if document.only_one else document.name)
             if key in found:
                 problems.append(_duplicate(raw, *found[key]))
@@ -147,10 +149,18 @@ def _validate(raw: RawDocument, model: type[Document]) -> Document:
         raise
     except Exception as error:
         # A validator's bug must not keep the daemon from starting on its last good set.
-        message = f"checking it failed with {type(error).__name__}"
-        raise PolicyError(
-            [raw.problem((), message, "this is a bug in criproxy; please report it")]
-        ) from error
+        raise PolicyError([_bug(raw, error)]) from error
+
+
+def _warnings(raw: RawDocument, document: Document) -> list[Problem]:
+    try:
+        return raw.warnings(document)
+    except Exception as error:
+        return [_bug(raw, error)]
+
+
+def _bug(raw: RawDocument, error: Exception) -> Problem:
+    return raw.problem((), f"checking it failed with {type(error).__name__}", BUG_CURE)
 
 
 def _duplicate(raw: RawDocument, first: Document, first_raw: RawDocument) -> Problem:

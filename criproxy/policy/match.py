@@ -2,7 +2,8 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Annotated, Literal, Self
 
@@ -10,10 +11,16 @@ from pydantic import AfterValidator, Field, model_validator
 
 from criproxy.core.subject import Subject
 from criproxy.cri.images import normalise, spellings
-from criproxy.policy.model import Invalid, Model
+from criproxy.policy import names
+from criproxy.policy.model import Caution, Invalid, Model, Written
 
 MAX_PATTERN = 512
 MAX_PATTERNS = 1000
+
+_BLANK = Caution(
+    "is empty, so it rules nothing out",
+    "fill it in, leave the key out to match all, or leave the policy out to match none",
+)
 
 
 class Globs:
@@ -67,6 +74,11 @@ class Requirement(Model):
             )
         return self
 
+    def warnings(self, written: Written) -> Iterator[Caution]:
+        yield from names.check_label_key(self.key, ("key",))
+        for index, value in enumerate(self.values):
+            yield from names.check_label_value(value, ("values", index))
+
     def matches(self, labels: Mapping[str, str]) -> bool:
         found = labels.get(self.key) in self.values if self.values else self.key in labels
         return found == (self.operator in ("In", "Exists"))
@@ -82,6 +94,33 @@ class Selector(Model):
     def is_empty(self) -> bool:
         return not (self.match_labels or self.match_expressions)
 
+    def warnings(self, written: Written) -> Iterator[Caution]:
+        # Tools write `matchExpressions: []` beside real labels, and mean it.
+        blank = [(key,) for key, value in written.items() if value is None or self.is_empty]
+        yield from (_BLANK._replace(at=at) for at in (blank if written else [()]))
+        for key, value in self.match_labels.items():
+            yield from names.check_label_key(key, ("matchLabels", key))
+            yield from names.check_label_value(value, ("matchLabels", key))
+        yield from self._contradictions()
+
+    def _contradictions(self) -> Iterator[Caution]:
+        # What each label can still be. None is its absence, and `other` any value that isn't named.
+        other, named = object(), defaultdict[str, set[object]](set)
+        for each in self.match_expressions:
+            named[each.key].update(each.values)
+        left: dict[str, set[object]] = {key: {None, other, *values} for key, values in named.items()}
+        left |= {key: {value} for key, value in self.match_labels.items()}
+        for index, each in enumerate(self.match_expressions):
+            if possible := left[each.key]:
+                if each.operator in ("In", "DoesNotExist"):
+                    possible.intersection_update(each.values or [None])
+                else:
+                    possible.difference_update(each.values or [None])
+                if not possible:
+                    message = f"matches nothing, because it contradicts another requirement on {each.key}"
+                    cure = "all must hold at once, so list alternatives as the values of one In"
+                    yield Caution(message, cure, ("matchExpressions", index))
+
     def matches(self, labels: Mapping[str, str]) -> bool:
         if not self.match_labels.items() <= labels.items():
             return False
@@ -90,6 +129,8 @@ class Selector(Model):
 
 class Match(Model):
     """All the given keys must match, and any item of a list may. What a call doesn't tell doesn't match."""
+
+    if_blank = _BLANK
 
     namespaces: Patterns | None = Field(default=None, description="Patterns for the pod's namespace.")
     pods: Patterns | None = Field(default=None, description="Patterns for the pod's name.")
@@ -103,6 +144,14 @@ class Match(Model):
     def is_empty(self) -> bool:
         """Whether it matches every subject, so that nobody need find out who the subject is."""
         return not self._tests
+
+    def warnings(self, written: Written) -> Iterator[Caution]:
+        yield from (_BLANK._replace(at=(key,)) for key, value in written.items() if value is None)
+        for key in ("namespaces", "pods", "containers"):
+            for index, pattern in enumerate(getattr(self, key) or ()):
+                yield from names.check_name(key, pattern, (key, index))
+        for index, pattern in enumerate(self.images or ()):
+            yield from names.check_image(pattern, ("images", index))
 
     def matches(self, subject: Subject) -> bool:
         for test in self._tests:  # noqa: SIM110 (a generator would double the cost, for every policy and call)

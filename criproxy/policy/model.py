@@ -1,21 +1,26 @@
 """The base of every policy model.
 
 A file's scalars reach a model as text, and each field's type converts its own. A field that takes any
-value must be a `FreeForm`. A validator raises `Invalid` to give its error a cure and a place.
+value must be a `FreeForm`. A validator raises `Invalid` to give its error a cure and a place. What an
+earlier release accepted must still load, so a model reports that from `warnings`.
 """
 
 import re
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
-from criproxy.policy.problems import Invalid
+from criproxy.policy.problems import Caution, Invalid
 from criproxy.policy.tree import Unquoted
 
-__all__ = ["API_VERSION", "Document", "FreeForm", "Invalid", "Metadata", "Model"]
+__all__ = ["API_VERSION", "Caution", "Document", "FreeForm", "Invalid", "Metadata", "Model", "Written"]
 
 API_VERSION: Literal["criproxy/v1"] = "criproxy/v1"
+
+#: A model's part of the file: camelCase keys, with None for one that has nothing under it.
+Written = Mapping[str, Any]
 
 _NAME = r"[A-Za-z0-9](?:[-A-Za-z0-9_.]*[A-Za-z0-9])?"
 _INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,30})")
@@ -34,6 +39,13 @@ class Model(BaseModel):
         allow_inf_nan=False,
     )
 
+    #: The warning for a key of this type that has nothing under it.
+    if_blank: ClassVar[Caution | None] = None
+
+    def warnings(self, written: Written) -> Iterable[Caution]:
+        """The loader asks each model that a file spells out, at any depth, and adds the file and line."""
+        return ()
+
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, data: Any) -> Any:
@@ -50,7 +62,7 @@ def _typed(value: Any) -> Any:
     if isinstance(value, list):
         return [_typed(item) for item in value]
     if not isinstance(value, Unquoted):
-        return value
+        return str(value) if isinstance(value, str) else value
     if value in ("true", "True", "TRUE", "false", "False", "FALSE"):
         return value.lower() == "true"
     if _INTEGER.fullmatch(value):

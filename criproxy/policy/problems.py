@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import NamedTuple
 
 from criproxy.core.errors import UserError
 from criproxy.core.text import safe
@@ -25,6 +26,14 @@ class Invalid(UserError, ValueError):
         self.message = message
         self.cure = cure
         self.at = at
+
+
+class Caution(NamedTuple):
+    """A model's warning: it loads, but can't mean what it says. `at` is as in `Invalid`."""
+
+    message: str
+    cure: str
+    at: FieldPath = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

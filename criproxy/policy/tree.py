@@ -44,6 +44,21 @@ class Unquoted(str):
     __slots__ = ()
 
 
+class Folded(str):
+    """A scalar of several lines that YAML has joined: in any style but `|`."""
+
+    #: As the file has it, with any quotes.
+    source: str
+    style: str
+
+    def unfolded(self) -> str:
+        """What it would be if its lines had been kept apart."""
+        source = re.sub(r"^(?:[&!]\S*\s+)*", "", self.source)  # an anchor or a tag
+        if self.style in ("'", '"'):
+            return str(yaml.load(source.replace("\n", "\n\n"), yaml.BaseLoader))
+        return source.partition("\n")[2] if self.style == ">" else source
+
+
 class Mapping(dict[str, Any]):
     def __init__(self) -> None:
         self.lines: dict[str, int] = {}
@@ -64,7 +79,7 @@ class Budget:
 def read_trees(file: str, data: bytes, budget: Budget) -> list[tuple[int, Any]]:
     """The first line and the value of each document that isn't empty."""
     text = _decode(file, data)
-    builder = _Builder(file, budget)
+    builder = _Builder(file, text, budget)
     for event in _events(file, text):
         builder.take(event)
     if builder.problems:
@@ -155,10 +170,11 @@ class _Node:
 
 
 class _Builder:
-    def __init__(self, file: str, budget: Budget) -> None:
+    def __init__(self, file: str, text: str, budget: Budget) -> None:
         self.trees: list[tuple[int, Any]] = []
         self.problems: list[Problem] = []
         self._file = file
+        self._lines = re.split("[\n\x85\u2028\u2029]", text)
         self._open: list[_Node] = []
         self._anchors: dict[str, _Node] = {}
         self._budget = budget
@@ -171,7 +187,7 @@ class _Builder:
                 line, "YAML tags aren't supported", "put quotes around a value that starts with !", tag
             )
         if isinstance(event, yaml.ScalarEvent):
-            node = _Node(_scalar(event), line, event.anchor, _VALUE_COST + len(event.value))
+            node = _Node(_scalar(event, self._lines), line, event.anchor, _VALUE_COST + len(event.value))
             self._admit(node)
             self._finish(node)
         elif isinstance(event, yaml.CollectionStartEvent):
@@ -258,8 +274,15 @@ class _Builder:
         return PolicyError([*self.problems, self._problem(line, message, cure, value)])
 
 
-def _scalar(event: yaml.ScalarEvent) -> str | None:
+def _scalar(event: Any, lines: list[str]) -> str | None:
+    start, end = event.start_mark, event.end_mark
+    if start.line < end.line and event.style != "|" and " " in event.value:
+        folded = Folded(event.value)
+        last = "".join(lines[end.line : end.line + 1])[: end.column]
+        folded.source = "\n".join([*lines[start.line : end.line], last])[start.column :]
+        folded.style = event.style
+        return folded
     quoted = event.tag.endswith(":str") if event.tag else bool(event.style)
     if quoted:
-        return event.value
+        return str(event.value)
     return None if event.value in _NULLS else Unquoted(event.value)

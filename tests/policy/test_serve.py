@@ -5,7 +5,8 @@ import signal
 
 import pytest
 
-from tests.policy.samples import loaded, pull
+from criproxy.client import Client
+from tests.policy.samples import loaded, pull, resize
 from tests.waiting import wait_for
 
 BAD = pull("largeAbove: 4GB")
@@ -38,3 +39,11 @@ def test_edits_and_sighup_reload_and_a_restart_survives_a_bad_file(runtime, star
 def test_with_no_last_good_set_a_bad_file_stops_the_start(runtime, start_daemon):
     with pytest.raises(RuntimeError, match=r"policy\.yaml:5: spec\.largeAbove.*write 4Gi"):
         start_daemon(runtime.endpoint, policies=BAD)
+
+
+def test_a_warning_shows_in_the_status_and_the_log(runtime, start_daemon):
+    daemon = start_daemon(runtime.endpoint, policies=resize(more="match:\n    namespaces:"))
+    with Client(daemon.admin_socket) as client:
+        (warning,) = client.status().warnings
+    assert "policy.yaml:7: spec.match.namespaces: is empty" in warning
+    assert [line["message"] for line in wait_for(lambda: daemon.logs("policies.warning"))] == [warning]

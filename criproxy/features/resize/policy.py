@@ -1,5 +1,6 @@
 """ResizePolicy: which in-place resizes are accepted."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Literal, Self, TypeVar
 
@@ -7,8 +8,9 @@ from pydantic import AfterValidator, Field, model_validator
 
 from criproxy.core.endpoints import socket_path
 from criproxy.core.errors import UserError
+from criproxy.features.resize.comments import check_comments
 from criproxy.policy.match import Match
-from criproxy.policy.model import Document, FreeForm, Invalid, Model
+from criproxy.policy.model import Caution, Document, FreeForm, Invalid, Model, Written
 from criproxy.policy.units import PositiveDuration
 
 if TYPE_CHECKING:
@@ -55,6 +57,10 @@ class Validation(Model):
         return (
             _compile(self.message_expression, str, "messageExpression") if self.message_expression else None
         )
+
+    def warnings(self, written: Written) -> Iterator[Caution]:
+        for key in ("expression", "messageExpression"):
+            yield from check_comments(written.get(key), key)
 
     @model_validator(mode="after")
     def _compile_while_loading(self) -> Self:

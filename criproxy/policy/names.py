@@ -1,0 +1,72 @@
+"""What Kubernetes allows in names and labels. Each check yields a warning for what no pod can have."""
+
+import re
+from collections.abc import Iterator
+
+from criproxy.policy.problems import Caution, FieldPath
+
+_DNS_LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
+_DNS_NAME = rf"{_DNS_LABEL}(?:\.{_DNS_LABEL})*"
+_LABEL_TEXT = r"[A-Za-z0-9](?:[-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+_LABEL_RULE = "up to 63 letters, digits, -, _ and ., with a letter or digit at each end"
+#: By the key in `match`: what it names, the form, the longest, and the punctuation allowed.
+_NAMES = {
+    "namespaces": ("namespace", _DNS_LABEL, 63, "-"),
+    "pods": ("pod", _DNS_NAME, 253, "- or ."),
+    "containers": ("container", _DNS_LABEL, 63, "-"),
+}
+
+
+def check_name(key: str, pattern: str, at: FieldPath) -> Iterator[Caution]:
+    what, form, longest, marks = _NAMES[key]
+    example = re.sub(r"[*?]", "a", pattern)  # if any name fits the pattern, one of this form does
+    fits = len(pattern.replace("*", "")) <= longest
+    if fits and re.fullmatch(form, example):
+        return
+    if fits and re.fullmatch(form, example.lower()):
+        cure = f"write {pattern.lower()}"
+    elif "/" in pattern:
+        cure = f"write the {what}'s name alone; namespaces, pods and containers each have their own key"
+    else:
+        cure = f"use up to {longest} lower-case letters, digits and {marks}, with no {marks} at either end"
+    yield Caution(f"matches nothing, because no {what} can have such a name", cure, at)
+
+
+def check_image(pattern: str, at: FieldPath) -> Iterator[Caution]:
+    message = "matches nothing, because no image can have such a name"
+    # Capitals may stand in a host and a tag, and so anywhere after a wildcard.
+    head = re.split(r"[*?]", pattern)[0]
+    host, slash, path = head.partition("/")
+    may_be_host = not slash and head != pattern and (":" not in host or re.search(r"[.\[]", host))
+    repository = "" if may_be_host else re.split("[:@]", path if slash else host)[0]
+    if "://" in pattern:
+        yield Caution(message, f"write {pattern.partition('://')[2]}", at)
+    elif re.search(r"^[/:@]|/[/:@]|[/:@]$", pattern):
+        yield Caution(message, "fill in the empty part, or write * there", at)
+    elif repository != repository.lower():
+        yield Caution(message, "write the repository in lower case", at)
+
+
+def check_label_key(key: str, at: FieldPath) -> Iterator[Caution]:
+    prefix, slash, name = key.rpartition("/")
+    if key.startswith(("io.kubernetes.pod.", "io.kubernetes.container.")):
+        cure = "match by namespaces, pods or containers"
+        yield Caution("this is a label of the runtime's, which selectors don't see", cure, at)
+    elif not re.fullmatch(_LABEL_TEXT, name) or (
+        slash and not (len(prefix) <= 253 and re.fullmatch(_DNS_NAME, prefix))
+    ):
+        cure = _label_cure(key, f"use {_LABEL_RULE}, after any lower-case prefix such as example.com/")
+        yield Caution("no pod can have this label key", cure, at)
+
+
+def check_label_value(value: str, at: FieldPath) -> Iterator[Caution]:
+    if value and not re.fullmatch(_LABEL_TEXT, value):
+        yield Caution("no pod can have this label value", _label_cure(value, f"use {_LABEL_RULE}"), at)
+
+
+def _label_cure(text: str, otherwise: str) -> str:
+    if re.search(r"<no value>|<nil>|\{\{|\$[{(A-Z]|%!", text):
+        return "give the template its value"
+    if re.search(r"[*?|,]", text):
+        return "a selector takes no patterns, so list each value under the operator In, or use Exists"
+    return otherwise
