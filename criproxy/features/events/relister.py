@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from criproxy.core.backoff import POLLING, Backoff
-from criproxy.cri.client import RuntimeClient
+from criproxy.cri.client import LookupFailed, RuntimeClient
 from criproxy.features.events.ledger import Ledger
 from criproxy.features.events.limits import Limits
 from criproxy.features.events.merge import Merger
@@ -22,7 +22,7 @@ REST_FACTOR = 4
 
 
 class Relister:
-    """Every coroutine raises LookupFailed if the runtime can't list."""
+    """Every coroutine but `learn` raises LookupFailed if the runtime can't list."""
 
     def __init__(
         self,
@@ -41,6 +41,7 @@ class Relister:
         self._limits = limits
         self._wake = asyncio.Event()
         self._hurried: asyncio.Event | None = None
+        self._polling = False
         self._list_seconds = 0.0
         self.backoff = Backoff()
 
@@ -50,10 +51,18 @@ class Relister:
         self._wake.set()
 
     def hurry(self) -> asyncio.Event:
-        """List as soon as may be. The result is set once the ledger knows of all that exists now."""
+        """Have `poll` list as soon as may be. The result is set after that list."""
         self.stir()
         self._hurried = self._hurried or asyncio.Event()
         return self._hurried
+
+    async def learn(self) -> None:
+        """Return once the ledger knows of all that exists now, or a list has failed."""
+        if self._polling:
+            await self.hurry().wait()
+        else:
+            with suppress(LookupFailed):
+                self._ledger.suspects(await self._list())
 
     async def adopt(self) -> None:
         self._ledger.adopt(await self._list(), time.time_ns())
@@ -73,15 +82,19 @@ class Relister:
         """The safety net under the events that we make."""
         self.backoff.reset()
         made = self._merger.made
-        while True:
-            await self._rest()
-            await self._pass()
-            self._check_failures()
-            if self._merger.made == made:
-                self.backoff.miss()
-            else:
-                made = self._merger.made
-                self.backoff.reset()
+        self._polling = True
+        try:
+            while True:
+                await self._rest()
+                await self._pass()
+                self._check_failures()
+                if self._merger.made == made:
+                    self.backoff.miss()
+                else:
+                    made = self._merger.made
+                    self.backoff.reset()
+        finally:
+            self._polling = False
 
     async def audit(self) -> NoReturn:
         """Tell what the runtime hasn't, once it has had a whole pause to do so itself."""

@@ -86,6 +86,11 @@ class Source:
     def is_interrupted(self) -> bool:
         return self._interruption is not None
 
+    @property
+    def _may_yet_refuse(self) -> bool:
+        """Only an event proves that the runtime has any. Its refusal can come later than its lists."""
+        return self._choice == "auto" and self._adopted and not self._heard
+
     async def run(self) -> Ending:
         """Returns, with how subscribers' streams must end, only if it can't go on without losing events."""
         try:
@@ -118,7 +123,7 @@ class Source:
                 async with hold:
                     if time.monotonic() < self._began + most_seconds:
                         await self._live.wait()
-                    if self.origin == "synthetic" and not self.is_interrupted:
+                    if (self.origin == "synthetic" or self._may_yet_refuse) and not self.is_interrupted:
                         await self._triggers.before(call)
         finally:
             self._holds.remove(hold)

@@ -33,7 +33,7 @@ class Triggers:
         if call.method.name not in REMOVING or not (any_id := id_in(call)):
             return
         if not self._ledger.find(any_id) and not self._ledger.was_deleted(any_id):
-            await self._relister.hurry().wait()
+            await self._relister.learn()
         if life := self._ledger.find(any_id):
             lives = [life, *self._ledger.containers_of(any_id)]
             if any(each.told < Stage.STOPPED for each in lives):

@@ -46,10 +46,23 @@ class MeddledClient(RuntimeClient):
         return await super().call(method, request, *arguments, **options)
 
 
+class MeddledUpstream(Upstream):
+    """`before[method]` is awaited before each stream."""
+
+    def __init__(self, path):
+        super().__init__(path)
+        self.before = {}
+
+    async def stream(self, call, sink):
+        if meddle := self.before.get(call.method.name):
+            await meddle()
+        return await super().stream(call, sink)
+
+
 class Rig:
     def __init__(self, path, source="auto", **limits):
-        self._upstream = Upstream(path)
-        self.client = MeddledClient(self._upstream)
+        self.upstream = MeddledUpstream(path)
+        self.client = MeddledClient(self.upstream)
         self.notices = []
         notices = Notices()
         notices.subscribe(Notice, self.notices.append)
@@ -76,7 +89,7 @@ class Rig:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self._upstream.close()
+        await self.upstream.close()
 
     async def subscribe(self, sink=None):
         """Returns the sink, with the stream's `task`, once the stream is live or has ended."""
@@ -91,7 +104,7 @@ class Rig:
     async def call(self, method, any_id):
         """A lifecycle call through the feature."""
         call = Call(METHODS[method], cri.IdRequest(id=any_id).SerializeToString())
-        return await self.feature.unary(call, self._upstream.unary)
+        return await self.feature.unary(call, self.upstream.unary)
 
     def named(self, name):
         return [notice for notice in self.notices if notice.name == name]

@@ -128,12 +128,20 @@ async def test_a_pod_whose_status_hangs_holds_up_no_other_and_no_call(plain):
     assert len(plain.calls("RemoveContainer")) == 1
 
 
-async def test_a_removal_waits_until_the_exit_status_has_been_read(plain):
+@pytest.mark.parametrize("refusal", ["before", "after"])
+async def test_a_removal_waits_until_the_exit_status_has_been_read(plain, refusal):
+    """A runtime may answer the first lists, and much else, before it says that it has no events."""
     async with Rig(plain.path, hold_seconds=60) as rig:
+        removed = asyncio.Event()
+        if refusal == "after":
+            rig.upstream.before["GetContainerEvents"] = removed.wait
         sink = await rig.subscribe()
+        await until(lambda: refusal == "after" or rig.feature.report().facts["source"] == "synthetic")
         pod = run_pod(plain)  # this blocks the loop, so the container lives and dies unseen
         plain.exit_container(pod.container_id, 3)
         await rig.call("RemoveContainer", pod.container_id)
+        removed.set()
+        await until(lambda: STARTED in sink.lives()[pod.sandbox_id])
         await until(lambda: sink.lives()[pod.container_id] == WHOLE_LIFE)
     [stopped] = [event for event in sink.events if event.container_event_type == STOPPED]
     assert [status.exit_code for status in stopped.containers_statuses] == [3]
