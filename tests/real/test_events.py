@@ -7,7 +7,7 @@ import pytest
 
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.testing import FakeKubelet
-from tests.features.events.support import CREATED, DELETED, STARTED, STOPPED, WHOLE_LIFE, Listener, facts
+from tests.features.events.support import ALL_STEPS, CREATED, DELETED, STARTED, STOPPED, Listener, facts
 from tests.real.harness.pods import BUSYBOX
 from tests.waiting import wait_for
 
@@ -54,7 +54,7 @@ def live_a_pod(node, kubelet, name, *listeners):
     kubelet.remove_pod(pod)
     heard(last, DELETED)
     heard(pod.sandbox_id, DELETED)
-    whole = dict.fromkeys([pod.sandbox_id, crashed, stopped, last], WHOLE_LIFE)
+    whole = dict.fromkeys([pod.sandbox_id, crashed, stopped, last], ALL_STEPS)
     return pod.sandbox_id, whole | {unstarted: [CREATED, DELETED]}
 
 
@@ -76,7 +76,7 @@ def test_two_subscribers_each_get_every_event(each_node, proxy):
     with Listener(proxy.endpoint) as a, Listener(proxy.endpoint) as b, FakeKubelet(proxy.endpoint) as kubelet:
         _, expected = live_a_pod(each_node, kubelet, "shared", a, b)
         assert facts(proxy)["source"] == ("synthetic" if each_node.containerd_version == "1.6" else "runtime")
-    assert a.lives() == expected
+    assert a.steps() == expected
     assert a.bodies == b.bodies
 
 
@@ -88,7 +88,7 @@ def test_a_new_subscription_loses_nothing_to_the_one_before(proxy):
         pod = kubelet.run_sandbox("after")
         listener.wait_event(pod.sandbox_id, STARTED)
         end_step_by_step(kubelet, listener, pod)
-    assert listener.lives()[pod.sandbox_id] == WHOLE_LIFE
+    assert listener.steps()[pod.sandbox_id] == ALL_STEPS
 
 
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
@@ -109,7 +109,7 @@ def test_an_exit_while_containerd_is_away_is_told_once(each_node, proxy, signum)
         assert status == kubelet.container_status(container)
         end_step_by_step(kubelet, listener, pod)
         listener.wait_event(container, DELETED)
-    assert listener.lives()[container] == listener.lives()[pod.sandbox_id] == WHOLE_LIFE
+    assert listener.steps()[container] == listener.steps()[pod.sandbox_id] == ALL_STEPS
 
 
 def test_our_events_match_those_of_containerd_2_1(make_node):
@@ -122,7 +122,7 @@ def test_our_events_match_those_of_containerd_2_1(make_node):
         ):
             sandbox, expected = live_a_pod(node, kubelet, "compared", theirs, ours)
         assert proxy.logs("feature.crashed") == []
-    assert ours.lives() == theirs.lives() == expected
+    assert ours.steps() == theirs.steps() == expected
 
     def endings(listener):
         return {
@@ -154,7 +154,7 @@ def test_containers_that_end_at_once_or_are_removed_by_force_get_their_whole_seq
         kubelet.remove_container(forced)
         kubelet.remove_pod(pod)
         listener.wait_event(pod.sandbox_id, DELETED)
-    assert listener.lives() == dict.fromkeys([pod.sandbox_id, *containers, forced], WHOLE_LIFE)
+    assert listener.steps() == dict.fromkeys([pod.sandbox_id, *containers, forced], ALL_STEPS)
 
 
 @pytest.mark.parametrize("each_node", ["1.6"], indirect=True)
@@ -167,7 +167,7 @@ def test_a_failed_start_is_told_as_a_stop(proxy):
         assert listener.wait_event(container, STOPPED).containers_statuses[0].reason == "StartError"
         kubelet.remove_pod(pod)
         listener.wait_event(container, DELETED)
-    assert listener.lives()[container] == [CREATED, STOPPED, DELETED]
+    assert listener.steps()[container] == [CREATED, STOPPED, DELETED]
 
 
 @pytest.mark.parametrize("each_node", ["1.6"], indirect=True)
@@ -182,5 +182,5 @@ def test_exec_probes_leave_the_relist_idle(proxy):
             return facts(proxy).get("relistSeconds", 0) >= 0.5
 
         wait_for(probe, "the relist to slow down")
-        assert listener.lives()[container] == [CREATED, STARTED]
+        assert listener.steps()[container] == [CREATED, STARTED]
         kubelet.remove_pod(pod)

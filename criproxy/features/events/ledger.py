@@ -44,15 +44,15 @@ class Ledger:
         """Subscribers are owed what happens from `since_ns` on."""
         self._since_ns = since_ns
         self._pods: dict[str, _Pod] = {}
-        self._lives: dict[str, Lifecycle] = {}
+        self._records: dict[str, Lifecycle] = {}
         self._deleted = Recent[str, None](MAX_REMEMBERED)
         self._started_unseen = Recent[str, None](MAX_REMEMBERED)
 
     def __len__(self) -> int:
-        return len(self._lives)
+        return len(self._records)
 
     def find(self, any_id: str) -> Lifecycle | None:
-        return self._lives.get(any_id)
+        return self._records.get(any_id)
 
     def was_deleted(self, any_id: str) -> bool:
         return any_id in self._deleted
@@ -70,11 +70,11 @@ class Ledger:
     # Inputs: it makes no event until `compare` has the statuses.
 
     def add_sandbox(self, sandbox_id: str, source: cri.PodSandbox | cri.PodSandboxConfig) -> Lifecycle | None:
-        if sandbox_id and sandbox_id not in self._lives and sandbox_id not in self._deleted:
-            life = Lifecycle(sandbox_id, sandbox_id, Subject(pod_named(source.metadata)), ran=True)
-            self._lives[sandbox_id] = life
-            self._pods[sandbox_id] = _Pod(life, _as_status(sandbox_id, source).SerializeToString())
-        return self._lives.get(sandbox_id)
+        if sandbox_id and sandbox_id not in self._records and sandbox_id not in self._deleted:
+            record = Lifecycle(sandbox_id, sandbox_id, Subject(pod_named(source.metadata)), ran=True)
+            self._records[sandbox_id] = record
+            self._pods[sandbox_id] = _Pod(record, _as_status(sandbox_id, source).SerializeToString())
+        return self._records.get(sandbox_id)
 
     def add_container(
         self,
@@ -83,16 +83,16 @@ class Ledger:
         source: cri.Container | cri.ContainerConfig | cri.ContainerStatus,
     ) -> Lifecycle | None:
         """None if it is known to be gone, or its sandbox isn't known."""
-        is_new = container_id and container_id not in self._lives and container_id not in self._deleted
+        is_new = container_id and container_id not in self._records and container_id not in self._deleted
         if is_new and (pod := self._pods.get(sandbox_id)):
-            life = Lifecycle(container_id, sandbox_id, container_named(pod.sandbox.subject.pod, source))
-            life.ran = container_id in self._started_unseen
-            self._lives[container_id] = pod.containers[container_id] = life
-        return self._lives.get(container_id)
+            record = Lifecycle(container_id, sandbox_id, container_named(pod.sandbox.subject.pod, source))
+            record.ran = container_id in self._started_unseen
+            self._records[container_id] = pod.containers[container_id] = record
+        return self._records.get(container_id)
 
     def add_start(self, any_id: str) -> None:
-        if life := self._lives.get(any_id):
-            life.ran = True
+        if record := self._records.get(any_id):
+            record.ran = True
         else:
             self._started_unseen[any_id] = None
 
@@ -100,25 +100,27 @@ class Ledger:
 
     def adopt(self, listing: Listing, now_ns: int) -> None:
         """Take what was there before the subscription as told."""
-        for life, stage, created_ns in self._listed(listing):
+        for record, stage, created_ns in self._listed(listing):
             if not self._since_ns <= created_ns <= now_ns:
-                life.told = max(life.told, stage)
+                record.told = max(record.told, stage)
 
     def suspects(self, listing: Listing) -> list[str]:
         """The sandboxes whose pods may be owed an event."""
-        listed = {life.id: stage for life, stage, _ in self._listed(listing)}
-        behind = (life for life in self._lives.values() if life.told < listed.get(life.id, Stage.DELETED))
-        return list(dict.fromkeys(life.sandbox_id for life in behind))
+        listed = {record.id: stage for record, stage, _ in self._listed(listing)}
+        behind = (
+            record for record in self._records.values() if record.told < listed.get(record.id, Stage.DELETED)
+        )
+        return list(dict.fromkeys(record.sandbox_id for record in behind))
 
     def _listed(self, listing: Listing) -> Iterator[tuple[Lifecycle, Stage, int]]:
         for sandbox in listing.sandboxes:
-            if life := self.add_sandbox(sandbox.id, sandbox):
-                yield life, _SANDBOX_STAGES.get(sandbox.state, Stage.CREATED), sandbox.created_at
+            if record := self.add_sandbox(sandbox.id, sandbox):
+                yield record, _SANDBOX_STAGES.get(sandbox.state, Stage.CREATED), sandbox.created_at
         for container in listing.containers:
-            if life := self.add_container(container.id, container.pod_sandbox_id, container):
+            if record := self.add_container(container.id, container.pod_sandbox_id, container):
                 stage = _CONTAINER_STAGES.get(container.state, Stage.CREATED)
-                life.ran |= stage is Stage.STARTED
-                yield life, stage, container.created_at
+                record.ran |= stage is Stage.STARTED
+                yield record, stage, container.created_at
 
     # Statuses
 
@@ -138,9 +140,9 @@ class Ledger:
         timed: list[tuple[int, Change]] = []
         for container_id, status in statuses.items():
             stage = Stage.DELETED if status is None else _CONTAINER_STAGES.get(status.state, Stage.CREATED)
-            life = pod.containers[container_id]
-            steps = life.advance(stage, status)
-            life.keep(status)
+            record = pod.containers[container_id]
+            steps = record.advance(stage, status)
+            record.keep(status)
             timed += [(_time_ns(change.stage, status), change) for change in steps]
         changes = [change for _, change in sorted(timed, key=lambda pair: pair[0])]
         changes = sorted(changes + pod.sandbox.advance(sandbox_stage), key=_phase)
@@ -154,16 +156,16 @@ class Ledger:
     def hear(self, event: cri.ContainerEventResponse) -> tuple[list[Change], Change]:
         """Count an event as told. Returns the earlier steps that never were, and the event's own."""
         any_id, stage = event.container_id, STEPS[event.container_event_type]
-        life = self._lives.get(any_id)
-        if life is not None and life.told >= stage and stage is not Stage.STOPPED:
-            return [], life.change(stage, None)
+        record = self._records.get(any_id)
+        if record is not None and record.told >= stage and stage is not Stage.STOPPED:
+            return [], record.change(stage, None)
         status = next((each for each in event.containers_statuses if each.id == any_id), None)
         owed = event.created_at >= self._since_ns
-        if life is None:
+        if record is None:
             born = event.pod_sandbox_status if status is None else status
             owed &= born.id == any_id and born.created_at >= self._since_ns
-            life = self._meet(event, status)
-        steps = life.advance(stage, status)
+            record = self._meet(event, status)
+        steps = record.advance(stage, status)
         if stage is Stage.DELETED:
             steps += [step for each in self.containers_of(any_id) for step in each.advance(stage)]
         skipped = [
@@ -171,17 +173,17 @@ class Ledger:
         ]
         if stage is Stage.DELETED:
             self._forget(any_id)
-        return skipped, life.change(stage, status)
+        return skipped, record.change(stage, status)
 
     def _meet(self, event: cri.ContainerEventResponse, status: cri.ContainerStatus | None) -> Lifecycle:
         any_id, sandbox = event.container_id, event.pod_sandbox_status
-        if len(self._lives) < MAX_HEARD_OF and len(any_id) <= MAX_NAME:
+        if len(self._records) < MAX_HEARD_OF and len(any_id) <= MAX_NAME:
             listed = cri.PodSandbox(metadata=sandbox.metadata, created_at=sandbox.created_at)
-            pod_life = self.add_sandbox(sandbox.id, listed)
-            if pod_life and any_id != sandbox.id and sandbox.created_at < self._since_ns:
-                pod_life.told = max(pod_life.told, Stage.STARTED)  # its start is owed to nobody
-            if life := self.add_container(any_id, sandbox.id, status or cri.ContainerStatus()):
-                return life
+            parent = self.add_sandbox(sandbox.id, listed)
+            if parent and any_id != sandbox.id and sandbox.created_at < self._since_ns:
+                parent.told = max(parent.told, Stage.STARTED)  # its start is owed to nobody
+            if record := self.add_container(any_id, sandbox.id, status or cri.ContainerStatus()):
+                return record
         pod = pod_named(sandbox.metadata)
         subject = container_named(pod, status) if status else Subject(pod) if pod else NOBODY
         return Lifecycle(any_id, sandbox.id, subject, told=Stage.DELETED)
@@ -189,14 +191,14 @@ class Ledger:
     def _forget(self, any_id: str) -> None:
         if len(any_id) <= MAX_NAME:
             self._deleted[any_id] = None
-        if (life := self._lives.pop(any_id, None)) is None:
+        if (record := self._records.pop(any_id, None)) is None:
             return
         if pod := self._pods.pop(any_id, None):
             for container_id in pod.containers:
-                del self._lives[container_id]
+                del self._records[container_id]
                 self._deleted[container_id] = None
         else:
-            del self._pods[life.sandbox_id].containers[any_id]
+            del self._pods[record.sandbox_id].containers[any_id]
 
 
 def _as_status(sandbox_id: str, source: cri.PodSandbox | cri.PodSandboxConfig) -> cri.PodSandboxStatus:

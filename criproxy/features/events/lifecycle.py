@@ -24,7 +24,7 @@ class Lifecycle:
     told: Stage = Stage.NOTHING
     #: Known to have started. A container whose start failed stops without that.
     ran: bool = False
-    #: How its process ended, by containerd's own account.
+    #: How its process ended, as the runtime's task events told it.
     exit: Exit | None = None
     #: The last ContainerStatus that was read, until it is told as stopped.
     _status: bytes = field(default=b"", repr=False)

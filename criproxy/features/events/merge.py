@@ -32,7 +32,7 @@ class Merger:
         known = self._ledger.find(event.container_id)
         is_news = known is None or known.told < event.container_event_type
         sandbox = event.pod_sandbox_status
-        if known and not sandbox.id:  # containerd 1.7 leaves it out once the sandbox is deleted
+        if known and not sandbox.id:  # a runtime may leave it out once the sandbox is deleted
             sandbox = self._ledger.last_status(known.sandbox_id)
         skipped, change = self._ledger.hear(event)
         if self.mending and skipped:

@@ -108,8 +108,8 @@ class Relister:
 
     def _progress(self, sandbox_id: str) -> int:
         """Differs whenever something about the pod has been told."""
-        lives = [self._ledger.find(sandbox_id), *self._ledger.containers_of(sandbox_id)]
-        return hash(tuple((life.id, life.told) for life in lives if life))
+        members = [self._ledger.find(sandbox_id), *self._ledger.containers_of(sandbox_id)]
+        return hash(tuple((each.id, each.told) for each in members if each))
 
     async def _rest(self) -> None:
         began = time.monotonic()

@@ -87,9 +87,11 @@ class StatusReader:
             sandbox_id, runtime.sandbox_status, lambda key: runtime.sandboxes(cri.PodSandboxFilter(id=key))
         )
         containers = {}
-        for life in self._ledger.containers_of(sandbox_id) if sandbox is not None else ():
-            containers[life.id] = await _status(
-                life.id, runtime.container_status, lambda key: runtime.containers(cri.ContainerFilter(id=key))
+        for record in self._ledger.containers_of(sandbox_id) if sandbox is not None else ():
+            containers[record.id] = await _status(
+                record.id,
+                runtime.container_status,
+                lambda key: runtime.containers(cri.ContainerFilter(id=key)),
             )
         return Snapshot(sandbox_id, sandbox, containers)
 

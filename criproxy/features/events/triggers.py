@@ -34,10 +34,10 @@ class Triggers:
             return
         if not self._ledger.find(any_id) and not self._ledger.was_deleted(any_id):
             await self._relister.learn()
-        if life := self._ledger.find(any_id):
-            lives = [life, *self._ledger.containers_of(any_id)]
-            if any(each.told < Stage.STOPPED for each in lives):
-                await self._reader.check(life.sandbox_id).wait()
+        if record := self._ledger.find(any_id):
+            members = [record, *self._ledger.containers_of(any_id)]
+            if any(each.told < Stage.STOPPED for each in members):
+                await self._reader.check(record.sandbox_id).wait()
 
     async def around(self, call: Call, forward: Forward) -> Reply:
         reply = None
@@ -53,8 +53,8 @@ class Triggers:
     def hear(self, event: TaskEvent) -> None:
         if event.stage == "STARTED":
             self._ledger.add_start(event.id)
-        elif event.exit and (life := self._ledger.find(event.id)):
-            life.exit = Exit(*event.exit)
+        elif event.exit and (record := self._ledger.find(event.id)):
+            record.exit = Exit(*event.exit)
         self._chase(event.id, Stage[event.stage], 0)
 
     def _learn(self, call: Call, reply: Reply | None) -> str:
@@ -74,17 +74,17 @@ class Triggers:
         return created.id
 
     def _look_at(self, any_id: str) -> None:
-        if life := self._ledger.find(any_id):
+        if record := self._ledger.find(any_id):
             self._relister.stir()
-            self._reader.check(life.sandbox_id)
+            self._reader.check(record.sandbox_id)
         elif not self._ledger.was_deleted(any_id):
             self._relister.hurry()
 
     def _chase(self, any_id: str, stage: Stage, looks: int) -> None:
-        life = self._ledger.find(any_id)
-        if self._ledger.was_deleted(any_id) or (life and life.told >= stage):
+        record = self._ledger.find(any_id)
+        if self._ledger.was_deleted(any_id) or (record and record.told >= stage):
             return
-        if life is None and self._creating:
+        if record is None and self._creating:
             self._relister.stir()  # most likely a call that is under way will name it
         else:
             self._look_at(any_id)

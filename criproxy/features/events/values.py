@@ -14,7 +14,7 @@ MAX_NAME = 256
 
 
 class Stage(enum.IntEnum):
-    """A life's steps in their order, numbered as the CRI numbers its events."""
+    """The steps of a sandbox or container in their order, numbered as the CRI numbers its events."""
 
     NOTHING = -1
     CREATED = 0

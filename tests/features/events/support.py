@@ -12,7 +12,7 @@ from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.relay.options import CHANNEL_OPTIONS
 from tests.waiting import wait_for
 
-CREATED, STARTED, STOPPED, DELETED = WHOLE_LIFE = [0, 1, 2, 3]
+CREATED, STARTED, STOPPED, DELETED = ALL_STEPS = [0, 1, 2, 3]
 EVENTS_PATH = METHODS["GetContainerEvents"].path
 
 
@@ -24,12 +24,12 @@ class Received:
     def events(self):
         return [cri.ContainerEventResponse.FromString(body) for body in list(self.bodies)]
 
-    def lives(self):
+    def steps(self):
         """The kinds of event of each ID, in order."""
-        lives = collections.defaultdict(list)
+        steps = collections.defaultdict(list)
         for event in self.events:
-            lives[event.container_id].append(event.container_event_type)
-        return lives
+            steps[event.container_id].append(event.container_event_type)
+        return steps
 
 
 class Listener(Received):

@@ -5,7 +5,7 @@ import pytest
 
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.testing import FakeKubelet, SimulatedRuntime
-from tests.features.events.support import DELETED, STOPPED, WHOLE_LIFE, BareRuntime, Listener, facts
+from tests.features.events.support import ALL_STEPS, DELETED, STOPPED, BareRuntime, Listener, facts
 from tests.scraping import metric
 from tests.waiting import wait_for
 
@@ -20,7 +20,7 @@ def bare(folder):
 
 
 @pytest.mark.parametrize("mode", SOURCES)
-def test_every_subscriber_gets_every_event_through_brief_lives_and_a_restart(folder, start_daemon, mode):
+def test_every_subscriber_gets_every_event_through_brief_containers_and_a_restart(folder, start_daemon, mode):
     with SimulatedRuntime(folder / "r.sock", events=mode, containerd_api=mode != "ends") as runtime:
         daemon = start_daemon(runtime.endpoint)
         with (
@@ -49,7 +49,7 @@ def test_every_subscriber_gets_every_event_through_brief_lives_and_a_restart(fol
             for listener in (a, b):
                 listener.wait_event(pod.sandbox_id, DELETED)
 
-    assert a.lives() == dict.fromkeys(expected, WHOLE_LIFE)
+    assert a.steps() == dict.fromkeys(expected, ALL_STEPS)
     assert a.bodies == b.bodies
     assert missed.pod_sandbox_status.metadata.uid == pod.uid
     assert [status.exit_code for status in missed.containers_statuses] == [9]

@@ -10,7 +10,7 @@ from criproxy.features.events.feed import Filter
 from criproxy.relay.call import CallError, Code
 from criproxy.testing import FakeKubelet, SimulatedRuntime
 from tests.features.events.rig import Recorder, Rig
-from tests.features.events.support import DELETED, STARTED, STOPPED, WHOLE_LIFE
+from tests.features.events.support import ALL_STEPS, DELETED, STARTED, STOPPED
 from tests.waiting import until
 
 
@@ -43,7 +43,7 @@ async def test_the_relist_alone_finds_what_no_call_or_event_announces(plain):
         sink = await rig.subscribe()
         pod = run_pod(plain)
         plain.exit_container(pod.container_id)
-        await until(lambda: sink.lives()[pod.container_id] == WHOLE_LIFE[:3])
+        await until(lambda: sink.steps()[pod.container_id] == ALL_STEPS[:3])
 
 
 async def test_containerds_events_alone_find_an_exit(folder):
@@ -54,7 +54,7 @@ async def test_containerds_events_alone_find_an_exit(folder):
             rig.client.before["ListContainers"] = hang
             await until(lambda: runtime.calls("/containerd.services.events.v1.Events/Subscribe"))
             runtime.exit_container(pod.container_id)
-            await until(lambda: sink.lives()[pod.container_id] == [STOPPED])
+            await until(lambda: sink.steps()[pod.container_id] == [STOPPED])
 
 
 async def test_the_relist_slows_down_while_idle_and_a_call_speeds_it_up(plain):
@@ -108,8 +108,8 @@ async def test_a_runtime_that_comes_back_different_is_met_afresh(folder, old, ne
                 lambda: rig.named("events.resumed") and rig.feature.report().facts["source"] == source
             )
             runtime.exit_container(pod.container_id)
-            await until(lambda: STOPPED in sink.lives()[pod.container_id])
-    assert sink.lives()[pod.container_id] == WHOLE_LIFE[:3]
+            await until(lambda: STOPPED in sink.steps()[pod.container_id])
+    assert sink.steps()[pod.container_id] == ALL_STEPS[:3]
 
 
 async def test_a_pod_whose_status_hangs_holds_up_no_other_and_no_call(plain):
@@ -124,7 +124,7 @@ async def test_a_pod_whose_status_hangs_holds_up_no_other_and_no_call(plain):
         rig.client.before["PodSandboxStatus"] = hang_for_stuck
         await rig.call("RemoveContainer", stuck.container_id)
         plain.exit_container(other.container_id)
-        await until(lambda: sink.lives()[other.container_id] == [STOPPED])
+        await until(lambda: sink.steps()[other.container_id] == [STOPPED])
     assert len(plain.calls("RemoveContainer")) == 1
 
 
@@ -141,8 +141,8 @@ async def test_a_removal_waits_until_the_exit_status_has_been_read(plain, refusa
         plain.exit_container(pod.container_id, 3)
         await rig.call("RemoveContainer", pod.container_id)
         removed.set()
-        await until(lambda: STARTED in sink.lives()[pod.sandbox_id])
-        await until(lambda: sink.lives()[pod.container_id] == WHOLE_LIFE)
+        await until(lambda: STARTED in sink.steps()[pod.sandbox_id])
+        await until(lambda: sink.steps()[pod.container_id] == ALL_STEPS)
     [stopped] = [event for event in sink.events if event.container_event_type == STOPPED]
     assert [status.exit_code for status in stopped.containers_statuses] == [3]
 
@@ -155,7 +155,7 @@ async def test_a_call_that_comes_during_the_first_list_is_not_taken_for_the_past
         await until(lambda: rig.feature.report().facts["subscribers"])
         await rig.call("StopContainer", pod.container_id)
         sink = await subscribing
-        await until(lambda: sink.lives()[pod.container_id] == [STOPPED])
+        await until(lambda: sink.steps()[pod.container_id] == [STOPPED])
 
 
 async def test_a_status_that_fails_is_read_again(plain):
@@ -170,7 +170,7 @@ async def test_a_status_that_fails_is_read_again(plain):
         rig.client.before["ContainerStatus"] = fail_once
         plain.exit_container(pod.container_id)
         await until(lambda: sink.bodies)
-    assert sink.lives() == {pod.container_id: [STOPPED]}
+    assert sink.steps() == {pod.container_id: [STOPPED]}
 
 
 async def test_a_status_that_keeps_failing_ends_the_streams(plain):
@@ -189,7 +189,7 @@ async def test_not_found_in_words_alone_is_confirmed_by_a_list(plain):
         sink = await rig.subscribe()
         rig.client.before["ContainerStatus"] = failing(Code.UNKNOWN)
         await rig.call("RemoveContainer", pod.container_id)
-        await until(lambda: sink.lives()[pod.container_id] == [STOPPED, DELETED])
+        await until(lambda: sink.steps()[pod.container_id] == [STOPPED, DELETED])
 
 
 async def test_the_runtimes_events_flow_even_if_its_lists_hang(runtime):
@@ -197,7 +197,7 @@ async def test_the_runtimes_events_flow_even_if_its_lists_hang(runtime):
         rig.client.before["ListContainers"] = hang
         pod = run_pod(runtime)
         sink = await rig.subscribe()
-        await until(lambda: sink.lives()[pod.container_id] == WHOLE_LIFE[:2])
+        await until(lambda: sink.steps()[pod.container_id] == ALL_STEPS[:2])
 
 
 async def test_what_another_client_steals_from_containerd_1_7_is_made_up_for(folder, monkeypatch):
@@ -214,10 +214,10 @@ async def test_what_another_client_steals_from_containerd_1_7_is_made_up_for(fol
             with kubelet.events():
                 await until(lambda: runtime.event_subscribers == 2)
                 pod = kubelet.run_pod("web")
-                await until(lambda: STARTED in sink.lives()[pod.container_id])
+                await until(lambda: STARTED in sink.steps()[pod.container_id])
                 kubelet.remove_pod(pod)
                 await until(lambda: len(sink.bodies) >= 8)
-    assert sink.lives() == {pod.sandbox_id: WHOLE_LIFE, pod.container_id: WHOLE_LIFE}
+    assert sink.steps() == {pod.sandbox_id: ALL_STEPS, pod.container_id: ALL_STEPS}
     assert {notice.origin for notice in rig.named("events.published")} == {"runtime", "synthetic"}
 
 
@@ -288,5 +288,5 @@ async def test_a_slow_refusal_of_containerds_events_is_no_outage(plain, monkeypa
     async with Rig(plain.path, "synthetic") as rig:
         sink = await rig.subscribe()
         pod = run_pod(plain)
-        await until(lambda: sink.task.done() or sink.lives()[pod.container_id] == WHOLE_LIFE[:2])
+        await until(lambda: sink.task.done() or sink.steps()[pod.container_id] == ALL_STEPS[:2])
         assert (sink.task.done(), rig.named("events.interrupted")) == (False, [])

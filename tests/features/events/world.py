@@ -80,7 +80,7 @@ class World:
         )
 
     def snapshot(self, ledger, sandbox):
-        containers = {life.id: _copy(self.containers.get(life.id)) for life in ledger.containers_of(sandbox)}
+        containers = {each.id: _copy(self.containers.get(each.id)) for each in ledger.containers_of(sandbox)}
         return Snapshot(sandbox, _copy(self.sandboxes.get(sandbox)), containers)
 
     def _members(self, sandbox):
