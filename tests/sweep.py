@@ -30,10 +30,12 @@ import gc
 import importlib
 import os
 import pkgutil
+import selectors
 import traceback
 from contextlib import contextmanager
 from pathlib import Path
 from types import CodeType, FunctionType
+from unittest import mock
 
 _PROBE = "__sweep_probe__"
 
@@ -72,10 +74,11 @@ class Bug:
         return f"{self.function}, {'each time' if self.always else 'once'}" if self.function else "no bug"
 
 
-def sweep(scenario, *packages, only="", limit_seconds=60, loop_factory=None):
+def sweep(scenario, *packages, only="", skip=(), limit_seconds=60, loop_factory=None):
     """Returns the names of the functions in which a bug struck. `packages` may name modules too.
 
-    `limit_seconds` is on the loop's clock, which `loop_factory` may make a virtual one.
+    `skip` names functions to leave out, such as those that another scenario has swept.
+    `limit_seconds` is on the loop's clock, which `loop_factory=VirtualLoop` makes a virtual one.
     """
     only = os.environ.get("SWEEP_ONLY", only)
     limit_seconds = float(os.environ.get("SWEEP_LIMIT", limit_seconds))
@@ -88,9 +91,9 @@ def sweep(scenario, *packages, only="", limit_seconds=60, loop_factory=None):
 
     with _probed(packages):
         run(clean := Bug())
-        functions = [function for function in clean._entered if only in function]
-        assert functions, "the scenario entered no function inside `with bug.planted()`"
-        for bug in (Bug(function, always) for function in functions for always in (False, True)):
+        chosen = [function for function in clean._entered if only in function and function not in skip]
+        assert clean._entered, "the scenario entered no function inside `with bug.planted()`"
+        for bug in (Bug(function, always) for function in chosen for always in (False, True)):
             try:
                 run(bug)
             except KeyboardInterrupt:
@@ -102,10 +105,50 @@ def sweep(scenario, *packages, only="", limit_seconds=60, loop_factory=None):
             if bug.strikes:
                 struck.add(bug.function)
     if failures:
-        lines = [f"{len(failures)} runs failed, in a sweep of {len(functions)} functions:"]
+        lines = [f"{len(failures)} runs failed, in a sweep of {len(chosen)} functions:"]
         lines += [f"{bug}: {_summary(error)}" for bug, error in failures]
         raise AssertionError("\n".join(lines)) from failures[0][1]
     return struck
+
+
+def functions(*packages):
+    """The names of all their functions, to compare with what a sweep reached."""
+    return {
+        name
+        for module in _modules(packages)
+        for name in _add_probes(ast.parse(Path(module.__file__).read_text()), f"{module.__name__}:")
+    }
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    """For scenarios without sockets. It skips to its next timer, so waits and hangs cost no time.
+
+    `time.monotonic` follows its clock while it runs, and what is given to a thread runs at once.
+    """
+
+    def __init__(self):
+        self._now = 1000.0
+        selector = selectors.DefaultSelector()
+        selector.select = self._skip
+        super().__init__(selector)
+
+    def time(self):
+        return self._now
+
+    def run_forever(self):
+        with mock.patch("time.monotonic", self.time):
+            super().run_forever()
+
+    def run_in_executor(self, executor, function, *arguments):
+        async def run():
+            return function(*arguments)
+
+        return self.create_task(run())
+
+    def _skip(self, seconds):
+        assert seconds is not None, "everything waits, and no timer is left"
+        self._now += max(seconds, 1e-6)
+        return []
 
 
 class _Hang(Exception):
@@ -170,17 +213,21 @@ def _modules(packages):
 
 
 def _add_probes(node, prefix):
+    """Returns the functions' names."""
+    names = []
     for child in ast.iter_child_nodes(node):
         name = f"<lambda {child.lineno}>" if isinstance(child, ast.Lambda) else None
         if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             name = child.name
-        _add_probes(child, f"{prefix}{name}." if name else prefix)
+        names += _add_probes(child, f"{prefix}{name}." if name else prefix)
         if name and not isinstance(child, ast.ClassDef):
+            names.append(prefix + name)
             probe = ast.Call(ast.Name(_PROBE, ast.Load()), [ast.Constant(prefix + name)], [])
             if isinstance(child, ast.Lambda):
                 child.body = ast.BoolOp(ast.Or(), [probe, child.body])
             else:
                 child.body.insert(0, ast.Expr(probe))
+    return names
 
 
 def _codes(code):
@@ -194,4 +241,8 @@ def _swap(codes):
     gc.unfreeze()
     for each in gc.get_objects():
         if type(each) is FunctionType and (pairs := codes.get(each.__code__.co_filename)):
-            each.__code__ = pairs.get(each.__code__, each.__code__)
+            code = each.__code__
+            # By name and line, for a function whose `assert` pytest has rewritten.
+            place = code.co_qualname, code.co_firstlineno
+            alike = (new for old, new in pairs.items() if (old.co_qualname, old.co_firstlineno) == place)
+            each.__code__ = pairs.get(code) or next(alike, code)

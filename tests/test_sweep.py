@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.sweep import Planted, sweep
+from tests.sweep import Planted, VirtualLoop, functions, sweep
 
 SOURCE = """
 import asyncio, functools
@@ -54,6 +54,7 @@ def test_each_function_that_is_entered_fails_once_and_then_each_time(toy):
     swept = sweep(scenario, "swept_toy")
     names = ["Thing.work", "Thing.work.nested", "Thing.size", "Thing.size.<lambda 7>", "numbers", "threaded"]
     assert swept == {f"swept_toy:{name}" for name in names}
+    assert functions("swept_toy") - swept == {"swept_toy:Thing.unused"}
     assert runs.pop((None, False)) == [False, False]
     assert runs == {(name, always): [True, always] for name in swept for always in (False, True)}
     assert toy.numbers.__code__ == code
@@ -87,24 +88,6 @@ async def fails_in_a_task(toy):
     await asyncio.wait([asyncio.create_task(raises(toy))])
 
 
-class HastyLoop(asyncio.SelectorEventLoop):
-    """Each look at its clock takes a second, so a limit is a number of steps."""
-
-    now = 0
-
-    def time(self):
-        self.now += 1
-        return self.now
-
-    def call_at(self, when, *arguments, **options):
-        self.call_soon(self._tick, when)
-        return super().call_at(when, *arguments, **options)
-
-    def _tick(self, until):
-        if self.now <= until:
-            self.call_soon(self._tick, until)
-
-
 @pytest.mark.parametrize(
     ("harm", "words"),
     [
@@ -121,4 +104,4 @@ def test_harm_fails_the_sweep(toy, harm, words):
             await harm(toy)
 
     with pytest.raises(AssertionError, match=f"swept_toy:threaded, once: .*{words}"):
-        sweep(scenario, "swept_toy", loop_factory=HastyLoop)
+        sweep(scenario, "swept_toy", loop_factory=VirtualLoop)
