@@ -5,7 +5,7 @@ is forwarded or fails. One that may have reached the runtime is sent again only 
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from criproxy.relay.call import (
@@ -112,6 +112,8 @@ class Chain:
         async def watched(call: Call, sink: Sink) -> Metadata:
             nonlocal forwarded, outcome
             forwarded, outcome = True, None
+            if sink is not counted:
+                sink = _GuardedSink(sink, partial(self._sink_crashed, interceptor, call))
             try:
                 outcome = trailers = await forward(call, sink)
             except CallError as error:
@@ -134,6 +136,10 @@ class Chain:
             raise _lost(interceptor)
         self._fail_if_told(interceptor, call)
         return await forward(call, sink)
+
+    def _sink_crashed(self, interceptor: Interceptor, call: Call, error: Exception) -> CallError:
+        self._on_crash(interceptor.name, call.method.name, error)
+        return _lost(interceptor)
 
     def _fail_if_told(self, interceptor: Interceptor, call: Call) -> None:
         if interceptor.name not in call.verdicts:
@@ -181,6 +187,28 @@ class _CountingSink:
     async def send(self, message: bytes) -> None:
         self.sent += 1
         await self._sink.send(message)
+
+
+class _GuardedSink:
+    """An interceptor's own sink is called by the later ones, which mustn't take its bug for theirs."""
+
+    def __init__(self, sink: Sink, on_bug: Callable[[Exception], CallError]) -> None:
+        self._sink = sink
+        self._on_bug = on_bug
+
+    async def start(self, headers: Metadata) -> None:
+        await self._guard(lambda: self._sink.start(headers))
+
+    async def send(self, message: bytes) -> None:
+        await self._guard(lambda: self._sink.send(message))
+
+    async def _guard(self, step: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await step()
+        except CallError:
+            raise
+        except Exception as error:
+            raise self._on_bug(error) from None
 
 
 def _lost(interceptor: Interceptor) -> CallError:

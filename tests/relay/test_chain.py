@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -157,6 +158,18 @@ async def test_a_bug_in_wants_counts_as_any_other_and_is_not_remembered(proxy, p
     link.wants = lambda method: False
     assert await outcome(proxy, path) == [b"ping"]
     assert len(proxy.crashes) == 1
+
+
+async def test_a_bug_in_a_links_sink_is_not_blamed_on_the_link_that_writes_to_it(proxy):
+    class Tapping(Acting):
+        name = "tapping"
+
+        async def stream(self, call, sink, forward):
+            return await forward(call, SimpleNamespace(start=sink.start, send=lambda message: 1 / 0))
+
+    proxy.chain.wire([Tapping(None), Acting(lambda go_on, call: go_on(call))])
+    assert "a bug in its tapping feature" in await outcome(proxy, STREAM)
+    assert [name for name, _, _ in proxy.crashes] == ["tapping"]
 
 
 async def test_a_cancelled_call_is_not_forwarded_after_a_bug_in_the_clean_up(proxy, scripted):
