@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import ParamSpec
 
 from criproxy.core.pods import PodWatch
 from criproxy.core.settings import Settings
 from criproxy.core.state import StateFolder
 from criproxy.cri.client import RuntimeClient
 from criproxy.cri.directory import Directory
-from criproxy.notices.bus import Notices
+from criproxy.notices.bus import FeatureCrashed, Notices
 from criproxy.policy.load import PolicySet
 from criproxy.relay.call import Forward, Interceptor
 from criproxy.runtimes.detect import Runtimes
+
+P = ParamSpec("P")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,3 +60,15 @@ class Feature(Interceptor):
 
     def report(self) -> Report:
         return Report()
+
+
+def guarded(notices: Notices, feature: str, callback: Callable[P, object]) -> Callable[P, None]:
+    """For a timer's or a future's callback, whose bug the event loop would tell nobody of."""
+
+    def call(*arguments: P.args, **options: P.kwargs) -> None:
+        try:
+            callback(*arguments, **options)
+        except Exception as error:
+            notices.publish(FeatureCrashed.of(feature, "a callback", error))
+
+    return call

@@ -137,6 +137,8 @@ class Outbox(Generic[K, V]):
 
     async def run(self, send: Callable[[K, V], Awaitable[Landed]]) -> None:
         """Send until cancelled. What is under way by then stays queued."""
+        for key in list(self._sending):  # stranded by a bug
+            self._put_back(key)
         self.resume()
         async with asyncio.TaskGroup() as senders:
             for _ in range(SENDERS):

@@ -110,7 +110,11 @@ class Journal(Interceptor):
         except BaseException as error:
             self._close(entry, totals, _code_of(error, call))
             raise
-        self._close(entry, totals, Code.OK)
+        else:
+            self._close(entry, totals, Code.OK)
+        finally:  # even after a bug in closing it
+            del self._in_flight[entry.sequence]
+            totals.in_flight -= 1
         return reply
 
     async def stream(self, call: Call, sink: Sink, forward: ForwardStream) -> Metadata:
@@ -120,7 +124,11 @@ class Journal(Interceptor):
         except BaseException as error:
             self._close(entry, totals, _code_of(error, call))
             raise
-        self._close(entry, totals, Code.OK)
+        else:
+            self._close(entry, totals, Code.OK)
+        finally:  # even after a bug in closing it
+            del self._in_flight[entry.sequence]
+            totals.in_flight -= 1
         return trailers
 
     async def entries(self) -> list[Entry]:
@@ -157,10 +165,8 @@ class Journal(Interceptor):
     def _close(self, entry: Entry, totals: Totals, code: Code) -> None:
         entry.code = code
         entry.duration_seconds = seconds = time.monotonic() - entry.started_monotonic
-        del self._in_flight[entry.sequence]
         routine = code is Code.OK and not entry.notes and _is_poll(entry.method)
         (self._polls if routine else self._others).append(entry)
-        totals.in_flight -= 1
         totals.codes[code] += 1
         totals.seconds += seconds
         totals.buckets[bisect_left(DURATION_BUCKETS_SECONDS, seconds)] += 1

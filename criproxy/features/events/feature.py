@@ -1,13 +1,20 @@
-"""Serves GetContainerEvents and the admin feed from one source, which runs only while someone listens."""
+"""Serves GetContainerEvents and the admin feed from one source, which runs only while someone listens.
+
+A bug anywhere in the feature may have lost an event. So each one that is reported blows the fuse, which ends
+the streams and refuses new ones until `run` has thrown the state away.
+"""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 
+from criproxy.core.backoff import Backoff
+from criproxy.core.supervision import WAITS
 from criproxy.cri.subjects import subject_in
-from criproxy.features.base import Context, Feature, Report
+from criproxy.features.base import Context, Feature, Report, guarded
 from criproxy.features.events.feed import UNKNOWN, Entry, Feed, Filter, gap
+from criproxy.features.events.fuse import Fuse, interrupted
 from criproxy.features.events.hub import Ending, Hub
 from criproxy.features.events.limits import Limits
 from criproxy.features.events.notices import (
@@ -21,7 +28,7 @@ from criproxy.features.events.notices import (
 from criproxy.features.events.source import Source, describe
 from criproxy.features.events.triggers import CREATING, LIFECYCLE
 from criproxy.features.events.values import Event
-from criproxy.notices.bus import FeedNotice
+from criproxy.notices.bus import FeatureCrashed, FeedNotice
 from criproxy.relay.call import Call, CallError, Code, Forward, ForwardStream, Metadata, Method, Reply, Sink
 
 #: Between attempts to watch again for admin clients, and between measurements of the queues.
@@ -44,7 +51,12 @@ class EventFeature(Feature):
         self._settled = asyncio.Event()
         #: Why container events can't be had just now.
         self._failure: str | None = None
-        context.notices.subscribe(FeedNotice, self._feed.add_notice)
+        self._fuse = Fuse()
+        #: The first bug in a while costs only the streams that were open. Later ones are sat out.
+        self._rests = Backoff((0, *WAITS))
+        self._recovered_at = 0.0
+        context.notices.subscribe(FeedNotice, self._add_notice)
+        context.notices.subscribe(FeatureCrashed, self._hear_of_bug)
 
     # The CRI side
 
@@ -55,15 +67,20 @@ class EventFeature(Feature):
         if call.method.name in CREATING:
             notice = SandboxCreating if call.method.name == "RunPodSandbox" else ContainerCreating
             self._context.notices.publish(notice(subject=subject_in(call)))
-        return await (self._source.lifecycle(call, forward) if self._source else forward(call))
+        if self._source is None or self._fuse.blown:
+            return await forward(call)
+        return await self._source.lifecycle(call, forward)
 
     async def stream(self, call: Call, sink: Sink, forward: ForwardStream) -> Metadata:
         if call.request:  # today's request has no fields, so this asks for something that we can't share
             return await forward(call, sink)
+        # Once it has been promised every event, the runtime's own stream is no substitute.
+        call.verdicts[self.name] = interrupted()
+        self._fuse.check()
         subscriber = self._hub.join()
         try:
             self._listeners_changed()
-            return await subscriber.deliver(sink)
+            return await subscriber.deliver(sink, self._fuse)
         finally:
             self._hub.leave(subscriber)
             self._listeners_changed()
@@ -73,6 +90,7 @@ class EventFeature(Feature):
     @contextmanager
     def watching(self) -> Iterator[int]:
         """Keep the source running. Gives the number of the newest entry before that."""
+        self._fuse.check()
         if self._watchers >= self._limits.watchers:
             raise CallError(
                 Code.RESOURCE_EXHAUSTED, f"criproxy already has its limit of {self._watchers} event watchers"
@@ -91,20 +109,28 @@ class EventFeature(Feature):
 
     async def settled(self) -> None:
         """Wait until whatever happens next is sure to show in the feed, as itself or as a gap."""
-        await self._settled.wait()
+        await self._fuse.wait(self._settled)
 
     async def follow(self, since: int, wanted: Filter) -> AsyncIterator[Entry]:
-        """For ever. Use it while `watching`."""
+        """Use it while `watching`."""
+        fuse = self._fuse
         if self._failure and since == self._feed.head:
             yield gap(self._failure, since)
-        async for entry in self._feed.read(since, wanted, follow=True):
+        async for entry in self._feed.read(since, wanted, follow=fuse):
             yield entry
 
     async def history(self, since: int, wanted: Filter) -> AsyncIterator[Entry]:
-        async for entry in self._feed.read(since, wanted, follow=False):
+        async for entry in self._feed.read(since, wanted, follow=None):
             yield entry
         if not self._is_wanted:
             yield gap("nobody is listening, so container events aren't being recorded", self._feed.head)
+
+    def _add_notice(self, notice: FeedNotice) -> None:
+        try:
+            self._feed.add_notice(notice)
+        except Exception:  # it may be the sender's bug, which mustn't end the kubelet's stream
+            self._feed.add_gap(f"a bug in criproxy lost a {notice.name} event")
+            raise
 
     # The source
 
@@ -112,30 +138,52 @@ class EventFeature(Feature):
         while True:
             if self._source is not None:
                 await self._run_source(self._source)
+            if self._fuse.blown:
+                await self._recover()
             await self._wait_for_change()
             self._start_source_if_wanted()
 
     async def _run_source(self, source: Source) -> None:
         task = asyncio.create_task(source.run())
-        task.add_done_callback(lambda _: self._changed.set())
+        task.add_done_callback(guarded(self._context.notices, self.name, self._source_ended))
         try:
-            while self._is_wanted and not task.done():
+            while self._is_wanted and not task.done() and not self._fuse.blown:
                 await self._wait_for_change()
         finally:
             task.cancel()
-            source.retire()
             self._source = None
             self._context.rewire()
-            self._hub.set_live(False)
             self._context.notices.publish(SourceStopped())
+            source.retire()
+            self._hub.set_live(False)
         if not task.done():
             self._settled.clear()
             self._failure = None
-        elif task.cancelled() or task.exception():
-            self._fail(CallError(Code.UNAVAILABLE, "criproxy: a bug in its events feature ended this stream"))
-            task.result()
-        else:
+        elif not (task.cancelled() or task.exception()):
             self._fail(task.result())
+
+    def _source_ended(self, task: asyncio.Task[Ending]) -> None:
+        self._changed.set()
+        try:
+            task.result()
+        except (Exception, asyncio.CancelledError) as error:
+            if isinstance(error, Exception) or not task.cancelling():
+                self._context.notices.publish(FeatureCrashed.of(self.name, "background work", error))
+
+    def _hear_of_bug(self, crash: FeatureCrashed) -> None:
+        if crash.feature == self.name and crash.during != "status":  # a report only reads
+            self._fuse.blow()
+            self._changed.set()
+
+    async def _recover(self) -> None:
+        if time.monotonic() - self._recovered_at > WAITS[-1]:
+            self._rests.reset()
+        await asyncio.sleep(self._rests.miss())
+        self._recovered_at = time.monotonic()
+        self._hub, self._fuse = Hub(self._limits, self._context.notices), Fuse()
+        self._settled.clear()
+        self._failure = None
+        self._feed.add_gap("a bug in criproxy interrupted container events")
 
     async def _wait_for_change(self) -> None:
         self._measure()
@@ -157,7 +205,7 @@ class EventFeature(Feature):
 
     def _start_source_if_wanted(self) -> None:
         # At once, not in `run`: the very next call must find us in its chain.
-        if self._source is None and self._is_wanted:
+        if self._source is None and self._is_wanted and not self._fuse.blown:
             # The mark goes at the end of a blind spell, so that every number from within it leads there.
             if self._failure is None and (self._has_watched or len(self._feed)):
                 self._feed.add_gap("nobody was listening until now, so container events weren't recorded")
@@ -215,6 +263,8 @@ class EventFeature(Feature):
         source, queues = self._source, self._measure()
         origin = source and source.origin
         warnings = [self._failure] if self._failure else []
+        if self._fuse.blown:
+            warnings.append("no container events for now: a bug in criproxy; its log has the place")
         if source and source.is_interrupted:
             warnings.append("the runtime's events are interrupted; what is missed follows when it is back")
         facts: dict[str, object] = {

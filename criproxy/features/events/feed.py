@@ -13,6 +13,7 @@ from fnmatch import fnmatchcase
 from criproxy.core.errors import UserError
 from criproxy.core.subject import NOBODY, Subject
 from criproxy.core.text import safe
+from criproxy.features.events.fuse import Fuse
 from criproxy.features.events.values import MAX_NAME, STEPS, Event, names_only, type_name
 from criproxy.notices.bus import FeedNotice
 
@@ -75,20 +76,20 @@ class Feed:
             return None
         if before_oldest <= sequence < self.head:
             return self._ring[(sequence - self.start) % self._capacity]
-        reason = f"{sequence} is no number of this run of criproxy; it may have restarted since"
+        reason = f"event {sequence} is from before criproxy restarted"
         if self.start <= sequence < self.head:
             reason = f"{before_oldest - sequence} events are no longer kept"
         return gap(reason, before_oldest)
 
-    async def read(self, since: int, wanted: "Filter", *, follow: bool) -> AsyncIterator[Entry]:
-        """What came after `since`: up to now, or for ever."""
+    async def read(self, since: int, wanted: "Filter", *, follow: Fuse | None) -> AsyncIterator[Entry]:
+        """What came after `since`: up to now, or until the fuse blows."""
         last = self.head
         while True:
             if (entry := self.after(since)) is None:
                 if not follow:
                     return
                 self._grown.clear()
-                await self._grown.wait()
+                await follow.wait(self._grown)
                 continue
             since = entry.sequence
             if wanted.passes(entry):

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from criproxy.core.text import format_bytes
+from criproxy.features.events.fuse import Fuse
 from criproxy.features.events.limits import Limits
 from criproxy.features.events.notices import SubscriberDropped
 from criproxy.notices.bus import Notices
@@ -88,10 +89,10 @@ class Subscriber:
         if self._patience is not None:
             self._patience.reschedule(asyncio.get_running_loop().time() + flush_seconds)
 
-    async def deliver(self, sink: Sink) -> Metadata:
+    async def deliver(self, sink: Sink, fuse: Fuse) -> Metadata:
         try:
             async with asyncio.timeout(None) as self._patience:
-                await self._pump(sink)
+                await self._pump(sink, fuse)
         except TimeoutError:
             if self._ending is None:
                 raise
@@ -106,23 +107,24 @@ class Subscriber:
             raise CallError(ending.code, ending.message, ending.headers, ending.trailers)
         return ending or ()
 
-    async def _pump(self, sink: Sink) -> None:
+    async def _pump(self, sink: Sink, fuse: Fuse) -> None:
         while not self._live and self._ending is None:
-            await self._changed()
+            await self._changed(fuse)
         if self._live:
             await sink.start(())
         while True:
             while self.unsent:
+                fuse.check()  # the bug may have left a hole
                 event = self.unsent.popleft()
                 self.unsent_bytes -= len(event)
                 await sink.send(event)
             if self._ending is not None:
                 return
-            await self._changed()
+            await self._changed(fuse)
 
-    async def _changed(self) -> None:
+    async def _changed(self, fuse: Fuse) -> None:
         self._wake.clear()
-        await self._wake.wait()
+        await fuse.wait(self._wake)
 
 
 class Hub:

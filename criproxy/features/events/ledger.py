@@ -13,6 +13,7 @@ from criproxy.core.subject import NOBODY, Subject
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.events.lifecycle import Lifecycle
 from criproxy.features.events.limits import MAX_REMEMBERED
+from criproxy.features.events.statuses import kept
 from criproxy.features.events.values import (
     MAX_NAME,
     STEPS,
@@ -73,7 +74,7 @@ class Ledger:
         if sandbox_id and sandbox_id not in self._records and sandbox_id not in self._deleted:
             record = Lifecycle(sandbox_id, sandbox_id, Subject(pod_named(source.metadata)), ran=True)
             self._records[sandbox_id] = record
-            self._pods[sandbox_id] = _Pod(record, _as_status(sandbox_id, source).SerializeToString())
+            self._pods[sandbox_id] = _Pod(record, kept(_as_status(sandbox_id, source)))
         return self._records.get(sandbox_id)
 
     def add_container(
@@ -133,7 +134,7 @@ class Ledger:
             statuses: dict[str, cri.ContainerStatus | None] = dict.fromkeys(pod.containers)
             sandbox_stage = Stage.DELETED
         else:
-            pod.status = sandbox.SerializeToString()
+            pod.status = kept(sandbox)
             statuses = {key: value for key, value in snapshot.containers.items() if key in pod.containers}
             sandbox_stage = _SANDBOX_STAGES.get(sandbox.state, Stage.CREATED)
 
@@ -177,7 +178,7 @@ class Ledger:
 
     def _meet(self, event: cri.ContainerEventResponse, status: cri.ContainerStatus | None) -> Lifecycle:
         any_id, sandbox = event.container_id, event.pod_sandbox_status
-        if len(self._records) < MAX_HEARD_OF and len(any_id) <= MAX_NAME:
+        if len(self._records) < MAX_HEARD_OF and max(len(any_id), len(sandbox.id)) <= MAX_NAME:
             listed = cri.PodSandbox(metadata=sandbox.metadata, created_at=sandbox.created_at)
             parent = self.add_sandbox(sandbox.id, listed)
             if parent and any_id != sandbox.id and sandbox.created_at < self._since_ns:

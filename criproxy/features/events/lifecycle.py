@@ -6,6 +6,7 @@ from typing import NamedTuple
 from criproxy.core.subject import Subject
 from criproxy.core.text import safe
 from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.events.statuses import kept
 from criproxy.features.events.values import MAX_NAME, STEPS, Change, Stage
 
 _MAX_EXIT_CODE = 2**31 - 1
@@ -40,7 +41,7 @@ class Lifecycle:
         return [self.change(step, status) for step in steps]
 
     def keep(self, status: cri.ContainerStatus | None) -> None:
-        self._status = status.SerializeToString() if status and self.told < Stage.STOPPED else b""
+        self._status = kept(status) if status and self.told < Stage.STOPPED else b""
 
     def change(self, stage: Stage, status: cri.ContainerStatus | None) -> Change:
         last_status = self._pieced_together() if status is None and stage is not Stage.DELETED else None

@@ -43,6 +43,9 @@ class _Interrupted(Exception):
         self.ending = ending
 
 
+_EXPECTED = (_Interrupted, LookupFailed, CallError)
+
+
 class Source:
     def __init__(
         self,
@@ -65,7 +68,7 @@ class Source:
         self._merger = Merger(self.ledger, emit)
         self._reader = StatusReader(runtime, self.ledger, self._merger)
         self.relister = Relister(runtime, self.ledger, self._merger, self._reader, notices, limits)
-        self._triggers = Triggers(self.ledger, self._reader, self.relister)
+        self._triggers = Triggers(self.ledger, self._reader, self.relister, notices)
         self._live = asyncio.Event()
         self._patience = asyncio.timeout(None)
         #: Whether the ledger has been filled from a list, without which there is nothing to compare.
@@ -295,4 +298,6 @@ async def _first_of(*work: Coroutine[Any, Any, T]) -> T:
     finally:
         for task in tasks:
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        for outcome in await asyncio.gather(*tasks, return_exceptions=True):
+            if isinstance(outcome, Exception) and not isinstance(outcome, _EXPECTED):
+                raise outcome  # a bug, which no other outcome may hide

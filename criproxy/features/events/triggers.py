@@ -5,11 +5,13 @@ import asyncio
 from criproxy.cri.client import decode
 from criproxy.cri.subjects import id_in
 from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.base import guarded
 from criproxy.features.events.ledger import Ledger
 from criproxy.features.events.lifecycle import Exit
 from criproxy.features.events.relister import Relister
 from criproxy.features.events.status_reader import StatusReader
 from criproxy.features.events.values import Stage
+from criproxy.notices.bus import Notices
 from criproxy.relay.call import Call, Forward, Reply
 from criproxy.runtimes.base import TaskEvent
 
@@ -22,10 +24,11 @@ _CHASE_SECONDS = (0.02, 0.02, 0.04, 0.08, 0.16)
 
 
 class Triggers:
-    def __init__(self, ledger: Ledger, reader: StatusReader, relister: Relister) -> None:
+    def __init__(self, ledger: Ledger, reader: StatusReader, relister: Relister, notices: Notices) -> None:
         self._ledger = ledger
         self._reader = reader
         self._relister = relister
+        self._notices = notices
         self._creating = 0
 
     async def before(self, call: Call) -> None:
@@ -90,5 +93,5 @@ class Triggers:
             self._look_at(any_id)
         if looks < len(_CHASE_SECONDS):
             asyncio.get_running_loop().call_later(
-                _CHASE_SECONDS[looks], self._chase, any_id, stage, looks + 1
+                _CHASE_SECONDS[looks], guarded(self._notices, "events", self._chase), any_id, stage, looks + 1
             )

@@ -1,6 +1,10 @@
-"""The faults feature's link in the chain. It wants a unary method only while a rule is armed for it."""
+"""The faults feature's link in the chain. It wants a unary method only while a rule is armed for it.
+
+After a bug, a call might be held by a rule that nobody can release. So each bug removes every fault.
+"""
 
 from criproxy.admin.service import Refusal
+from criproxy.admin.v1 import faults_pb2 as pb
 from criproxy.core.subject import Subject
 from criproxy.cri.subjects import id_in, subject_in
 from criproxy.features.base import Context, Feature, Report
@@ -9,10 +13,12 @@ from criproxy.features.faults.registry import MAX_RULES
 from criproxy.features.faults.rule import Rule
 from criproxy.features.faults.streams import Tap
 from criproxy.features.faults.subjects import MessageSubjects
+from criproxy.notices.bus import FeatureCrashed
 from criproxy.policy.load import PolicySet
 from criproxy.relay.call import Call, Code, Forward, ForwardStream, Metadata, Method, Reply, Shape, Sink
 
 _NAMES_SHOWN = 10
+_ADMIN_METHODS = frozenset(pb.DESCRIPTOR.services_by_name["Faults"].methods_by_name)
 
 
 class FaultFeature(Feature):
@@ -25,6 +31,8 @@ class FaultFeature(Feature):
         self._message_subjects = MessageSubjects(context.directory, context.pods)
         self._taps: dict[Tap, None] = {}  # oldest first
         self._stopping = False
+        self._abandoned = False
+        context.notices.subscribe(FeatureCrashed, self._hear_of_bug)
 
     @property
     def injector(self) -> Injector:
@@ -37,7 +45,12 @@ class FaultFeature(Feature):
 
     def configure(self, policies: PolicySet) -> None:
         if self.enabled and not self._stopping:
-            self._injector.load(policies)
+            try:
+                self._injector.load(policies)
+            except Exception:
+                self._abandon()  # at once, before the old policies are put back
+                raise
+            self._abandoned = False
 
     def begin_shutdown(self) -> None:
         self._stopping = True
@@ -49,6 +62,8 @@ class FaultFeature(Feature):
         registry, room = self._injector.registry, self._injector.room
         armed = [rule.name for rule in registry if rule.armed]
         warnings = [f"faults are armed: {_some(armed)}"] if armed else []
+        if self._abandoned:
+            warnings.append("a bug in criproxy removed every fault; apply them again, or reload")
         if holding := [rule.name for rule in registry if room.held(rule)]:
             warnings.append(f"faults hold calls until they are released: {_some(holding)}")
         if deleted := registry.deleted_from_files:
@@ -88,9 +103,9 @@ class FaultFeature(Feature):
         """Decided on arrival: after a removal, nobody could say whose ID that was."""
         rules = [rule for rule in self._injector.registry.armed_for(call.method) if rule.spec.stream is None]
         if all(rule.spec.match.is_empty for rule in rules):
-            return self._known_subject(call), rules
+            return self._known_subject(call).brief(), rules
         subject = await self._context.directory.subject(call)
-        return subject, [rule for rule in rules if rule.spec.match.matches(subject)]
+        return subject.brief(), [rule for rule in rules if rule.spec.match.matches(subject)]
 
     def _known_subject(self, call: Call) -> Subject:
         """For the log alone, so not worth a call to the runtime."""
@@ -101,6 +116,18 @@ class FaultFeature(Feature):
         for rule in rules:
             if rule.spec.when == when and (ticket := self._injector.strike(rule, call, subject)):
                 (await ticket).raise_error()
+
+    def _hear_of_bug(self, crash: FeatureCrashed) -> None:
+        if crash.feature == self.name:
+            if crash.during not in ("configure", "status"):  # one clears up by itself, and one only reads
+                self._abandon()
+        elif crash.feature == "admin" and crash.during in _ADMIN_METHODS:
+            self._abandon()
+
+    def _abandon(self) -> None:
+        self._abandoned = self.enabled
+        self._injector.abandon()
+        self._context.rewire()
 
     def _rules_changed(self) -> None:
         self._context.rewire()

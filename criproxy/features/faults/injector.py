@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from criproxy.admin.service import Refusal
 from criproxy.core.subject import Subject
 from criproxy.core.text import format_seconds
+from criproxy.features.base import guarded
 from criproxy.features.faults import notices as told
 from criproxy.features.faults.policy import Fault
 from criproxy.features.faults.registry import Change, Registry
@@ -18,16 +19,19 @@ from criproxy.relay.call import Call, Code
 
 #: The journal names this many of the faults that hit a call. A stream can outlive any number of them.
 MAX_NOTED = 32
+_ABANDONED = "removed after a bug in criproxy"
 
 
 class Injector:
     def __init__(self, notices: Notices, on_change: Callable[[], None]) -> None:
         """`on_change` is called when the set of armed rules has changed."""
         self.registry = Registry(time.monotonic)
-        self.room = WaitingRoom(lambda count: notices.publish(told.WaitingChanged(count=count)))
+        self.room = WaitingRoom(notices)
         self._notices = notices
         self._on_change = on_change
         self._expiries: dict[Rule, asyncio.TimerHandle] = {}
+        #: The rules that were told of as armed, and not yet as removed.
+        self._announced: dict[Rule, None] = {}
         #: Each barrier's rule and count. It ends with None, or with why the count won't be reached.
         self._barriers: dict[asyncio.Future[Refusal | None], tuple[Rule, int]] = {}
 
@@ -47,6 +51,22 @@ class Injector:
 
     def clear(self, reason: str) -> None:
         self._enact(self.registry.clear(reason))
+
+    def abandon(self) -> None:
+        """After a bug: disarm everything and let everyone go, by none of the code that may have caused it."""
+        self.room.abandon()
+        for barrier in self._barriers:
+            if not barrier.done():
+                barrier.set_result(Refusal(Code.INTERNAL, f"the fault was {_ABANDONED}"))
+        while self._expiries:
+            self._expiries.popitem()[1].cancel()
+        self.registry.abandon()
+        while self._announced:
+            rule, _ = self._announced.popitem()
+            rule.state = State.REMOVED
+            self._notices.publish(
+                told.FaultRemoved(fault=rule.name, reason=_ABANDONED, hits=rule.hits, freed=0)
+            )
 
     def release(self, rule: Rule, count: int | None, outcome: Outcome | None) -> int:
         if not rule.spec.waits:
@@ -81,7 +101,7 @@ class Injector:
         names = call.notes["fault"].split(",") if "fault" in call.notes else []
         if rule.name not in names:
             call.notes["fault"] = ",".join([*names, rule.name][-MAX_NOTED:])
-        ticket = self.room.enter(rule)
+        ticket = self.room.enter(rule, len(call.request))
         self._notices.publish(
             told.FaultHit(fault=rule.name, method=call.method.name, subject=subject, hits=rule.hits)
         )
@@ -99,6 +119,7 @@ class Injector:
             self._notices.publish(
                 told.FaultRemoved(fault=rule.name, reason=reason, hits=rule.hits, freed=freed)
             )
+            self._announced.pop(rule, None)
             self._review_barriers(rule, removal=reason)
         for rule in change.added:
             self._schedule_expiry(rule)
@@ -111,6 +132,7 @@ class Injector:
                     seed=rule.seed if rule.spec.jitter or rule.spec.probability < 1 else None,
                 )
             )
+            self._announced[rule] = None
         if change.added or change.removed:
             self._on_change()
 
@@ -118,7 +140,8 @@ class Injector:
         self._cancel_expiry(rule)
         if rule.expires_at is not None:
             seconds = max(rule.expires_at - time.monotonic(), 0)
-            self._expiries[rule] = asyncio.get_running_loop().call_later(seconds, self._expire, rule)
+            expire = guarded(self._notices, "faults", self._expire)
+            self._expiries[rule] = asyncio.get_running_loop().call_later(seconds, expire, rule)
 
     def _cancel_expiry(self, rule: Rule) -> None:
         if timer := self._expiries.pop(rule, None):

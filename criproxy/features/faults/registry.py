@@ -100,6 +100,10 @@ class Registry:
         rules, self._rules = self._rules, {}
         return Change(removed=[(rule, reason) for rule in rules.values()])
 
+    def abandon(self) -> None:
+        """After a bug: forget all, so that the files' faults are new at the next reload."""
+        self._rules, self._filed, self.left_out = {}, {}, []
+
     def _add(self, fault: Fault, source: str, change: Change, reason_for_old: str) -> None:
         if old := self._rules.get(fault.name):
             change.removed.append((old, reason_for_old))

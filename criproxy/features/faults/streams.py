@@ -5,7 +5,6 @@ by other pods' events. Delays overlap, as on a slow link; they don't add up from
 """
 
 import asyncio
-from functools import partial
 from math import prod
 
 from criproxy.core.subject import NOBODY, Subject
@@ -15,8 +14,9 @@ from criproxy.features.faults.subjects import MessageSubjects
 from criproxy.features.faults.waiting import Ticket
 from criproxy.relay.call import Call, CallError, ForwardStream, Metadata, Sink
 
-#: With this many messages set aside, the stream isn't read on, and its source sees a slow reader.
+#: With this much set aside, the stream isn't read on, and its source sees a slow reader.
 MAX_SET_ASIDE = 1000
+MAX_SET_ASIDE_BYTES = 16 * 2**20
 
 #: The lane of what nothing may overtake. Every other lane is a pod's UID.
 _ALL = None
@@ -38,7 +38,8 @@ class Tap:
         self._tried: set[Rule] = set()
         self._tickets: set[Ticket] = set()
         self._last_in_lane: dict[str | None, asyncio.Task[None]] = {}
-        self._room = asyncio.Semaphore(MAX_SET_ASIDE)
+        self._aside = self._aside_bytes = 0
+        self._delivered = asyncio.Event()
         self._starting = asyncio.Lock()
         self._writing = asyncio.Lock()
         self._tasks = asyncio.TaskGroup()
@@ -88,8 +89,10 @@ class Tap:
         matching = [rule for rule in self._seen if rule.spec.match.matches(subject)]
         hits = self._strike_message(matching, subject)
         if self._ahead_of(subject) or any(rule.spec.waits or rule.outcome.error for rule in hits):
-            await self._room.acquire()
-            self._set_aside(message, hits, subject).add_done_callback(lambda _: self._room.release())
+            while self._aside >= MAX_SET_ASIDE or self._aside_bytes >= MAX_SET_ASIDE_BYTES:
+                self._delivered.clear()
+                await self._delivered.wait()
+            self._set_aside(message, hits, subject)
         else:
             await self._deliver(message, hits)
         self._cut_if_due(matching, subject)
@@ -128,9 +131,12 @@ class Tap:
     def _ahead_of(self, subject: Subject) -> list[asyncio.Task[None]]:
         return [task for lane in (_ALL, _lane(subject)) if (task := self._last_in_lane.get(lane))]
 
-    def _set_aside(self, message: bytes | None, hits: _Hits, subject: Subject) -> asyncio.Task[None]:
+    def _set_aside(self, message: bytes | None, hits: _Hits, subject: Subject) -> None:
         """None stands for the place between two messages."""
-        task = self._tasks.create_task(self._deliver_later(message, hits, self._ahead_of(subject)))
+        later = self._deliver_later(message, hits, self._ahead_of(subject), _lane(subject))
+        task = self._tasks.create_task(later)
+        self._aside += 1
+        self._aside_bytes += len(message or b"")
         waiting = [rule for rule in hits if rule.spec.waits or rule.outcome.error]
         for_all = [bool(rule.outcome.error) or rule.spec.match.is_empty for rule in waiting]
         lanes: set[str | None] = {_ALL} if any(for_all) else set()
@@ -138,24 +144,25 @@ class Tap:
             lanes.add(_lane(subject))
         for lane in lanes or {_ALL}:
             self._last_in_lane[lane] = task
-            task.add_done_callback(partial(self._leave_lane, lane))
-        return task
-
-    def _leave_lane(self, lane: str | None, task: asyncio.Task[None]) -> None:
-        if self._last_in_lane.get(lane) is task:
-            del self._last_in_lane[lane]
 
     async def _deliver_later(
-        self, message: bytes | None, hits: _Hits, ahead: list[asyncio.Task[None]]
+        self, message: bytes | None, hits: _Hits, ahead: list[asyncio.Task[None]], own_lane: str
     ) -> None:
         try:
             if ahead:
                 await asyncio.wait(ahead)
             await self._deliver(message, hits)
-        except CallError:
+        except Exception:
             async with self._starting:  # gRPC can't end a call whose headers were cancelled halfway
                 self._open = False
                 raise
+        # Not after an error, which nothing may overtake.
+        for lane in (_ALL, own_lane):
+            if self._last_in_lane.get(lane) is asyncio.current_task():
+                del self._last_in_lane[lane]
+        self._aside -= 1
+        self._aside_bytes -= len(message or b"")
+        self._delivered.set()
 
     async def _deliver(self, message: bytes | None, hits: _Hits) -> None:
         outcomes = [await ticket for ticket in hits.values()]

@@ -1,8 +1,11 @@
 """Whom a stream's message is about. Only container events say."""
 
+import json
+from dataclasses import replace
+
 from criproxy.core.pods import PodWatch
 from criproxy.core.recent import Recent
-from criproxy.core.subject import NOBODY, Subject
+from criproxy.core.subject import NOBODY, Pod, Subject
 from criproxy.cri.client import decode
 from criproxy.cri.directory import Directory
 from criproxy.cri.subjects import images_of, pod_of
@@ -11,6 +14,7 @@ from criproxy.relay.call import Method
 
 #: Past this the oldest are forgotten.
 MAX_REMEMBERED = 5000
+MAX_LABEL_BYTES = 8 * 2**20
 
 
 class MessageSubjects:
@@ -21,6 +25,9 @@ class MessageSubjects:
         self._pods = pods
         #: A DELETED event has no status of its container, and by then the directory has forgotten it.
         self._earlier = Recent[str, Subject](MAX_REMEMBERED)
+        #: Their pods' labels as JSON, by UID.
+        self._labels: dict[str, str] = {}
+        self._label_bytes = 0
 
     def __call__(self, method: Method, message: bytes) -> Subject:
         event = decode(cri.ContainerEventResponse, message) if method.name == "GetContainerEvents" else None
@@ -29,6 +36,9 @@ class MessageSubjects:
         known = self._directory.known(event.container_id)
         if known.pod is None:
             known = self._earlier.get(event.container_id, NOBODY)
+            if known.pod and not event.pod_sandbox_status.metadata.name:
+                labels = json.loads(self._labels.get(known.pod.uid, "{}"))
+                known = replace(known, pod=replace(known.pod, labels=labels))
         pod = pod_of(event.pod_sandbox_status) or known.pod
         status = next((item for item in event.containers_statuses if item.id == event.container_id), None)
         subject = Subject(
@@ -36,5 +46,14 @@ class MessageSubjects:
             known.container or (status.metadata.name if status else None),
             known.images or (images_of(status.image) if status else ()),
         )
-        self._earlier[event.container_id] = subject
+        self._earlier[event.container_id] = subject.brief()
+        if subject.pod:
+            self._keep_labels(subject.pod)
         return subject
+
+    def _keep_labels(self, pod: Pod) -> None:
+        self._label_bytes -= len(self._labels.pop(pod.uid, ""))
+        self._labels[pod.uid] = text = json.dumps(dict(pod.labels))
+        self._label_bytes += len(text)
+        while self._label_bytes > MAX_LABEL_BYTES or len(self._labels) > MAX_REMEMBERED:
+            self._label_bytes -= len(self._labels.pop(next(iter(self._labels))))

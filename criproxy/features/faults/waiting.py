@@ -1,14 +1,20 @@
 """The calls and messages that faults delay or hold."""
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
+from criproxy.core.text import format_bytes
+from criproxy.features.base import guarded
+from criproxy.features.faults.notices import WaitingChanged
 from criproxy.features.faults.rule import UNTOUCHED, Outcome, Rule
+from criproxy.notices.bus import Notices
 from criproxy.relay.call import Code
 
 MAX_WAITING = 10_000
+#: Of the requests of the calls that wait. Each stream bounds its own messages.
+MAX_WAITING_BYTES = 64 * 2**20
 
 Ticket = asyncio.Future[Outcome]
 
@@ -17,6 +23,7 @@ Ticket = asyncio.Future[Outcome]
 class _Stay:
     outcome: Outcome
     held: bool
+    size_bytes: int
     #: None once the delay is over.
     timer: asyncio.TimerHandle | None = None
 
@@ -27,26 +34,33 @@ class WaitingRoom:
     It counts as held from the hit on, so that a release which comes during the delay isn't lost.
     """
 
-    def __init__(self, on_count: Callable[[int], None]) -> None:
+    def __init__(self, notices: Notices) -> None:
         self.count = 0
-        self._on_count = on_count
+        self._bytes = 0
+        self._notices = notices
         self._stays: dict[Rule, dict[Ticket, _Stay]] = {}
 
-    def enter(self, rule: Rule) -> Ticket:
+    def enter(self, rule: Rule, size_bytes: int = 0) -> Ticket:
         """The ticket is done at once if the rule has no delay or hold."""
         loop = asyncio.get_running_loop()
         ticket: Ticket = loop.create_future()
         if not rule.spec.waits:
             ticket.set_result(rule.outcome)
-        elif self.count >= MAX_WAITING:
-            message = f"criproxy: fault {rule.name} has no room; {MAX_WAITING} calls are delayed or held"
+        elif self.count >= MAX_WAITING or self._bytes + size_bytes > MAX_WAITING_BYTES:
+            message = (
+                f"criproxy: fault {rule.name} has no room; {self.count} calls "
+                f"({format_bytes(self._bytes)}) are delayed or held"
+            )
             ticket.set_result(Outcome((Code.RESOURCE_EXHAUSTED, message)))
         else:
-            self._stays.setdefault(rule, {})[ticket] = stay = _Stay(rule.outcome, rule.spec.hold)
+            stay = _Stay(rule.outcome, rule.spec.hold, size_bytes)
+            self._stays.setdefault(rule, {})[ticket] = stay
             if seconds := rule.draw_delay_seconds():
-                stay.timer = loop.call_later(seconds, self._delay_over, ticket, stay)
-            ticket.add_done_callback(lambda _: self._leave(rule, ticket))
-            self._recount(+1)
+                stay.timer = loop.call_later(
+                    seconds, guarded(self._notices, "faults", self._delay_over), ticket, stay
+                )
+            ticket.add_done_callback(guarded(self._notices, "faults", partial(self._leave, rule)))
+            self._recount(+1, size_bytes)
         return ticket
 
     def held(self, rule: Rule) -> int:
@@ -75,6 +89,16 @@ class WaitingRoom:
             ticket.set_result(UNTOUCHED)
         return len(present)
 
+    def abandon(self) -> None:
+        """After a bug: let all go on untouched."""
+        stays, self._stays, self.count, self._bytes = self._stays, {}, 0, 0
+        for ticket, stay in (pair for of_rule in stays.values() for pair in of_rule.items()):
+            if stay.timer:
+                stay.timer.cancel()
+            if not ticket.done():
+                ticket.set_result(UNTOUCHED)
+        self._notices.publish(WaitingChanged(count=0))
+
     def _present(self, rule: Rule) -> list[tuple[Ticket, _Stay]]:
         # A ticket's callback runs a moment after it is done.
         return [(ticket, stay) for ticket, stay in self._stays.get(rule, {}).items() if not ticket.done()]
@@ -85,13 +109,16 @@ class WaitingRoom:
             ticket.set_result(stay.outcome)
 
     def _leave(self, rule: Rule, ticket: Ticket) -> None:
-        stays = self._stays[rule]
-        if timer := stays.pop(ticket).timer:
-            timer.cancel()
+        stays = self._stays.get(rule, {})
+        if (stay := stays.pop(ticket, None)) is None:
+            return
+        if stay.timer:
+            stay.timer.cancel()
         if not stays:
             del self._stays[rule]
-        self._recount(-1)
+        self._recount(-1, -stay.size_bytes)
 
-    def _recount(self, step: int) -> None:
+    def _recount(self, step: int, size_bytes: int) -> None:
         self.count += step
-        self._on_count(self.count)
+        self._bytes += size_bytes
+        self._notices.publish(WaitingChanged(count=self.count))

@@ -76,12 +76,9 @@ class Rig:
         self.feature = EventFeature(context, Limits(**limits))
         self._tasks = []
 
-    def start(self):
+    async def __aenter__(self):
         self.running = asyncio.create_task(self.feature.run())
         self._tasks.append(self.running)
-
-    async def __aenter__(self):
-        self.start()
         return self
 
     async def __aexit__(self, *_):

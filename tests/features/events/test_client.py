@@ -214,4 +214,4 @@ async def test_a_restart_is_a_gap_also_to_a_stream_from_0_that_has_had_no_event(
         assert stream.since > 0
         await asyncio.to_thread(daemon.restart)
         [gap] = await up_to(stream, "gap")
-    assert "may have restarted" in gap.summary
+    assert "before criproxy restarted" in gap.summary

@@ -67,7 +67,8 @@ def test_nothing_is_asked_of_the_runtime_unless_someone_subscribes(runtime, star
         kubelet.remove_pod(kubelet.run_pod("unheard"))
         assert asked() == []
         with Listener(daemon.endpoint):
-            assert ("GetContainerEvents" in asked()) == (source == "auto")
+            # Headers follow the first lists, which may overtake the proxy's own subscription.
+            wait_for(lambda: ("GetContainerEvents" in asked()) == (source == "auto"))
         wait_for(lambda: facts(daemon)["source"] == "idle" and runtime.event_subscribers == 0)
         kubelet.call("Version")
         before = asked()

@@ -3,6 +3,7 @@ import pytest
 from criproxy.core.errors import UserError
 from criproxy.core.subject import Pod, Subject
 from criproxy.features.events.feed import Feed, Filter
+from criproxy.features.events.fuse import Fuse
 from criproxy.features.events.notices import ContainerCreating
 from criproxy.features.events.values import Change, Event, Stage
 
@@ -18,7 +19,7 @@ def filled(count, capacity=3, started=NOON):
 
 
 async def read(feed, since, wanted=EVERYTHING):
-    return [entry async for entry in feed.read(since, wanted, follow=False)]
+    return [entry async for entry in feed.read(since, wanted, follow=None)]
 
 
 async def test_it_resumes_after_a_number():
@@ -49,7 +50,7 @@ async def test_a_number_from_another_run_is_a_gap(count, seconds_later):
 
 async def test_a_reader_that_is_lapped_gets_a_gap():
     feed = filled(1)
-    reader = feed.read(0, EVERYTHING, follow=True)
+    reader = feed.read(0, EVERYTHING, follow=Fuse())
     assert (await anext(reader)).id == "c0"
     for _ in range(5):
         feed.add_event(Event(b"junk", "runtime", None))

@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from criproxy.features.events.fuse import Fuse
 from criproxy.features.events.hub import Backlog, Hub
 from criproxy.features.events.limits import Limits
 from criproxy.notices.bus import Notices
@@ -17,7 +18,7 @@ def live_hub(**limits):
 
 
 async def subscribe(hub, sink):
-    task = asyncio.create_task(hub.join().deliver(sink))
+    task = asyncio.create_task(hub.join().deliver(sink, Fuse()))
     await asyncio.sleep(0)
     return task
 

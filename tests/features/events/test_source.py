@@ -259,10 +259,9 @@ async def test_a_bug_ends_the_streams_instead_of_leaving_them_silent(plain):
         rig.client.before["ListContainers"] = bug
         with pytest.raises(CallError, match="a bug"):
             await sink.task
-        with pytest.raises(ZeroDivisionError):
-            await rig.running
+        assert [crash.error for crash in rig.named("feature.crashed")] == ["ZeroDivisionError"]
         rig.client.before.clear()
-        rig.start()  # as the daemon does
+        await until(lambda: not rig.feature.report().warnings)
         assert (await rig.subscribe()).started
 
 

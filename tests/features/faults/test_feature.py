@@ -202,6 +202,7 @@ def test_a_caller_that_leaves_gives_up_its_place_and_never_reaches_the_runtime(
     faults.wait("gate")
     cancelled.cancel()
     assert failure(kubelet.call, "ListImages", timeout=0.2)[0] == "DEADLINE_EXCEEDED"
+    kubelet.call("Version")  # the caller's own clock ended that call, which may not have arrived yet
     wait_for(lambda: daemon.client.status().features["faults"]["waiting"] == 0)
     faults.delete("gate")
     kubelet.call("ListImages")

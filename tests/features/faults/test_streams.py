@@ -240,8 +240,9 @@ async def test_a_stream_that_ends_well_keeps_its_trailers(stream, arm):
     assert await stream.task == (("key", "value"),)
 
 
-async def test_only_so_many_messages_are_set_aside(subscribe, arm, feature, monkeypatch):
-    monkeypatch.setattr(streams, "MAX_SET_ASIDE", 2)
+@pytest.mark.parametrize("limit", [("MAX_SET_ASIDE", 2), ("MAX_SET_ASIDE_BYTES", 20)])
+async def test_only_so_much_is_set_aside(subscribe, arm, feature, monkeypatch, limit):
+    monkeypatch.setattr(streams, *limit)
     stream = await subscribe()
     rule = arm("Delay", hold=True, times=1)
     await stream.emit("a1 a2 a3 a4 a5")

@@ -4,6 +4,7 @@ import pytest
 
 from criproxy.features.faults import waiting
 from criproxy.features.faults.rule import UNTOUCHED, Rule, failure
+from criproxy.notices.bus import Notices
 from criproxy.relay.call import Code
 from tests.features.faults.documents import fault
 from tests.waiting import until
@@ -11,7 +12,7 @@ from tests.waiting import until
 
 @pytest.fixture
 def room():
-    return waiting.WaitingRoom(lambda count: None)
+    return waiting.WaitingRoom(Notices())
 
 
 async def test_a_release_during_the_delay_counts_and_does_not_shorten_it(room):
@@ -40,13 +41,16 @@ async def test_a_cancelled_call_takes_no_release_from_the_next(room):
     await until(lambda: room.count == 0)
 
 
-async def test_a_full_room_fails_the_call_in_plain_words(room, monkeypatch):
-    monkeypatch.setattr(waiting, "MAX_WAITING", 2)
+@pytest.mark.parametrize("limit", [("MAX_WAITING", 2), ("MAX_WAITING_BYTES", 250)])
+async def test_a_full_room_fails_the_call_in_plain_words(room, monkeypatch, limit):
+    monkeypatch.setattr(waiting, *limit)
     rule = Rule(fault("f", hold=True))
-    *inside, refused = [room.enter(rule) for _ in range(3)]
+    *inside, refused = [room.enter(rule, 100) for _ in range(3)]
     assert refused.result().error == (
         Code.RESOURCE_EXHAUSTED,
-        "criproxy: fault f has no room; 2 calls are delayed or held",
+        "criproxy: fault f has no room; 2 calls (200 B) are delayed or held",
     )
     assert room.free(rule) == 2
     assert await asyncio.gather(*inside) == [UNTOUCHED] * 2
+    await until(lambda: room.count == 0)
+    assert not room.enter(rule, 200).done()

@@ -1,0 +1,188 @@
+"""Whatever has a bug, calls get the runtime's answer, and a stream is whole or ends with an error."""
+
+import asyncio
+
+import pytest
+
+from criproxy.admin.v1 import events_pb2 as pb
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.events import feature
+from criproxy.features.events.limits import Limits
+from criproxy.features.events.values import type_name
+from criproxy.relay.call import CallError, Code
+from criproxy.runtimes.base import Runtime
+from tests.features.events.support import ALL_STEPS
+from tests.features.node import Node, left_out
+from tests.sweep import VirtualLoop, sweep
+
+PACKAGE = "criproxy.features.events"
+
+# A bug may strike between the making of a coroutine and its start.
+pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+
+
+class Listeners:
+    """A CRI subscriber and an admin watcher."""
+
+    def __init__(self, node):
+        self.sink, self._watched = node.subscribe(), []
+        request = pb.WatchEventsRequest(pods=["*"], types=["*"], since=0)
+        self.watcher = node.start(node.admin("Watch", request, self._watched))
+
+    def check(self, *ids):
+        if self.sink.task.done():
+            assert isinstance(self.sink.task.exception(), CallError)
+        else:
+            assert [self.sink.steps()[each] for each in ids] == [ALL_STEPS] * len(ids)
+        if self.watcher.done():
+            assert self.watcher.result() is None
+        else:
+            for each in ids:
+                assert sum(event.id == each for event in self._watched[1:]) == len(ALL_STEPS)
+
+    @property
+    def are_open(self):
+        return not (self.sink.task.done() or self.watcher.done())
+
+    def leave(self):
+        self.sink.task.cancel()
+        self.watcher.cancel()
+
+
+async def one_pod(node, listeners, *, restart=False):
+    await asyncio.sleep(0.05)
+    sandbox, container = await node.run_pod()
+    await asyncio.sleep(0.05)
+    if restart:
+        node.runtime.leave()
+    node.runtime.exit(container, 3)
+    await asyncio.sleep(0.05)
+    node.runtime.away = False
+    await asyncio.sleep(1.2 if restart else 0)
+    with node.guard("events", "status"):
+        node.features["events"].report()
+    await node.call("RemovePodSandbox", cri.IdRequest(id=sandbox))
+    await asyncio.sleep(0.4)
+    listeners.check(sandbox, container)
+
+
+async def relayed(node, bug):
+    listeners = Listeners(node)
+    await one_pod(node, listeners, restart=True)
+    assert bug.strikes or listeners.are_open
+    await node.admin("Watch", pb.WatchEventsRequest(no_follow=True), [])
+    return listeners
+
+
+async def lost(node, bug):
+    listeners = Listeners(node)
+    await asyncio.sleep(0.05)
+    sandbox, container = await node.run_pod()
+    await asyncio.sleep(0.05)
+    node.runtime.mute = True
+    await node.call("RemovePodSandbox", cri.IdRequest(id=sandbox))
+    await asyncio.sleep(2.5)
+    node.runtime.mute = False
+    listeners.check(sandbox, container)
+    assert bug.strikes or listeners.are_open
+    return listeners
+
+
+async def made(node, bug):
+    """With an old pod, one that comes and goes unannounced, and a frozen subscriber."""
+    await node.run_pod("old", direct=True)
+    listeners, frozen = Listeners(node), node.subscribe(frozen=True)
+    await one_pod(node, listeners)
+    _, container = await node.run_pod("unseen", direct=True)
+    await node.call("RemoveContainer", cri.IdRequest(id=container))
+    await asyncio.sleep(0.1)
+    listeners.check(container)
+    assert bug.strikes or (listeners.are_open and frozen.task.done())
+    frozen.task.cancel()
+    return listeners
+
+
+async def failing(node, bug):
+    """A backlog for the subscriber, and then a status that the runtime won't give."""
+    watcher = node.start(node.admin("Watch", pb.WatchEventsRequest(), []))
+    await asyncio.sleep(0.05)
+    _, container = await node.run_pod()
+    await asyncio.sleep(0.05)
+    listeners = Listeners(node)
+    await asyncio.sleep(0.05)
+    node.runtime.errors = dict.fromkeys(["ContainerStatus", "PodSandboxStatus"], Code.UNKNOWN)
+    node.runtime.exit(container, 0)
+    await asyncio.sleep(0.5)
+    del node.runtime.errors["PodSandboxStatus"]
+    await asyncio.sleep(2.5)
+    assert isinstance(listeners.sink.task.exception(), CallError)
+    await node.admin("Watch", pb.WatchEventsRequest(since=1, no_follow=True), [])
+    node.runtime.errors = {}
+    watcher.cancel()
+    return listeners
+
+
+STORIES = [
+    (relayed, {"events": "broadcast"}),
+    (lost, {"events": "steal", "containerd_api": False}),
+    (made, {"events": "none"}),
+    (failing, {"events": "none", "containerd_api": False}),
+]
+
+
+def scenario_of(story, runtime):
+    async def scenario(bug):
+        async with Node("events", **runtime) as node:
+            events = node.features["events"]
+            type_name.cache_clear()
+            with bug.planted():
+                (await story(node, bug)).leave()
+                await asyncio.sleep(0.01)
+            assert bool(node.crashes) == bool(bug.strikes)
+
+            await asyncio.sleep(35)
+            report = events.report()
+            assert [report.facts[key] for key in ("source", "subscribers", "watchers")] == ["idle", 0, 0]
+            assert (report.warnings, node.journal.in_flight) == ([], 0)
+            if bug.strikes:
+                listeners = Listeners(node)
+                await asyncio.sleep(0.05)
+                sandbox, container = await node.run_pod("later")
+                await node.call("StopPodSandbox", cri.IdRequest(id=sandbox))
+                await node.call("RemovePodSandbox", cri.IdRequest(id=sandbox))
+                await asyncio.sleep(0.05)
+                listeners.check(sandbox, container)
+                assert listeners.are_open
+
+    return scenario
+
+
+@pytest.fixture(autouse=True)
+def small_limits(monkeypatch):
+    monkeypatch.setattr(feature, "Limits", lambda: Limits(behind_events=8, outage_seconds=1))
+    monkeypatch.setattr(Runtime, "loses_events", True)
+
+
+def test_a_bug_in_any_function_stays_inside_the_feature():
+    swept = set()
+    for story in STORIES:
+        swept |= sweep(scenario_of(*story), PACKAGE, loop_factory=VirtualLoop, limit_seconds=600, skip=swept)
+    only_after_a_bug = {"EventFeature._hear_of_bug", "EventFeature._recover", "Fuse.blow"}
+    assert left_out(PACKAGE, swept) == only_after_a_bug
+
+
+def test_while_the_loop_is_broken_streams_end_at_once():
+    async def scenario(bug):
+        with bug.planted():
+            async with Node("events") as node:
+                for _ in range(3):
+                    listeners = Listeners(node)
+                    await asyncio.sleep(0.01)
+                    if bug.always:
+                        assert listeners.sink.task.exception().code is Code.UNAVAILABLE
+                        assert listeners.watcher.result() is None
+                        assert "a bug" in node.features["events"].report().warnings[0]
+                    listeners.leave()
+                    await asyncio.sleep(10)
+
+    assert sweep(scenario, PACKAGE, only="EventFeature.run", loop_factory=VirtualLoop)
