@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 from criproxy.core.subject import Pod
 
@@ -12,12 +13,51 @@ class PodFacts:
     priority: int = 0
     #: Of the init containers and then the others, as written in the pod, each once.
     images: tuple[str, ...] = ()
+    #: Empty if the pod's status doesn't say.
+    qos_class: str = ""
+
+
+class Resources(NamedTuple):
+    """In cores and bytes. What is not set is 0."""
+
+    cpu_request: float = 0.0
+    cpu_limit: float = 0.0
+    memory_request: float = 0.0
+    memory_limit: float = 0.0
+
+
+class ContainerSpec(NamedTuple):
+    name: str
+    image: str
+    resources: Resources = Resources()
+    role: Literal["init", "sidecar", "app"] = "app"
+    #: Of `cpu` and `memory`, those that are resized by a restart.
+    restarts_for: tuple[str, ...] = ()
+
+
+class PodSpec(NamedTuple):
+    #: The init containers and then the others.
+    containers: tuple[ContainerSpec, ...] = ()
+    #: Those of the pod as a whole.
+    resources: Resources = Resources()
 
 
 class PodWatch:
     """Knows nothing. The API-server link replaces it when there is one. No method waits or does I/O."""
 
     def facts(self, pod: Pod) -> PodFacts | None:
+        return None
+
+    def spec(self, pod: Pod) -> PodSpec | None:
+        """The last one seen, however long ago."""
+        return None
+
+    def specs_in_force(self, pod: Pod) -> list[PodSpec] | None:
+        """Those that the kubelet may be applying, the newest first. None if the pod isn't being watched."""
+        return None
+
+    def node_labels(self) -> Mapping[str, str] | None:
+        """None until they are known. The node is watched from the first time that they are asked for."""
         return None
 
     def is_deleted(self, pod: Pod) -> bool:

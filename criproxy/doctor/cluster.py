@@ -58,6 +58,7 @@ def needed_rights(configmap: tuple[str, str] | None) -> list[Right]:
     rights = [
         Right(verb, "pods", "pod priorities, current labels or deletions") for verb in ("list", "watch")
     ]
+    rights += [Right(verb, "nodes", "node labels for policies") for verb in ("list", "watch")]
     rights += [Right(verb, "events", "Events") for verb in ("create", "patch")]
     rights.append(Right("patch", "pods/status", "pod conditions"))
     if configmap:
@@ -79,7 +80,7 @@ async def ask_cluster(kubeconfig: Path, node_name: str, configmap: tuple[str, st
         except ApiError as error:
             cluster.server_problem = str(error)
             return cluster
-        with suppress(ApiError):  # the link itself doesn't need to read the node
+        with suppress(ApiError):  # a missing right is reported already
             sockets, _ = await api.fetch(
                 Collection("/api/v1/nodes", f"metadata.name={node_name}", _socket), "0"
             )
@@ -98,6 +99,8 @@ async def _allows(api: Api, right: Right, node_name: str) -> bool:
     }
     if right.resource == "pods":  # a node may see only its own
         attributes["fieldSelector"] = {"rawSelector": f"spec.nodeName={node_name}"}
+    if right.resource == "nodes":
+        attributes["name"] = node_name
     review = {"spec": {"resourceAttributes": attributes}}
     answer = await api.create("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)
     try:

@@ -6,6 +6,7 @@ the state of the API server can't reach a call.
 
 import asyncio
 import importlib
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,7 @@ from criproxy.kube.conditions import Conditions
 from criproxy.kube.configmap import PolicyConfigMap, SeenConfigMap
 from criproxy.kube.events import Events
 from criproxy.kube.follow import Follower
-from criproxy.kube.notices import CredentialsLoaded, CredentialsUnusable, WatchUp
+from criproxy.kube.notices import CredentialsLoaded, CredentialsUnusable, WatchDown, WatchUp
 from criproxy.kube.outbox import Outbox
 from criproxy.kube.pacing import retries
 from criproxy.kube.pods import PodTable, SeenPod
@@ -72,6 +73,7 @@ class _Link:
         self._pod_watch = Follower[SeenPod](
             "pods", notices, self._pods_listed, self._pod_changed, may_start_stale=True
         )
+        self._node_watch: Follower[Mapping[str, str]] | None = None
         self._configmap: tuple[PolicyConfigMap, Follower[SeenConfigMap]] | None = None
         if settings.policy_configmap:
             source = PolicyConfigMap(*settings.policy_configmap, policies, self._events, notices)
@@ -82,6 +84,8 @@ class _Link:
         notices.subscribe(ClusterEvent, self._events.hear)
         notices.subscribe(PodCondition, self._conditions.hear)
         notices.subscribe(WatchUp, self._resume_writes)
+        notices.subscribe(WatchUp, self._watch_changed)
+        notices.subscribe(WatchDown, self._watch_changed)
 
     async def run(self) -> None:
         await self._serving.wait()  # nothing of ours may hold up the kubelet's socket
@@ -105,6 +109,8 @@ class _Link:
         }
         problems = {"watch this node's pods": self._pod_watch.problem}
         problems |= {f"write {what}": outbox.problem for what, outbox in self._outboxes.items()}
+        if self._node_watch:
+            problems["watch this node's labels"] = self._node_watch.problem
         warnings = [self._problem] if self._problem else []
         if self._configmap:
             source, watch = self._configmap
@@ -130,11 +136,21 @@ class _Link:
 
         async with asyncio.TaskGroup() as group:
             group.create_task(self._pod_watch.run(api, wire.pods_of(self._node_name)))
+            group.create_task(self._follow_node(api))
             group.create_task(self._events.run(api))
             group.create_task(self._conditions.run(api))
             if self._configmap:
                 source, watch = self._configmap
                 group.create_task(watch.run(api, wire.configmap_named(source.namespace, source.name)))
+
+    async def _follow_node(self, api: Api) -> None:
+        from criproxy.kube import wire
+
+        await self.pods.node_is_wanted.wait()
+        self._node_watch = self._node_watch or Follower(
+            "nodes", self._notices, self._node_listed, self._node_changed, may_start_stale=True
+        )
+        await self._node_watch.run(api, wire.node_named(self._node_name))
 
     async def _next_credentials(self, current: "Credentials | None") -> "Credentials":
         """Wait for files that are new and usable. Until then the current ones stay in use."""
@@ -168,6 +184,16 @@ class _Link:
     def _resume_writes(self, _: WatchUp) -> None:
         for outbox in self._outboxes.values():
             outbox.resume()
+
+    def _watch_changed(self, notice: WatchUp | WatchDown) -> None:
+        if notice.resource == "pods":
+            self.pods.watch_is(up=isinstance(notice, WatchUp))
+
+    async def _node_listed(self, nodes: list[Mapping[str, str]]) -> None:
+        self.pods.node = nodes[0] if nodes else None
+
+    async def _node_changed(self, labels: Mapping[str, str], deleted: bool) -> None:
+        self.pods.node = None if deleted else labels
 
     async def _pods_listed(self, pods: list[SeenPod]) -> None:
         self.pods.replace(pods)

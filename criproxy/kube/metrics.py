@@ -11,7 +11,7 @@ from criproxy.notices.bus import Notices
 def register(registry: CollectorRegistry, notices: Notices) -> None:
     up = Gauge(
         "criproxy_kube_watch_up",
-        "1 while the watch of a resource (pods, configmaps) is open at the API server.",
+        "1 while the watch of a resource (pods, nodes, configmaps) is open at the API server.",
         ["resource"],
         registry=registry,
     )

@@ -4,10 +4,13 @@ Pods are known by the UID that the kubelet gives the runtime, never by name, so 
 nothing from an old one of the same name.
 """
 
+import asyncio
+import math
+import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from criproxy.core.pods import PodFacts, PodWatch
+from criproxy.core.pods import PodFacts, PodSpec, PodWatch
 from criproxy.core.recent import Recent
 from criproxy.core.subject import Pod
 from criproxy.kube.notices import PodsCounted
@@ -15,6 +18,8 @@ from criproxy.notices.bus import FeatureCrashed, Notices
 
 #: The kubelet gives a deleted pod up within seconds; this many last through any storm of deletions.
 MAX_DELETED = 4096
+#: A spec counts as current for this long after the watch broke, so that a reconnection changes nothing.
+GRACE_SECONDS = 30.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +49,13 @@ class SeenPod:
     #: Differs from `uid` for the mirror of a static pod.
     api_uid: str
     facts: PodFacts = field(default_factory=PodFacts)
+    spec: PodSpec | None = None
+    generation: int = 0
+    #: The kubelet has put off or refused the resize in `spec`.
+    resize_pending: bool = False
+    #: The generation of the resize that the kubelet is applying, and its spec if that was an earlier one.
+    resizing_generation: int | None = None
+    resizing_spec: PodSpec | None = None
     terminating: bool = False
     images: Images = Images()
     #: Ours alone, by type.
@@ -53,9 +65,19 @@ class SeenPod:
     def is_mirror(self) -> bool:
         return self.uid != self.api_uid
 
+    def after(self, old: "SeenPod | None") -> "SeenPod":
+        """With the spec that is still being applied, which the Pod no longer shows once it is patched."""
+        if old is None or self.resizing_generation in (None, self.generation):
+            return self
+        earlier = {old.resizing_generation: old.resizing_spec, old.generation: old.spec}
+        return replace(self, resizing_spec=earlier.get(self.resizing_generation))
+
 
 class PodTable(PodWatch):
     def __init__(self, notices: Notices) -> None:
+        self.node: Mapping[str, str] | None = None
+        self.node_is_wanted = asyncio.Event()
+        self._current_until = math.inf
         self._notices = notices
         self._pods: dict[str, SeenPod] = {}
         self._deleted = Recent[str, None](MAX_DELETED)
@@ -71,6 +93,22 @@ class PodTable(PodWatch):
     def facts(self, pod: Pod) -> PodFacts | None:
         seen = self._pods.get(pod.uid)
         return None if seen is None else seen.facts
+
+    def spec(self, pod: Pod) -> PodSpec | None:
+        seen = self._pods.get(pod.uid)
+        return None if seen is None else seen.spec
+
+    def specs_in_force(self, pod: Pod) -> list[PodSpec] | None:
+        if (seen := self._pods.get(pod.uid)) is None or time.monotonic() > self._current_until:
+            return None
+        return [spec for spec in (None if seen.resize_pending else seen.spec, seen.resizing_spec) if spec]
+
+    def node_labels(self) -> Mapping[str, str] | None:
+        self.node_is_wanted.set()
+        return self.node
+
+    def watch_is(self, *, up: bool) -> None:
+        self._current_until = math.inf if up else min(self._current_until, time.monotonic() + GRACE_SECONDS)
 
     def is_deleted(self, pod: Pod) -> bool:
         return not pod.static and pod.uid in self._deleted
@@ -96,7 +134,7 @@ class PodTable(PodWatch):
 
     def update(self, pod: SeenPod) -> None:
         old = self._pods.get(pod.uid)
-        if old == pod:
+        if old == (pod := pod.after(old)):
             return
         self._pods[pod.uid] = pod
         if pod.terminating:

@@ -4,17 +4,21 @@ The decoders skip whatever isn't named here, so a pod's environment, arguments a
 all, never become objects.
 """
 
+import functools
+from collections.abc import Mapping
 from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct, field
 
-from criproxy.core.pods import PodFacts
+from criproxy.core.pods import ContainerSpec, PodFacts, PodSpec, Resources
 from criproxy.kube.api import Collection
 from criproxy.kube.configmap import SeenConfigMap
 from criproxy.kube.pods import Condition, Images, SeenPod
 from criproxy.notices.cluster import CONDITION_PREFIX
 from criproxy.policy.files import Source
+from criproxy.policy.problems import Invalid
+from criproxy.policy.units import parse_quantity
 
 _IMAGE_TROUBLE = frozenset(
     {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "ImageInspectError"}
@@ -22,6 +26,8 @@ _IMAGE_TROUBLE = frozenset(
 )
 #: The kubelet gets this far only with the image in hand.
 _LATER_TROUBLE = frozenset({"CreateContainerConfigError", "CreateContainerError", "RunContainerError"})
+
+_amount = functools.lru_cache(256)(parse_quantity)
 
 
 class _Annotations(Struct):
@@ -33,17 +39,38 @@ class _Metadata(Struct, rename="camel"):
     namespace: str
     uid: str
     resource_version: str = ""
+    generation: int = 0
     deletion_timestamp: str | None = None
     labels: dict[str, str] = {}
     annotations: _Annotations = field(default_factory=_Annotations)
 
 
-class _ContainerSpec(Struct):
+class _Amounts(Struct):
+    cpu: str = "0"
+    memory: str = "0"
+
+
+class _Resources(Struct):
+    requests: _Amounts = field(default_factory=_Amounts)
+    limits: _Amounts = field(default_factory=_Amounts)
+
+
+class _ResizePolicy(Struct, rename="camel"):
+    resource_name: str = ""
+    restart_policy: str = ""
+
+
+class _ContainerSpec(Struct, rename="camel"):
+    name: str = ""
     image: str = ""
+    restart_policy: str = ""
+    resources: _Resources = field(default_factory=_Resources)
+    resize_policy: list[_ResizePolicy] = []
 
 
 class _Spec(Struct, rename="camel"):
     priority: int = 0
+    resources: _Resources = field(default_factory=_Resources)
     init_containers: list[_ContainerSpec] = []
     containers: list[_ContainerSpec] = []
 
@@ -69,9 +96,11 @@ class _Condition(Struct, rename="camel"):
     reason: str = ""
     message: str = ""
     last_transition_time: str | None = None
+    observed_generation: int = 0
 
 
 class _Status(Struct, rename="camel"):
+    qos_class: str = ""
     conditions: list[_Condition] = []
     init_container_statuses: list[_Container] = []
     container_statuses: list[_Container] = []
@@ -84,6 +113,14 @@ class _Pod(Struct):
     status: _Status = field(default_factory=_Status)
 
 
+class _Labels(Struct):
+    labels: dict[str, str] = {}
+
+
+class _Node(Struct):
+    metadata: _Labels
+
+
 class _ConfigMap(Struct, rename="camel"):
     metadata: _Metadata
     data: dict[str, str] = {}
@@ -92,6 +129,10 @@ class _ConfigMap(Struct, rename="camel"):
 
 def pods_of(node_name: str) -> Collection[SeenPod]:
     return Collection("/api/v1/pods", f"spec.nodeName={node_name}", read_pod)
+
+
+def node_named(name: str) -> Collection[Mapping[str, str]]:
+    return Collection("/api/v1/nodes", f"metadata.name={name}", _read_node_labels)
 
 
 def configmap_named(namespace: str, name: str) -> Collection[SeenConfigMap]:
@@ -103,12 +144,18 @@ def read_pod(data: bytes) -> SeenPod:
     pod = msgspec.json.decode(data, type=_Pod)
     metadata, spec = pod.metadata, pod.spec
     images = dict.fromkeys(container.image for container in spec.init_containers + spec.containers)
+    # A kubelet that doesn't say which generation a condition is about means the latest.
+    about = {c.type: c.observed_generation or metadata.generation for c in pod.status.conditions}
     return SeenPod(
         namespace=metadata.namespace,
         name=metadata.name,
         uid=metadata.annotations.static_uid or metadata.uid,
         api_uid=metadata.uid,
-        facts=PodFacts(metadata.labels, spec.priority, tuple(images)),
+        facts=PodFacts(metadata.labels, spec.priority, tuple(images), pod.status.qos_class),
+        spec=_spec(spec),
+        generation=metadata.generation,
+        resize_pending=about.get("PodResizePending") == metadata.generation,
+        resizing_generation=about.get("PodResizeInProgress"),
         terminating=metadata.deletion_timestamp is not None,
         images=_images(pod.status),
         conditions={
@@ -117,6 +164,30 @@ def read_pod(data: bytes) -> SeenPod:
             if c.type.startswith(CONDITION_PREFIX)
         },
     )
+
+
+def _spec(spec: _Spec) -> PodSpec | None:
+    try:
+        containers = [_container(each, is_init=True) for each in spec.init_containers]
+        containers += [_container(each, is_init=False) for each in spec.containers]
+        return PodSpec(tuple(containers), _resources(spec.resources))
+    except Invalid:  # the API server takes amounts that no node could have
+        return None
+
+
+def _container(spec: _ContainerSpec, *, is_init: bool) -> ContainerSpec:
+    return ContainerSpec(
+        spec.name,
+        spec.image,
+        _resources(spec.resources),
+        "app" if not is_init else "sidecar" if spec.restart_policy == "Always" else "init",
+        tuple(each.resource_name for each in spec.resize_policy if each.restart_policy == "RestartContainer"),
+    )
+
+
+def _resources(found: _Resources) -> Resources:
+    requests, limits = found.requests, found.limits
+    return Resources(*map(_amount, (requests.cpu, limits.cpu, requests.memory, limits.memory)))
 
 
 def _images(status: _Status) -> Images:
@@ -132,6 +203,10 @@ def _images(status: _Status) -> Images:
         failing=failing[0] if failing else None,
         container_ids=frozenset(c.container_id for c in containers if c.container_id),
     )
+
+
+def _read_node_labels(data: bytes) -> Mapping[str, str]:
+    return msgspec.json.decode(data, type=_Node).metadata.labels
 
 
 def read_configmap(data: bytes) -> SeenConfigMap:

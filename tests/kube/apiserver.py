@@ -55,7 +55,7 @@ class ApiServer(ThreadingHTTPServer):
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.requests = []
         self.answer = lambda request: None
-        self.objects = {"pods": {}, "configmaps": {}}
+        self.objects = {"pods": {}, "nodes": {}, "configmaps": {}}
         self.history = []
         self.compacted = 0
         self.watches = []

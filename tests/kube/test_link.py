@@ -48,6 +48,32 @@ async def test_good_credentials_stay_in_use_while_their_files_are_broken(start_l
     await until(lambda: server.writes("events"))
 
 
+async def test_the_node_is_watched_once_its_labels_are_asked_for(start_link, server):
+    server.put("nodes", {"metadata": {"name": "n1", "labels": {"pool": "a"}}})
+    link = start_link()
+    await until(lambda: link.report().facts["watchingPods"])
+    assert [request.path for request in server.lists()] == ["/api/v1/pods"]
+    await until(lambda: link.pods.node_labels() == {"pool": "a"})
+    assert server.lists()[-1].query["fieldSelector"] == "metadata.name=n1"
+    server.put("nodes", {"metadata": {"name": "n1", "labels": {"pool": "b"}}})
+    await until(lambda: link.pods.node_labels() == {"pool": "b"})
+    server.delete("nodes", "n1")
+    await until(lambda: link.pods.node_labels() is None)
+
+
+async def test_a_spec_is_not_in_force_long_after_the_watch_broke(start_link, server, monkeypatch):
+    monkeypatch.setattr("criproxy.kube.pods.GRACE_SECONDS", 0)
+    server.put("pods", pod_json("web"))
+    link = start_link()
+    await until(lambda: link.pods.specs_in_force(EVENT.pod))
+    server.answer = lambda request: (503, {})
+    server.end_watches()
+    await until(lambda: link.pods.specs_in_force(EVENT.pod) is None)
+    assert link.pods.spec(EVENT.pod)
+    server.answer = lambda request: None
+    await until(lambda: link.pods.specs_in_force(EVENT.pod))
+
+
 async def test_what_is_due_at_shutdown_is_still_sent(start_link, server, notices, monkeypatch):
     monkeypatch.setattr(module, "FLUSH_SECONDS", 60)
     link = start_link()

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from criproxy.core.pods import PodFacts
+from criproxy.core.pods import ContainerSpec, PodFacts, Resources
 from criproxy.kube.wire import read_configmap, read_pod
 from tests.kube.apiserver import configmap_json, pod_json
 
@@ -29,6 +29,18 @@ def test_only_a_pods_facts_are_kept():
     )
     assert seen.facts == PodFacts({"app": "web"}, 5, ("b", "a"))
     assert "CANARY" not in repr(seen)
+
+
+def test_the_sizes_of_a_pod():
+    app = {
+        "name": "a",
+        "resources": {"requests": {"cpu": "100m"}, "limits": {"memory": "1Ki", "example.com/gpu": "1"}},
+        "resizePolicy": [{"resourceName": "memory", "restartPolicy": "RestartContainer"}],
+    }
+    seen = read(spec={"initContainers": [{"name": "i"}, {"restartPolicy": "Always"}], "containers": [app]})
+    assert [each.role for each in seen.spec.containers] == ["init", "sidecar", "app"]
+    assert seen.spec.containers[2] == ContainerSpec("a", "", Resources(0.1, 0, 0, 1024), "app", ("memory",))
+    assert read(spec={"resources": {"limits": {"memory": "1e400"}}}).spec is None
 
 
 def test_a_mirror_goes_by_its_static_pods_uid():

@@ -68,6 +68,7 @@ def test_missing_rights_are_named_until_the_shipped_role_is_applied(node, proxy)
     stranger = doctor(node, proxy, "--kubeconfig", node.kubeconfig_for("stranger"))
     assert [f["message"].partition(",")[0] for f in stranger if f["check"] == "api-rights"] == [
         "no right to list pods or watch pods",
+        "no right to list nodes or watch nodes",
         "no right to create events or patch events",
         "no right to patch pods/status",
     ]
