@@ -4,21 +4,28 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # One real node for each worker. More workers than this only queue for the CPU on a small machine.
 WORKERS ?= 3
+# The other tests spend much of their time waiting.
+FAST_WORKERS ?= 4
+PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 PYTEST_FLAGS ?=
-# The demo and the tests start many Pythons, and each would compile the package again.
+# The demo starts many Pythons, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help demo test lint format protos docs
+.PHONY: help demo test test-fast lint format protos docs
 
 help:  ## List the targets
-	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile
 
 demo: $(VENV)/installed  ## Show every feature on a simulated runtime
 	@$(BIN)/criproxy demo
 
-test: $(VENV)/installed-dev  ## Run the tests; the real node's need root and tools/install-node-programs
-	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder -ra $(PYTEST_FLAGS)
+test: $(VENV)/installed-dev  ## Run all tests. As root on Debian, first install the real node's programs
+	@if [ "$$(id -u)" = 0 ] && [ -e /etc/debian_version ]; then tools/install-node-programs || true; fi
+	$(PYTEST) -n $(WORKERS) $(PYTEST_FLAGS)
+
+test-fast: $(VENV)/installed-dev  ## Run the tests that need no real node
+	$(PYTEST) -n $(FAST_WORKERS) --ignore tests/real $(PYTEST_FLAGS)
 
 lint: $(VENV)/installed-dev  ## Check style, types, import directions and generated code
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
 import contextlib
 import itertools
-import subprocess
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -9,8 +9,13 @@ import hypothesis
 import pytest
 
 from criproxy import testing
+from tests import forking
 
 pytest_plugins = ["pytester", "tests.no_skips"]
+
+# The tests start many Pythons, and each would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -42,6 +47,7 @@ def start_daemon(folder):
     with contextlib.ExitStack() as stack:
 
         def start(endpoint, *flags, **options):
+            options.setdefault("spawn", forking.spawn)
             daemon = testing.Daemon(folder / f"d{next(numbers)}", endpoint, *flags, **options)
             daemons.append(stack.enter_context(daemon))
             return daemon
@@ -57,9 +63,9 @@ def cli():
     """`cli("status", daemon=daemon)` runs the real command, and expects the exit status `code`."""
 
     def run(*arguments, daemon=None, code=0, **options):
-        command = [sys.executable, "-m", "criproxy", *map(str, arguments)]
+        command = [*forking.COMMAND, *map(str, arguments)]
         command += [f"--admin-socket={daemon.admin_socket}"] if daemon else []
-        result = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+        result = forking.run(command, timeout=120, **options)
         assert result.returncode == code, result.stdout + result.stderr
         return result
 

@@ -1,6 +1,7 @@
-"""With CRIPROXY_REQUIRE_ALL=1 a skip is a failure, so that CI can't pass by testing less."""
+"""Skips are summed up in one line. With CRIPROXY_REQUIRE_ALL=1 they fail, so that CI tests everything."""
 
 import os
+from collections import Counter
 
 import pytest
 
@@ -21,3 +22,10 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_make_collect_report():
     return _fail_if_skipped((yield))
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", ())
+    if reasons := Counter(report.longrepr[-1].removeprefix("Skipped: ") for report in skipped):
+        counts = "; ".join(f"{count} ({reason})" for reason, count in reasons.most_common())
+        terminalreporter.write_line(f"Tests skipped: {counts}", yellow=True)

@@ -8,12 +8,14 @@ import grpc
 import pytest
 
 from criproxy.testing import Daemon, FakeKubelet
+from tests import forking
 from tests.waiting import wait_for
 
 POLICY = "{apiVersion: criproxy/v1, kind: PullPolicy, metadata: {name: %s}, spec: {maxParallel: %s}}"
 
 
 def refusal(folder, endpoint, *flags, **options):
+    options["spawn"] = forking.spawn
     with pytest.raises(RuntimeError) as caught, Daemon(folder / "refused", endpoint, *flags, **options):
         pass
     assert "Traceback" not in str(caught.value)

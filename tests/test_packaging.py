@@ -4,11 +4,15 @@ import os
 import shutil
 import subprocess
 import sys
+import venv
+import zipfile
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 
 import grpc
 import pytest
+from packaging.requirements import Requirement
 
 from criproxy.core.endpoints import is_live
 from tests.waiting import wait_for
@@ -17,6 +21,7 @@ CHECKOUT = Path(__file__).parents[1]
 ENVIRONMENT = {
     key: value for key, value in os.environ.items() if not key.startswith(("PYTHON", "CRIPROXY_", "GIT_"))
 }
+PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -58,24 +63,42 @@ def repository(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def venv(tmp_path_factory):
-    """Holds only the declared dependencies, so an import of anything else fails. Both installs share it."""
+def wheel(repository, tmp_path_factory):
+    """Made from the sdist, which checks that too."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, repository, cwd=folder)
+    return next(folder.glob("*.whl"))
+
+
+def needed_by(distribution):
+    for requirement in map(Requirement, distribution.requires or ()):
+        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+            yield (needed := metadata.distribution(requirement.name))
+            yield from needed_by(needed)
+
+
+@pytest.fixture(scope="module")
+def criproxy(wheel, tmp_path_factory):
+    """Installed beside only its declared dependencies, so an import of anything else fails."""
     folder = tmp_path_factory.mktemp("venv")
-    run(sys.executable, "-m", "venv", folder, cwd=folder)
-    return folder
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    (declared,) = metadata.distributions(path=[str(wheel)])
+    links = {file.parts[0]: each for each in needed_by(declared) for file in each.files}
+    for name in links.keys() - {"..", "__pycache__"}:
+        (packages / name).symlink_to(links[name].locate_file(name))
+    run(*PIP, "--python", folder / "bin/python", "install", "--no-index", "--no-compile", wheel, cwd=folder)
+    return folder / "bin/criproxy"
 
 
-@pytest.fixture(scope="module", params=["wheel", "git"])
-def criproxy(request, repository, venv):
-    if request.param == "wheel":
-        # This makes the wheel from the sdist, and so checks that too.
-        run(sys.executable, "-m", "build", "--outdir", venv / "dist", repository, cwd=venv)
-        (source,) = venv.glob("dist/*.whl")
-    else:
-        source = f"git+{repository.as_uri()}"
-    run(venv / "bin/pip", "install", "--no-compile", source, cwd=venv)
-    yield venv / "bin/criproxy"
-    run(venv / "bin/pip", "uninstall", "--yes", "criproxy", cwd=venv)
+def test_a_git_url_gives_the_same_files(repository, wheel, tmp_path):
+    def contents(path):
+        with zipfile.ZipFile(path) as archive:
+            return {name: archive.read(name) for name in archive.namelist()}
+
+    source = f"git+{repository.as_uri()}"
+    run(*PIP, "wheel", "--no-index", "--no-deps", "--no-build-isolation", source, cwd=tmp_path)
+    assert contents(tmp_path / wheel.name) == contents(wheel)
 
 
 def test_the_demo_runs_to_its_end(criproxy, tmp_path):

@@ -44,5 +44,5 @@ def why_unavailable(containerd=DEFAULT_CONTAINERD):
     if containerd != SYSTEM_CONTAINERD and not unpacked.exists():
         missing.append(f"containerd {containerd}")
     if missing:
-        return f"a real node needs {', '.join(missing)}: run tools/install-node-programs"
+        return f"a real node needs {', '.join(missing)}, which tools/install-node-programs gets on Debian"
     return None
