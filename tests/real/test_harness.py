@@ -10,7 +10,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.real.harness import NODE_NAME, PASSWORD, PRIVATE_REGISTRY, USERNAME, keeper
+from tests.real.harness import (
+    NODE_NAME,
+    OTHER_REGISTRY,
+    PASSWORD,
+    PRIVATE_REGISTRY,
+    REGISTRY,
+    USERNAME,
+    Weather,
+    keeper,
+)
 from tests.real.harness.namespaces import CHECKOUT
 from tests.waiting import wait_for
 
@@ -123,10 +132,44 @@ def test_the_registry_can_be_rate_limited(node, link):
         pull(node, image)
 
 
+def test_tokens_expire_and_only_anonymous_callers_are_rate_limited(node, link):
+    image, account = node.push_image("hub", [0.1]), ("--user", f"{USERNAME}:{PASSWORD}")
+    link.weather[REGISTRY] = Weather(auth="bearer", anonymous=429)
+    with pytest.raises(RuntimeError, match="429 Too Many Requests"):
+        pull(node, image)
+    pull(node, image, *account)
+    link.weather[REGISTRY].password = "renewed"
+    with pytest.raises(RuntimeError, match="401"):
+        pull(node, image, *account)
+
+
+def test_a_slow_registry_leaves_the_link_to_the_others(node, link):
+    slow, fast = node.push_image("slow", [4], registry=OTHER_REGISTRY), node.push_image("fast", [4])
+    link.rate, link.weather[OTHER_REGISTRY].connection_rate = 20, 0.02
+    with ThreadPoolExecutor() as threads:
+        crawling = threads.submit(pull, node, slow)
+        wait_for(lambda: link.in_flight == {"slow": 1})
+        pull(node, fast)
+        assert link.bytes_sent("slow") < 2 * MIB
+        link.reset()
+        crawling.result()
+
+
+def test_a_layer_can_hang_halfway(node, link):
+    image = node.push_image("halfway", [1], small_files=True, zstd=True)
+    link.weather[REGISTRY].hang = "layer"
+    layer = image.layers[1]
+    with ThreadPoolExecutor() as threads:
+        hanging = threads.submit(pull, node, image)
+        wait_for(lambda: link.bytes_sent(digest=layer.digest) == layer.size - layer.size // 2)
+        link.weather[REGISTRY].hang = None
+        hanging.result()
+
+
 @pytest.mark.parametrize("ignore_range", [False, True])
 def test_ranges_can_be_ignored(node, link, ignore_range):
     layer = node.push_image("ranged", [0.1]).layers[1]
-    link.ignore_range = ignore_range
+    link.weather[REGISTRY].ignore_range = ignore_range
     with node.namespaces.connect(5000) as connection, connection.makefile("rb") as reply:
         path = f"/v2/ranged/blobs/{layer.digest}"
         connection.sendall(f"GET {path} HTTP/1.1\r\nRange: bytes=1000-\r\nConnection: close\r\n\r\n".encode())

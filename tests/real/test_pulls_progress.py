@@ -191,7 +191,7 @@ def test_a_crash_of_containerd_fails_the_pull_and_leaves_no_lease(node, proxy, k
 
 def test_a_registry_that_ignores_ranges_is_noticed(node, proxy, kubelet):
     huge = node.push_image("rangeless", [40], registry=OTHER_REGISTRY)
-    node.link.ignore_range, node.link.rate = True, 4
+    node.link.weather[OTHER_REGISTRY].ignore_range, node.link.rate = True, 4
     first = kubelet.start_pull(str(huge))
     wait_for(lambda: node.link.bytes_sent("rangeless") > 20 * MIB)
     node.link.held.add("better")

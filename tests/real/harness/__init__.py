@@ -2,7 +2,15 @@
 
 from tests.real.harness.api import ApiError
 from tests.real.harness.images import Blob, Image
-from tests.real.harness.link import OTHER_REGISTRY, PASSWORD, PRIVATE_REGISTRY, REGISTRY, USERNAME
+from tests.real.harness.link import (
+    OTHER_REGISTRY,
+    PASSWORD,
+    PRIVATE_REGISTRY,
+    REGISTRY,
+    THIRD_REGISTRY,
+    USERNAME,
+    Weather,
+)
 from tests.real.harness.namespaces import Process
 from tests.real.harness.node import Node
 from tests.real.harness.pods import BUSYBOX, NODE_NAME
@@ -17,12 +25,14 @@ __all__ = [
     "PASSWORD",
     "PRIVATE_REGISTRY",
     "REGISTRY",
+    "THIRD_REGISTRY",
     "USERNAME",
     "ApiError",
     "Blob",
     "Image",
     "Node",
     "Process",
+    "Weather",
     "find_program",
     "why_unavailable",
 ]

@@ -18,7 +18,7 @@ from tests.real.harness.link import REGISTRIES, REGISTRY, Link
 from tests.real.harness.namespaces import Namespaces, tail
 from tests.real.harness.pki import Authority
 from tests.real.harness.pods import NODE_NAME, Pods
-from tests.real.harness.registry import Port
+from tests.real.harness.registry import Registry
 from tests.waiting import wait_for
 
 START_SECONDS = 240
@@ -37,12 +37,13 @@ class Node(Pods):
     """`with Node() as node:` starts the registry and containerd, with the pause image already pulled.
 
     Paths under `node.dir` mean the same inside and outside. /run, /var/log and /var/lib are the node's
-    own and in memory; `disk=True` puts /var/lib, and so the images, on disk.
+    own and in memory; `disk=True` puts /var/lib, and so the images, on disk. The registries keep their
+    layers in memory too, or in the folder `image_cache`, where the next node finds them.
     """
 
     running: ClassVar[list["Node"]] = []
 
-    def __init__(self, containerd=programs.DEFAULT_CONTAINERD, disk=False):
+    def __init__(self, containerd=programs.DEFAULT_CONTAINERD, disk=False, image_cache=None):
         if containerd not in programs.CONTAINERD_VERSIONS:
             raise ValueError(f"containerd is one of {programs.CONTAINERD_VERSIONS}, not {containerd!r}")
         self.containerd_version = containerd
@@ -50,7 +51,7 @@ class Node(Pods):
         self.processes = {}  # the latest of each name
         self.proxies = []
         self.api = None
-        self._disk = disk
+        self._disk, self._image_cache = disk, image_cache
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self):
@@ -67,7 +68,6 @@ class Node(Pods):
             self._start_registry()
             self._configure_containerd()
             self.start_containerd()
-            self._wait("registry", lambda: _listening(self.dir / "registry.sock"))
             self.ctr("images", "pull", "--plain-http", settings.PAUSE)
             self.link.reset()
             Node.running.append(self)
@@ -138,21 +138,20 @@ class Node(Pods):
 
     # The registry
 
-    def push_image(self, name, layers=(), *, multi_arch=False, registry=REGISTRY, busybox=True):
-        """Add REPOSITORY[:TAG] to the registry, and return its `Image`.
+    def push_image(self, name, layers=(), *, registry=REGISTRY, **options):
+        """Add REPOSITORY[:TAG] to the registries, or move that tag, and return its `Image`.
 
         A layer is a size in MiB, or (name, MiB) for one that is the same in every image that names it.
-        Below them lies the busybox layer, which makes the image runnable and is already on the node.
+        Below them lies the busybox layer, which makes the image runnable and is already on the node, unless
+        `busybox=False`. `multi_arch` adds a foreign platform, and `zstd` a second manifest for this one.
+        With `small_files`, layers are slow to unpack, and about half their size on the link.
         """
-        return self._images.add(registry, name, layers, multi_arch, busybox)
+        return self._images.add(registry, name, layers, **options)
 
     def _start_registry(self):
-        storage, upstream = "/run/registry", self.dir / "registry.sock"
-        self._images = ImageStore(self.path(storage))
-        config = self._write("registry.yaml", settings.registry(storage, upstream))
-        self.spawn("registry", ["docker-registry", "serve", config])
-        for registry in REGISTRIES:
-            self._cleanup.callback(Port(registry, self.namespaces.socket(), self.link, upstream).close)
+        self._images = ImageStore(self._image_cache or self.path("/run/registry"))
+        for name in REGISTRIES:
+            self._cleanup.callback(Registry(name, self.namespaces.socket(), self.link, self._images).close)
         self.push_image("pause")
         self.push_image("busybox")
 

@@ -11,7 +11,7 @@ DEFAULT_CONTAINERD = "1.6"
 SYSTEM_CONTAINERD = "1.6"  # Debian 12's own; the others are unpacked into the programs folder
 CNI_FOLDER = Path("/usr/lib/cni")
 NEEDED = (
-    *("unshare", "nsenter", "ip", "openssl", "busybox", "docker-registry", "runc", "containerd", "ctr"),
+    *("unshare", "nsenter", "ip", "openssl", "busybox", "runc", "containerd", "ctr"),
     *("etcd", "kube-apiserver", "kubelet", "kubectl", "kubeadm", str(CNI_FOLDER / "bridge")),
 )
 

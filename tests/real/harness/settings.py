@@ -25,15 +25,6 @@ NETWORK = {
 }
 
 
-def registry(storage, socket_path):
-    return {
-        "version": "0.1",
-        "log": {"level": "error", "accesslog": {"disabled": True}},
-        "storage": {"filesystem": {"rootdirectory": str(storage)}},
-        "http": {"net": "unix", "addr": str(socket_path)},
-    }
-
-
 def containerd(folder, socket_path):
     """Version 2 of the format is the one that 1.6, 1.7 and 2.1 all read."""
     return f"""
