@@ -75,6 +75,21 @@ CONTAINER_STOPPED_EVENT: ContainerEventType.ValueType  # 2
 CONTAINER_DELETED_EVENT: ContainerEventType.ValueType  # 3
 Global___ContainerEventType: _TypeAlias = ContainerEventType  # noqa: Y015
 
+class _CgroupDriver:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CgroupDriverEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CgroupDriver.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    SYSTEMD: _CgroupDriver.ValueType  # 0
+    CGROUPFS: _CgroupDriver.ValueType  # 1
+
+class CgroupDriver(_CgroupDriver, metaclass=_CgroupDriverEnumTypeWrapper): ...
+
+SYSTEMD: CgroupDriver.ValueType  # 0
+CGROUPFS: CgroupDriver.ValueType  # 1
+Global___CgroupDriver: _TypeAlias = CgroupDriver  # noqa: Y015
+
 class _NamespaceMode:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -129,6 +144,28 @@ class IdRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___IdRequest: _TypeAlias = IdRequest  # noqa: Y015
+
+@_typing.final
+class AnyList(_message.Message):
+    """Any reply that lists sandboxes, containers, statistics or images, with its items left as they came."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ITEMS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def items(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        items: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["items", b"items"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AnyList: _TypeAlias = AnyList  # noqa: Y015
 
 @_typing.final
 class VersionResponse(_message.Message):
@@ -227,6 +264,64 @@ class StatusResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StatusResponse: _TypeAlias = StatusResponse  # noqa: Y015
+
+@_typing.final
+class LinuxRuntimeConfiguration(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CGROUP_DRIVER_FIELD_NUMBER: _builtins.int
+    cgroup_driver: Global___CgroupDriver.ValueType
+    def __init__(
+        self,
+        *,
+        cgroup_driver: Global___CgroupDriver.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cgroup_driver", b"cgroup_driver"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LinuxRuntimeConfiguration: _TypeAlias = LinuxRuntimeConfiguration  # noqa: Y015
+
+@_typing.final
+class RuntimeConfigResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LINUX_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def linux(self) -> Global___LinuxRuntimeConfiguration: ...
+    def __init__(
+        self,
+        *,
+        linux: Global___LinuxRuntimeConfiguration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["linux", b"linux"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["linux", b"linux"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RuntimeConfigResponse: _TypeAlias = RuntimeConfigResponse  # noqa: Y015
+
+@_typing.final
+class Int64Value(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VALUE_FIELD_NUMBER: _builtins.int
+    value: _builtins.int
+    def __init__(
+        self,
+        *,
+        value: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Int64Value: _TypeAlias = Int64Value  # noqa: Y015
 
 @_typing.final
 class UInt64Value(_message.Message):
@@ -405,12 +500,19 @@ class Image(_message.Message):
     REPO_TAGS_FIELD_NUMBER: _builtins.int
     REPO_DIGESTS_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
+    UID_FIELD_NUMBER: _builtins.int
+    USERNAME_FIELD_NUMBER: _builtins.int
+    PINNED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     size: _builtins.int
+    username: _builtins.str
+    pinned: _builtins.bool
     @_builtins.property
     def repo_tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def repo_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def uid(self) -> Global___Int64Value: ...
     def __init__(
         self,
         *,
@@ -418,10 +520,13 @@ class Image(_message.Message):
         repo_tags: _abc.Iterable[_builtins.str] | None = ...,
         repo_digests: _abc.Iterable[_builtins.str] | None = ...,
         size: _builtins.int = ...,
+        uid: Global___Int64Value | None = ...,
+        username: _builtins.str = ...,
+        pinned: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["uid", b"uid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "repo_digests", b"repo_digests", "repo_tags", b"repo_tags", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "pinned", b"pinned", "repo_digests", b"repo_digests", "repo_tags", b"repo_tags", "size", b"size", "uid", b"uid", "username", b"username"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -615,21 +720,25 @@ class FilesystemUsage(_message.Message):
     TIMESTAMP_FIELD_NUMBER: _builtins.int
     FS_ID_FIELD_NUMBER: _builtins.int
     USED_BYTES_FIELD_NUMBER: _builtins.int
+    INODES_USED_FIELD_NUMBER: _builtins.int
     timestamp: _builtins.int
     @_builtins.property
     def fs_id(self) -> Global___FilesystemIdentifier: ...
     @_builtins.property
     def used_bytes(self) -> Global___UInt64Value: ...
+    @_builtins.property
+    def inodes_used(self) -> Global___UInt64Value: ...
     def __init__(
         self,
         *,
         timestamp: _builtins.int = ...,
         fs_id: Global___FilesystemIdentifier | None = ...,
         used_bytes: Global___UInt64Value | None = ...,
+        inodes_used: Global___UInt64Value | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fs_id", b"fs_id", "used_bytes", b"used_bytes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fs_id", b"fs_id", "inodes_used", b"inodes_used", "used_bytes", b"used_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fs_id", b"fs_id", "timestamp", b"timestamp", "used_bytes", b"used_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fs_id", b"fs_id", "inodes_used", b"inodes_used", "timestamp", b"timestamp", "used_bytes", b"used_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -640,16 +749,20 @@ class ImageFsInfoResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     IMAGE_FILESYSTEMS_FIELD_NUMBER: _builtins.int
+    CONTAINER_FILESYSTEMS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def image_filesystems(self) -> _containers.RepeatedCompositeFieldContainer[Global___FilesystemUsage]: ...
+    @_builtins.property
+    def container_filesystems(self) -> _containers.RepeatedCompositeFieldContainer[Global___FilesystemUsage]: ...
     def __init__(
         self,
         *,
         image_filesystems: _abc.Iterable[Global___FilesystemUsage] | None = ...,
+        container_filesystems: _abc.Iterable[Global___FilesystemUsage] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["image_filesystems", b"image_filesystems"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["container_filesystems", b"container_filesystems", "image_filesystems", b"image_filesystems"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -929,6 +1042,48 @@ class PodSandboxStatusRequest(_message.Message):
 Global___PodSandboxStatusRequest: _TypeAlias = PodSandboxStatusRequest  # noqa: Y015
 
 @_typing.final
+class PodIP(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IP_FIELD_NUMBER: _builtins.int
+    ip: _builtins.str
+    def __init__(
+        self,
+        *,
+        ip: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ip", b"ip"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PodIP: _TypeAlias = PodIP  # noqa: Y015
+
+@_typing.final
+class PodSandboxNetworkStatus(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IP_FIELD_NUMBER: _builtins.int
+    ADDITIONAL_IPS_FIELD_NUMBER: _builtins.int
+    ip: _builtins.str
+    @_builtins.property
+    def additional_ips(self) -> _containers.RepeatedCompositeFieldContainer[Global___PodIP]: ...
+    def __init__(
+        self,
+        *,
+        ip: _builtins.str = ...,
+        additional_ips: _abc.Iterable[Global___PodIP] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["additional_ips", b"additional_ips", "ip", b"ip"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PodSandboxNetworkStatus: _TypeAlias = PodSandboxNetworkStatus  # noqa: Y015
+
+@_typing.final
 class PodSandboxStatus(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -976,6 +1131,7 @@ class PodSandboxStatus(_message.Message):
     METADATA_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     CREATED_AT_FIELD_NUMBER: _builtins.int
+    NETWORK_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     ANNOTATIONS_FIELD_NUMBER: _builtins.int
     RUNTIME_HANDLER_FIELD_NUMBER: _builtins.int
@@ -985,6 +1141,8 @@ class PodSandboxStatus(_message.Message):
     runtime_handler: _builtins.str
     @_builtins.property
     def metadata(self) -> Global___PodSandboxMetadata: ...
+    @_builtins.property
+    def network(self) -> Global___PodSandboxNetworkStatus: ...
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -996,13 +1154,14 @@ class PodSandboxStatus(_message.Message):
         metadata: Global___PodSandboxMetadata | None = ...,
         state: Global___PodSandboxState.ValueType = ...,
         created_at: _builtins.int = ...,
+        network: Global___PodSandboxNetworkStatus | None = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         annotations: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         runtime_handler: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata", "network", b"network"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "created_at", b"created_at", "id", b"id", "labels", b"labels", "metadata", b"metadata", "runtime_handler", b"runtime_handler", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "created_at", b"created_at", "id", b"id", "labels", b"labels", "metadata", b"metadata", "network", b"network", "runtime_handler", b"runtime_handler", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1034,19 +1193,26 @@ class PodSandboxStatusResponse(_message.Message):
 
     STATUS_FIELD_NUMBER: _builtins.int
     INFO_FIELD_NUMBER: _builtins.int
+    CONTAINERS_STATUSES_FIELD_NUMBER: _builtins.int
+    TIMESTAMP_FIELD_NUMBER: _builtins.int
+    timestamp: _builtins.int
     @_builtins.property
     def status(self) -> Global___PodSandboxStatus: ...
     @_builtins.property
     def info(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def containers_statuses(self) -> _containers.RepeatedCompositeFieldContainer[Global___ContainerStatus]: ...
     def __init__(
         self,
         *,
         status: Global___PodSandboxStatus | None = ...,
         info: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        containers_statuses: _abc.Iterable[Global___ContainerStatus] | None = ...,
+        timestamp: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["containers_statuses", b"containers_statuses", "info", b"info", "status", b"status", "timestamp", b"timestamp"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1641,11 +1807,13 @@ class Container(_message.Message):
     CREATED_AT_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     ANNOTATIONS_FIELD_NUMBER: _builtins.int
+    IMAGE_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     pod_sandbox_id: _builtins.str
     image_ref: _builtins.str
     state: Global___ContainerState.ValueType
     created_at: _builtins.int
+    image_id: _builtins.str
     @_builtins.property
     def metadata(self) -> Global___ContainerMetadata: ...
     @_builtins.property
@@ -1666,10 +1834,11 @@ class Container(_message.Message):
         created_at: _builtins.int = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         annotations: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        image_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "metadata", b"metadata"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "created_at", b"created_at", "id", b"id", "image", b"image", "image_ref", b"image_ref", "labels", b"labels", "metadata", b"metadata", "pod_sandbox_id", b"pod_sandbox_id", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "created_at", b"created_at", "id", b"id", "image", b"image", "image_id", b"image_id", "image_ref", b"image_ref", "labels", b"labels", "metadata", b"metadata", "pod_sandbox_id", b"pod_sandbox_id", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1774,7 +1943,9 @@ class ContainerStatus(_message.Message):
     MESSAGE_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     ANNOTATIONS_FIELD_NUMBER: _builtins.int
+    LOG_PATH_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
+    IMAGE_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     state: Global___ContainerState.ValueType
     created_at: _builtins.int
@@ -1784,6 +1955,8 @@ class ContainerStatus(_message.Message):
     image_ref: _builtins.str
     reason: _builtins.str
     message: _builtins.str
+    log_path: _builtins.str
+    image_id: _builtins.str
     @_builtins.property
     def metadata(self) -> Global___ContainerMetadata: ...
     @_builtins.property
@@ -1810,11 +1983,13 @@ class ContainerStatus(_message.Message):
         message: _builtins.str = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         annotations: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        log_path: _builtins.str = ...,
         resources: Global___ContainerResources | None = ...,
+        image_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "metadata", b"metadata", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "created_at", b"created_at", "exit_code", b"exit_code", "finished_at", b"finished_at", "id", b"id", "image", b"image", "image_ref", b"image_ref", "labels", b"labels", "message", b"message", "metadata", b"metadata", "reason", b"reason", "resources", b"resources", "started_at", b"started_at", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "created_at", b"created_at", "exit_code", b"exit_code", "finished_at", b"finished_at", "id", b"id", "image", b"image", "image_id", b"image_id", "image_ref", b"image_ref", "labels", b"labels", "log_path", b"log_path", "message", b"message", "metadata", b"metadata", "reason", b"reason", "resources", b"resources", "started_at", b"started_at", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1916,6 +2091,27 @@ class ExecSyncResponse(_message.Message):
 Global___ExecSyncResponse: _TypeAlias = ExecSyncResponse  # noqa: Y015
 
 @_typing.final
+class UrlResponse(_message.Message):
+    """Of Exec, Attach and PortForward."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    URL_FIELD_NUMBER: _builtins.int
+    url: _builtins.str
+    def __init__(
+        self,
+        *,
+        url: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UrlResponse: _TypeAlias = UrlResponse  # noqa: Y015
+
+@_typing.final
 class CpuUsage(_message.Message):
     """Statistics"""
 
@@ -1950,22 +2146,154 @@ class MemoryUsage(_message.Message):
 
     TIMESTAMP_FIELD_NUMBER: _builtins.int
     WORKING_SET_BYTES_FIELD_NUMBER: _builtins.int
+    AVAILABLE_BYTES_FIELD_NUMBER: _builtins.int
+    USAGE_BYTES_FIELD_NUMBER: _builtins.int
+    RSS_BYTES_FIELD_NUMBER: _builtins.int
+    PAGE_FAULTS_FIELD_NUMBER: _builtins.int
+    MAJOR_PAGE_FAULTS_FIELD_NUMBER: _builtins.int
     timestamp: _builtins.int
     @_builtins.property
     def working_set_bytes(self) -> Global___UInt64Value: ...
+    @_builtins.property
+    def available_bytes(self) -> Global___UInt64Value: ...
+    @_builtins.property
+    def usage_bytes(self) -> Global___UInt64Value: ...
+    @_builtins.property
+    def rss_bytes(self) -> Global___UInt64Value: ...
+    @_builtins.property
+    def page_faults(self) -> Global___UInt64Value: ...
+    @_builtins.property
+    def major_page_faults(self) -> Global___UInt64Value: ...
     def __init__(
         self,
         *,
         timestamp: _builtins.int = ...,
         working_set_bytes: Global___UInt64Value | None = ...,
+        available_bytes: Global___UInt64Value | None = ...,
+        usage_bytes: Global___UInt64Value | None = ...,
+        rss_bytes: Global___UInt64Value | None = ...,
+        page_faults: Global___UInt64Value | None = ...,
+        major_page_faults: Global___UInt64Value | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["working_set_bytes", b"working_set_bytes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["available_bytes", b"available_bytes", "major_page_faults", b"major_page_faults", "page_faults", b"page_faults", "rss_bytes", b"rss_bytes", "usage_bytes", b"usage_bytes", "working_set_bytes", b"working_set_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["timestamp", b"timestamp", "working_set_bytes", b"working_set_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["available_bytes", b"available_bytes", "major_page_faults", b"major_page_faults", "page_faults", b"page_faults", "rss_bytes", b"rss_bytes", "timestamp", b"timestamp", "usage_bytes", b"usage_bytes", "working_set_bytes", b"working_set_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___MemoryUsage: _TypeAlias = MemoryUsage  # noqa: Y015
+
+@_typing.final
+class SwapUsage(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIMESTAMP_FIELD_NUMBER: _builtins.int
+    SWAP_AVAILABLE_BYTES_FIELD_NUMBER: _builtins.int
+    SWAP_USAGE_BYTES_FIELD_NUMBER: _builtins.int
+    timestamp: _builtins.int
+    @_builtins.property
+    def swap_available_bytes(self) -> Global___UInt64Value: ...
+    @_builtins.property
+    def swap_usage_bytes(self) -> Global___UInt64Value: ...
+    def __init__(
+        self,
+        *,
+        timestamp: _builtins.int = ...,
+        swap_available_bytes: Global___UInt64Value | None = ...,
+        swap_usage_bytes: Global___UInt64Value | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["swap_available_bytes", b"swap_available_bytes", "swap_usage_bytes", b"swap_usage_bytes"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["swap_available_bytes", b"swap_available_bytes", "swap_usage_bytes", b"swap_usage_bytes", "timestamp", b"timestamp"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SwapUsage: _TypeAlias = SwapUsage  # noqa: Y015
+
+@_typing.final
+class NetworkInterfaceUsage(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    RX_BYTES_FIELD_NUMBER: _builtins.int
+    RX_ERRORS_FIELD_NUMBER: _builtins.int
+    TX_BYTES_FIELD_NUMBER: _builtins.int
+    TX_ERRORS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    @_builtins.property
+    def rx_bytes(self) -> Global___UInt64Value: ...
+    @_builtins.property
+    def rx_errors(self) -> Global___UInt64Value: ...
+    @_builtins.property
+    def tx_bytes(self) -> Global___UInt64Value: ...
+    @_builtins.property
+    def tx_errors(self) -> Global___UInt64Value: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        rx_bytes: Global___UInt64Value | None = ...,
+        rx_errors: Global___UInt64Value | None = ...,
+        tx_bytes: Global___UInt64Value | None = ...,
+        tx_errors: Global___UInt64Value | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["rx_bytes", b"rx_bytes", "rx_errors", b"rx_errors", "tx_bytes", b"tx_bytes", "tx_errors", b"tx_errors"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "rx_bytes", b"rx_bytes", "rx_errors", b"rx_errors", "tx_bytes", b"tx_bytes", "tx_errors", b"tx_errors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NetworkInterfaceUsage: _TypeAlias = NetworkInterfaceUsage  # noqa: Y015
+
+@_typing.final
+class NetworkUsage(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIMESTAMP_FIELD_NUMBER: _builtins.int
+    DEFAULT_INTERFACE_FIELD_NUMBER: _builtins.int
+    INTERFACES_FIELD_NUMBER: _builtins.int
+    timestamp: _builtins.int
+    @_builtins.property
+    def default_interface(self) -> Global___NetworkInterfaceUsage: ...
+    @_builtins.property
+    def interfaces(self) -> _containers.RepeatedCompositeFieldContainer[Global___NetworkInterfaceUsage]: ...
+    def __init__(
+        self,
+        *,
+        timestamp: _builtins.int = ...,
+        default_interface: Global___NetworkInterfaceUsage | None = ...,
+        interfaces: _abc.Iterable[Global___NetworkInterfaceUsage] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["default_interface", b"default_interface"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["default_interface", b"default_interface", "interfaces", b"interfaces", "timestamp", b"timestamp"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NetworkUsage: _TypeAlias = NetworkUsage  # noqa: Y015
+
+@_typing.final
+class ProcessUsage(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIMESTAMP_FIELD_NUMBER: _builtins.int
+    PROCESS_COUNT_FIELD_NUMBER: _builtins.int
+    timestamp: _builtins.int
+    @_builtins.property
+    def process_count(self) -> Global___UInt64Value: ...
+    def __init__(
+        self,
+        *,
+        timestamp: _builtins.int = ...,
+        process_count: Global___UInt64Value | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["process_count", b"process_count"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["process_count", b"process_count", "timestamp", b"timestamp"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProcessUsage: _TypeAlias = ProcessUsage  # noqa: Y015
 
 @_typing.final
 class ContainerAttributes(_message.Message):
@@ -2045,22 +2373,30 @@ class ContainerStats(_message.Message):
     ATTRIBUTES_FIELD_NUMBER: _builtins.int
     CPU_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
+    WRITABLE_LAYER_FIELD_NUMBER: _builtins.int
+    SWAP_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def attributes(self) -> Global___ContainerAttributes: ...
     @_builtins.property
     def cpu(self) -> Global___CpuUsage: ...
     @_builtins.property
     def memory(self) -> Global___MemoryUsage: ...
+    @_builtins.property
+    def writable_layer(self) -> Global___FilesystemUsage: ...
+    @_builtins.property
+    def swap(self) -> Global___SwapUsage: ...
     def __init__(
         self,
         *,
         attributes: Global___ContainerAttributes | None = ...,
         cpu: Global___CpuUsage | None = ...,
         memory: Global___MemoryUsage | None = ...,
+        writable_layer: Global___FilesystemUsage | None = ...,
+        swap: Global___SwapUsage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attributes", b"attributes", "cpu", b"cpu", "memory", b"memory"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attributes", b"attributes", "cpu", b"cpu", "memory", b"memory", "swap", b"swap", "writable_layer", b"writable_layer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attributes", b"attributes", "cpu", b"cpu", "memory", b"memory"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attributes", b"attributes", "cpu", b"cpu", "memory", b"memory", "swap", b"swap", "writable_layer", b"writable_layer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2268,11 +2604,17 @@ class LinuxPodSandboxStats(_message.Message):
 
     CPU_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
+    NETWORK_FIELD_NUMBER: _builtins.int
+    PROCESS_FIELD_NUMBER: _builtins.int
     CONTAINERS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def cpu(self) -> Global___CpuUsage: ...
     @_builtins.property
     def memory(self) -> Global___MemoryUsage: ...
+    @_builtins.property
+    def network(self) -> Global___NetworkUsage: ...
+    @_builtins.property
+    def process(self) -> Global___ProcessUsage: ...
     @_builtins.property
     def containers(self) -> _containers.RepeatedCompositeFieldContainer[Global___ContainerStats]: ...
     def __init__(
@@ -2280,11 +2622,13 @@ class LinuxPodSandboxStats(_message.Message):
         *,
         cpu: Global___CpuUsage | None = ...,
         memory: Global___MemoryUsage | None = ...,
+        network: Global___NetworkUsage | None = ...,
+        process: Global___ProcessUsage | None = ...,
         containers: _abc.Iterable[Global___ContainerStats] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cpu", b"cpu", "memory", b"memory"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cpu", b"cpu", "memory", b"memory", "network", b"network", "process", b"process"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["containers", b"containers", "cpu", b"cpu", "memory", b"memory"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["containers", b"containers", "cpu", b"cpu", "memory", b"memory", "network", b"network", "process", b"process"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2352,6 +2696,45 @@ class PodSandboxStatsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PodSandboxStatsResponse: _TypeAlias = PodSandboxStatsResponse  # noqa: Y015
+
+@_typing.final
+class ListPodSandboxStatsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def stats(self) -> _containers.RepeatedCompositeFieldContainer[Global___PodSandboxStats]: ...
+    def __init__(
+        self,
+        *,
+        stats: _abc.Iterable[Global___PodSandboxStats] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListPodSandboxStatsResponse: _TypeAlias = ListPodSandboxStatsResponse  # noqa: Y015
+
+@_typing.final
+class PodSandboxMetrics(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POD_SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    pod_sandbox_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        pod_sandbox_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pod_sandbox_id", b"pod_sandbox_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PodSandboxMetrics: _TypeAlias = PodSandboxMetrics  # noqa: Y015
 
 @_typing.final
 class ContainerEventResponse(_message.Message):
