@@ -7,6 +7,7 @@ from criproxy.admin.connection import AdminError, Connection, Endpoint, explaine
 from criproxy.admin.v1 import daemon_pb2 as pb
 from criproxy.admin.v1.daemon_pb2_grpc import DaemonStub
 from criproxy.admin.v1.events_pb2 import Event
+from criproxy.core.patterns import Patterns, as_list
 from criproxy.features.events.client import EventStream, reconcile
 from criproxy.features.faults.client import Faults
 from criproxy.features.pulls.client import Pulls
@@ -43,7 +44,8 @@ class Client:
         methods: str | Iterable[str] = (),
         *,
         namespace: str = "",
-        pod: str = "",
+        pod: Patterns = (),
+        pods: Patterns = (),
         after: int = 0,
         limit: int = 0,
         failed: bool = False,
@@ -53,7 +55,7 @@ class Client:
         request = pb.ListCallsRequest(
             methods=[methods] if isinstance(methods, str) else methods,
             namespace=namespace,
-            pod=pod,
+            pods=as_list(pod, pods),
             after=after,
             limit=limit,
             failed=failed,

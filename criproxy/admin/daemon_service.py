@@ -10,8 +10,8 @@ from criproxy.admin.messages import subject_message, timestamp
 from criproxy.admin.service import Service
 from criproxy.admin.v1 import daemon_pb2 as pb
 from criproxy.core.errors import UserError
+from criproxy.core.patterns import pod_filter
 from criproxy.core.settings import Settings
-from criproxy.core.subject import Pod
 from criproxy.core.text import safe
 from criproxy.cri.client import LookupFailed, RuntimeClient
 from criproxy.cri.methods import check_method_name
@@ -21,8 +21,6 @@ from criproxy.policy.store import PolicyStore
 from criproxy.relay.call import Code
 from criproxy.telemetry.health import PROBE_SECONDS, is_silence
 from criproxy.telemetry.journal import Entry, Journal
-
-_NO_POD = Pod("", "", "")
 
 
 class DaemonService(Service):
@@ -81,7 +79,12 @@ class DaemonService(Service):
             methods = {check_method_name(name) for name in request.methods}
         except ValueError as error:
             raise UserError(safe(str(error))) from None
-        entries = [entry for entry in await self._journal.entries() if _wanted(entry, request, methods)]
+        is_wanted = pod_filter([request.pod, *request.pods], request.namespace)
+        entries = [
+            entry
+            for entry in await self._journal.entries()
+            if _wanted(entry, request, methods) and is_wanted(entry.subject.pod)
+        ]
         return pb.ListCallsResponse(calls=map(_call_message, entries[-request.limit :]))
 
     async def _probe_runtime(self) -> pb.Runtime:
@@ -125,12 +128,9 @@ def _safe_values(value: object) -> Any:
 
 
 def _wanted(entry: Entry, request: pb.ListCallsRequest, methods: set[str]) -> bool:
-    pod = entry.subject.pod or _NO_POD
     return (
         entry.sequence > request.after
         and (not methods or entry.method in methods)
-        and request.namespace in ("", pod.namespace)
-        and request.pod in ("", pod.name)
         and not (request.failed and entry.code in (None, Code.OK))
         and (not request.fault or request.fault in entry.notes.get("fault", "").split(","))
     )

@@ -4,6 +4,7 @@ import click
 
 from criproxy.admin.output import clock_time, daemon_options, pod_name, print_data, print_table
 from criproxy.client import Client
+from criproxy.core.patterns import POD_HELP
 from criproxy.core.text import format_seconds
 
 TABLE_ROWS = 50
@@ -12,7 +13,7 @@ TABLE_ROWS = 50
 @click.command()
 @click.option("-m", "--method", "methods", multiple=True, help="Only this method. May be repeated.")
 @click.option("-n", "--namespace", default="", help="Only pods in this namespace.")
-@click.option("--pod", default="", help="Only the pod of this name.")
+@click.option("--pod", "pods", multiple=True, metavar="POD", help=POD_HELP)
 @click.option("--failed", is_flag=True, help="Only calls that ended with an error.")
 @click.option("--fault", default="", help="Only calls that this fault hit.")
 @click.option("--after", type=click.IntRange(0, 2**63), default=0, help="Only calls after this number.")
@@ -25,7 +26,7 @@ TABLE_ROWS = 50
 def calls(
     methods: tuple[str, ...],
     namespace: str,
-    pod: str,
+    pods: tuple[str, ...],
     failed: bool,
     fault: str,
     after: int,
@@ -38,7 +39,7 @@ def calls(
         limit = TABLE_ROWS if output == "table" else 0
     with Client(admin_socket) as client:
         found = client.calls(
-            methods, namespace=namespace, pod=pod, after=after, limit=limit, failed=failed, fault=fault
+            methods, namespace=namespace, pods=pods, after=after, limit=limit, failed=failed, fault=fault
         )
     if output != "table":
         print_data(found, output)

@@ -1,41 +1,25 @@
 """Which pods, containers and images a policy is about."""
 
-import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from criproxy.core.patterns import MAX_PATTERNS, Globs, pod_test
 from criproxy.core.subject import Subject
 from criproxy.cri.images import normalise, spellings
 from criproxy.policy import names
 from criproxy.policy.model import Caution, Invalid, Model, Written
 
 MAX_PATTERN = 512
-MAX_PATTERNS = 1000
 
 _BLANK = Caution(
     "is empty, so it rules nothing out",
     "fill it in, leave the key out to match all, or leave the policy out to match none",
 )
-
-
-class Globs:
-    """`*` is any text, slashes included, and `?` is one character. Nothing else is special."""
-
-    def __init__(self, patterns: Iterable[str]) -> None:
-        patterns = set(patterns)
-        wild = sorted(pattern for pattern in patterns if "*" in pattern or "?" in pattern)
-        self._exact = patterns.difference(wild)
-        # fnmatch makes each `*` an atomic group, so no pattern backtracks exponentially.
-        expressions = [fnmatch.translate(pattern.replace("[", "[[]")) for pattern in wild]
-        self._wild = re.compile("|".join(expressions)) if wild else None
-
-    def matches(self, text: str) -> bool:
-        return text in self._exact or (self._wild is not None and self._wild.match(text) is not None)
 
 
 def _check_pattern(pattern: str) -> str:
@@ -131,9 +115,13 @@ class Match(Model):
     """All the given keys must match, and any item of a list may. What a call doesn't tell doesn't match."""
 
     if_blank = _BLANK
+    #: Whether `pods` takes NAMESPACE/NAME. Where not, an upgrade would wake a policy that never matched.
+    takes_qualified_pods: ClassVar[bool] = False
 
     namespaces: Patterns | None = Field(default=None, description="Patterns for the pod's namespace.")
-    pods: Patterns | None = Field(default=None, description="Patterns for the pod's name.")
+    pods: Patterns | None = Field(
+        default=None, description="Patterns for the pod's name. A Fault also takes `NAMESPACE/NAME`."
+    )
     containers: Patterns | None = Field(default=None, description="Patterns for the container's name.")
     images: Patterns | None = Field(
         default=None, description="Patterns for the image, as written in the pod or normalised."
@@ -149,7 +137,11 @@ class Match(Model):
         yield from (_BLANK._replace(at=(key,)) for key, value in written.items() if value is None)
         for key in ("namespaces", "pods", "containers"):
             for index, pattern in enumerate(getattr(self, key) or ()):
-                yield from names.check_name(key, pattern, (key, index))
+                parts = {key: pattern}
+                if key == "pods" and self.takes_qualified_pods and re.fullmatch("[^/]+/[^/]+", pattern):
+                    parts = dict(zip(("namespaces", "pods"), pattern.split("/"), strict=True))
+                for kind, part in parts.items():
+                    yield from names.check_name(kind, part, (key, index))
         for index, pattern in enumerate(self.images or ()):
             yield from names.check_image(pattern, ("images", index))
 
@@ -171,8 +163,8 @@ class Match(Model):
             namespaces = Globs(self.namespaces)
             tests.append(lambda s: s.pod is not None and namespaces.matches(s.pod.namespace))
         if self.pods:
-            pods = Globs(self.pods)
-            tests.append(lambda s: s.pod is not None and pods.matches(s.pod.name))
+            is_named = pod_test([pod for pod in self.pods if self.takes_qualified_pods or "/" not in pod])
+            tests.append(lambda s: is_named(s.pod))
         if self.containers:
             containers = Globs(self.containers)
             tests.append(lambda s: s.container is not None and containers.matches(s.container))

@@ -13,7 +13,7 @@ from criproxy.admin.connection import Endpoint
 from criproxy.client import Client
 from criproxy.core.endpoints import socket_path
 from criproxy.core.errors import UserError
-from criproxy.features.events.client import Patterns, as_list
+from criproxy.core.patterns import Patterns, as_list
 from criproxy.testing.daemon import Daemon
 from criproxy.testing.fault import Fault, code_name
 from criproxy.testing.kubelet import FakeKubelet
@@ -106,6 +106,7 @@ class Proxy:
         self,
         *methods: str,
         namespaces: Patterns | None = None,
+        pod: Patterns | None = None,
         pods: Patterns | None = None,
         containers: Patterns | None = None,
         images: Patterns | None = None,
@@ -133,6 +134,8 @@ class Proxy:
         `error` is a gRPC code, and `labels` is short for the selector's `matchLabels`. Faults without a
         `name` see a call in the order in which they were made.
         """
+        if pod is not None:
+            pods = as_list(pod, pods)
         lists = {"namespaces": namespaces, "pods": pods, "containers": containers, "images": images}
         match: dict[str, Any] = {key: as_list(value) for key, value in lists.items() if value is not None}
         match["methods"] = methods or None
@@ -168,10 +171,17 @@ class Proxy:
             raise UserError(f"{path} holds {len(faults)} Faults; fault_from takes a file with exactly one")
         return self._track(faults[0].model_dump(mode="json"), required)
 
-    def calls(self, *methods: str, namespace: str = "", pod: str = "", failed: bool = False) -> "list[Call]":
+    def calls(
+        self,
+        *methods: str,
+        namespace: str = "",
+        pod: Patterns = (),
+        pods: Patterns = (),
+        failed: bool = False,
+    ) -> "list[Call]":
         """The calls since this Proxy was made, in order of arrival, those in flight included."""
         after = self._last_earlier_call
-        return self.client.calls(methods, namespace=namespace, pod=pod, failed=failed, after=after)
+        return self.client.calls(methods, namespace=namespace, pod=pod, pods=pods, failed=failed, after=after)
 
     def verify(self) -> None:
         """Raises AssertionError for faults that were never armed, or never fired in a block that raised.

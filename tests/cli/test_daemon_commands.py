@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -47,6 +48,23 @@ def test_calls_name_their_pod_also_after_a_restart(daemon, cli):
     assert [call.sequence for call in daemon.client.calls(after=1)] == [2]
     assert daemon.client.calls(failed=True) == []
     assert "did you mean PullImage?" in cli("calls", "-m", "Pullimage", daemon=daemon, code=1).stderr
+
+
+def test_a_pod_is_written_the_same_way_in_every_command(runtime, start_daemon, cli):
+    policy = POLICY.replace("Pull", "Resize").replace(
+        "maxParallel: %s", "validations: [{expression: 'true'}]"
+    )
+    daemon = start_daemon(runtime.endpoint, policies=policy)
+    with FakeKubelet(daemon.endpoint) as kubelet:
+        for namespace, name in (("default", "web"), ("shop", "web"), ("shop", "db")):
+            pod = kubelet.run_pod(name, namespace=namespace, resources={"cpu_limit": 1})
+            kubelet.resize(pod.container_id, cpu_limit=2)
+    for command in (["calls"], ["resizes"], ["events", "--no-follow"]):
+        shown = cli(*command, "--pod", "default/w*", "--pod", "d?", daemon=daemon).stdout
+        assert set(re.findall(r"\w+/(?:web|db)\b", shown)) == {"default/web", "shop/db"}
+    for listing in (daemon.client.calls, daemon.client.resizes.list):
+        assert listing(pod="shop/*") == listing(pods=["shop/web", "db"]) != []
+    assert "write NAME or NAMESPACE/NAME" in cli("calls", "--pod", "shop/", daemon=daemon, code=1).stderr
 
 
 def test_without_a_daemon_the_error_names_the_socket(folder, cli):

@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from criproxy.core.patterns import Globs
 from criproxy.core.subject import NOBODY, Pod, Subject
 from criproxy.cri.images import normalise, registry_of, spellings
 from criproxy.policy.documents import read_documents
-from criproxy.policy.match import Globs, Match, Requirement, Selector
+from criproxy.policy.match import Match, Requirement, Selector
 from criproxy.policy.problems import PolicyError
 
 WEB = Subject(Pod("team-a", "web-1", "uid", {"app": "web", "v": "1.10", "tls": "on"}), "app", ("nginx:1.27",))

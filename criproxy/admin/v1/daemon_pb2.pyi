@@ -236,6 +236,7 @@ class ListCallsRequest(_message.Message):
     LIMIT_FIELD_NUMBER: _builtins.int
     FAILED_FIELD_NUMBER: _builtins.int
     FAULT_FIELD_NUMBER: _builtins.int
+    PODS_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     pod: _builtins.str
     after: _builtins.int
@@ -248,6 +249,10 @@ class ListCallsRequest(_message.Message):
     """Only calls that this fault hit."""
     @_builtins.property
     def methods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def pods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each is `NAME` or `NAMESPACE/NAME`, and may be a glob. `pod` counts as one more of them."""
+
     def __init__(
         self,
         *,
@@ -258,10 +263,11 @@ class ListCallsRequest(_message.Message):
         limit: _builtins.int = ...,
         failed: _builtins.bool = ...,
         fault: _builtins.str = ...,
+        pods: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "failed", b"failed", "fault", b"fault", "limit", b"limit", "methods", b"methods", "namespace", b"namespace", "pod", b"pod"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "failed", b"failed", "fault", b"fault", "limit", b"limit", "methods", b"methods", "namespace", b"namespace", "pod", b"pod", "pods", b"pods"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -38,7 +38,9 @@ class WatchEventsRequest(_message.Message):
         """Names or globs. Each list that isn't empty must have a match. Gaps pass every filter."""
 
     @_builtins.property
-    def pods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def pods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each is `NAME` or `NAMESPACE/NAME`."""
+
     @_builtins.property
     def types(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Such as `container.stopped`, or one half of that, such as `pull` or `stopped`."""

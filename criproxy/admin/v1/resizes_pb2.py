@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x63riproxy/admin/v1/resizes.proto\x12\x11\x63riproxy.admin.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"U\n\x12ListResizesRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0b\n\x03pod\x18\x02 \x01(\t\x12\x10\n\x08\x64\x65\x63lined\x18\x03 \x01(\x08\x12\r\n\x05limit\x18\x04 \x01(\r\"A\n\x13ListResizesResponse\x12*\n\x07resizes\x18\x01 \x03(\x0b\x32\x19.criproxy.admin.v1.Resize\"\x88\x01\n\nResizeSize\x12\x18\n\x0b\x63pu_request\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\tcpu_limit\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x19\n\x0cmemory_limit\x18\x03 \x01(\x01H\x02\x88\x01\x01\x42\x0e\n\x0c_cpu_requestB\x0c\n\n_cpu_limitB\x0f\n\r_memory_limit\"@\n\rResizeFinding\x12\x0e\n\x06policy\x18\x01 \x01(\t\x12\x0f\n\x07verdict\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\xa8\x03\n\x06Resize\x12,\n\x08\x66irst_at\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12+\n\x07last_at\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\x11\n\tnamespace\x18\x04 \x01(\t\x12\x0b\n\x03pod\x18\x05 \x01(\t\x12\x0f\n\x07pod_uid\x18\x06 \x01(\t\x12\x11\n\tcontainer\x18\x07 \x01(\t\x12\r\n\x05scope\x18\x08 \x01(\t\x12*\n\x03old\x18\t \x01(\x0b\x32\x1d.criproxy.admin.v1.ResizeSize\x12*\n\x03new\x18\n \x01(\x0b\x32\x1d.criproxy.admin.v1.ResizeSize\x12\x0e\n\x06\x63hange\x18\x0b \x01(\t\x12\x0f\n\x07verdict\x18\x0c \x01(\t\x12\x0e\n\x06policy\x18\r \x01(\t\x12\x0e\n\x06reason\x18\x0e \x01(\t\x12\x32\n\x08\x66indings\x18\x0f \x03(\x0b\x32 .criproxy.admin.v1.ResizeFinding\x12\x14\n\x0cruntime_code\x18\x10 \x01(\t2g\n\x07Resizes\x12\\\n\x0bListResizes\x12%.criproxy.admin.v1.ListResizesRequest\x1a&.criproxy.admin.v1.ListResizesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x63riproxy/admin/v1/resizes.proto\x12\x11\x63riproxy.admin.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"c\n\x12ListResizesRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0b\n\x03pod\x18\x02 \x01(\t\x12\x10\n\x08\x64\x65\x63lined\x18\x03 \x01(\x08\x12\r\n\x05limit\x18\x04 \x01(\r\x12\x0c\n\x04pods\x18\x05 \x03(\t\"A\n\x13ListResizesResponse\x12*\n\x07resizes\x18\x01 \x03(\x0b\x32\x19.criproxy.admin.v1.Resize\"\x88\x01\n\nResizeSize\x12\x18\n\x0b\x63pu_request\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\tcpu_limit\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x19\n\x0cmemory_limit\x18\x03 \x01(\x01H\x02\x88\x01\x01\x42\x0e\n\x0c_cpu_requestB\x0c\n\n_cpu_limitB\x0f\n\r_memory_limit\"@\n\rResizeFinding\x12\x0e\n\x06policy\x18\x01 \x01(\t\x12\x0f\n\x07verdict\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\xa8\x03\n\x06Resize\x12,\n\x08\x66irst_at\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12+\n\x07last_at\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\x11\n\tnamespace\x18\x04 \x01(\t\x12\x0b\n\x03pod\x18\x05 \x01(\t\x12\x0f\n\x07pod_uid\x18\x06 \x01(\t\x12\x11\n\tcontainer\x18\x07 \x01(\t\x12\r\n\x05scope\x18\x08 \x01(\t\x12*\n\x03old\x18\t \x01(\x0b\x32\x1d.criproxy.admin.v1.ResizeSize\x12*\n\x03new\x18\n \x01(\x0b\x32\x1d.criproxy.admin.v1.ResizeSize\x12\x0e\n\x06\x63hange\x18\x0b \x01(\t\x12\x0f\n\x07verdict\x18\x0c \x01(\t\x12\x0e\n\x06policy\x18\r \x01(\t\x12\x0e\n\x06reason\x18\x0e \x01(\t\x12\x32\n\x08\x66indings\x18\x0f \x03(\x0b\x32 .criproxy.admin.v1.ResizeFinding\x12\x14\n\x0cruntime_code\x18\x10 \x01(\t2g\n\x07Resizes\x12\\\n\x0bListResizes\x12%.criproxy.admin.v1.ListResizesRequest\x1a&.criproxy.admin.v1.ListResizesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,15 +33,15 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'criproxy.admin.v1.resizes_p
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_LISTRESIZESREQUEST']._serialized_start=87
-  _globals['_LISTRESIZESREQUEST']._serialized_end=172
-  _globals['_LISTRESIZESRESPONSE']._serialized_start=174
-  _globals['_LISTRESIZESRESPONSE']._serialized_end=239
-  _globals['_RESIZESIZE']._serialized_start=242
-  _globals['_RESIZESIZE']._serialized_end=378
-  _globals['_RESIZEFINDING']._serialized_start=380
-  _globals['_RESIZEFINDING']._serialized_end=444
-  _globals['_RESIZE']._serialized_start=447
-  _globals['_RESIZE']._serialized_end=871
-  _globals['_RESIZES']._serialized_start=873
-  _globals['_RESIZES']._serialized_end=976
+  _globals['_LISTRESIZESREQUEST']._serialized_end=186
+  _globals['_LISTRESIZESRESPONSE']._serialized_start=188
+  _globals['_LISTRESIZESRESPONSE']._serialized_end=253
+  _globals['_RESIZESIZE']._serialized_start=256
+  _globals['_RESIZESIZE']._serialized_end=392
+  _globals['_RESIZEFINDING']._serialized_start=394
+  _globals['_RESIZEFINDING']._serialized_end=458
+  _globals['_RESIZE']._serialized_start=461
+  _globals['_RESIZE']._serialized_end=885
+  _globals['_RESIZES']._serialized_start=887
+  _globals['_RESIZES']._serialized_end=990
 # @@protoc_insertion_point(module_scope)

@@ -27,12 +27,17 @@ class ListResizesRequest(_message.Message):
     POD_FIELD_NUMBER: _builtins.int
     DECLINED_FIELD_NUMBER: _builtins.int
     LIMIT_FIELD_NUMBER: _builtins.int
+    PODS_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     pod: _builtins.str
     declined: _builtins.bool
     """Only those that were declined, or would have been."""
     limit: _builtins.int
     """Only the newest this many; 0 is all."""
+    @_builtins.property
+    def pods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each is `NAME` or `NAMESPACE/NAME`, and may be a glob. `pod` counts as one more of them."""
+
     def __init__(
         self,
         *,
@@ -40,10 +45,11 @@ class ListResizesRequest(_message.Message):
         pod: _builtins.str = ...,
         declined: _builtins.bool = ...,
         limit: _builtins.int = ...,
+        pods: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["declined", b"declined", "limit", b"limit", "namespace", b"namespace", "pod", b"pod"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["declined", b"declined", "limit", b"limit", "namespace", b"namespace", "pod", b"pod", "pods", b"pods"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

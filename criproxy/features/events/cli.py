@@ -8,6 +8,7 @@ import click
 from criproxy.admin.connection import AdminError
 from criproxy.admin.output import clock_time, daemon_options, pod_name, print_data
 from criproxy.admin.v1.events_pb2 import Event
+from criproxy.core.patterns import POD_HELP
 from criproxy.core.text import inert
 from criproxy.features.events.client import EventStream
 
@@ -25,7 +26,7 @@ _ROW = "{:<16}  {:<12}  {:<18}  {:<9}  {:<28}  {:<12}  {}"
 @click.option(
     "-n", "--namespace", "namespaces", multiple=True, help="Only pods in this namespace; a name or a glob."
 )
-@click.option("--pod", "pods", multiple=True, help="Only pods of this name; a name or a glob.")
+@click.option("--pod", "pods", multiple=True, metavar="POD", help=POD_HELP)
 @click.option(
     "-t", "--type", "types", multiple=True, help="Only this type, such as container.stopped, stopped or pull."
 )

@@ -1,7 +1,7 @@
 """Follow the daemon's events from asyncio, across its restarts."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, NoReturn, Self
 
@@ -13,6 +13,7 @@ from criproxy.admin.v1.events_pb2_grpc import EventsStub
 from criproxy.core.backoff import POLLING, Backoff
 from criproxy.core.endpoints import grpc_target
 from criproxy.core.errors import UserError
+from criproxy.core.patterns import Patterns, as_list
 from criproxy.relay.options import CHANNEL_OPTIONS
 
 SINCE_HEADER = "criproxy-since"
@@ -21,8 +22,6 @@ MAX_BATCH = 1000
 
 #: Codes that say that the daemon is away or leaving, not that it objects.
 _PASSING = ("Unavailable", "Canceled", "Internal", "Unknown")
-
-Patterns = str | Iterable[str]
 
 
 class EventStream:
@@ -38,6 +37,7 @@ class EventStream:
         *,
         since: int | None = None,
         namespaces: Patterns = (),
+        pod: Patterns = (),
         pods: Patterns = (),
         types: Patterns = (),
         follow: bool = True,
@@ -50,7 +50,7 @@ class EventStream:
         self._request = WatchEventsRequest(
             since=since,
             namespaces=as_list(namespaces),
-            pods=as_list(pods),
+            pods=as_list(pod, pods),
             types=as_list(types),
             no_follow=not follow,
         )
@@ -141,6 +141,7 @@ async def reconcile(
     admin_socket: Endpoint | None = None,
     *,
     namespaces: Patterns = (),
+    pod: Patterns = (),
     pods: Patterns = (),
     types: Patterns = (),
 ) -> NoReturn:
@@ -150,7 +151,7 @@ async def reconcile(
     step that returns something true because it found work. Steps never overlap: the events that arrive
     during one go to the next. While the daemon is away, the timer alone drives the loop.
     """
-    stream = EventStream(admin_socket, namespaces=namespaces, pods=pods, types=types)
+    stream = EventStream(admin_socket, namespaces=namespaces, pod=pod, pods=pods, types=types)
     arrived: list[Event] = []
     wake = asyncio.Event()
     collector = asyncio.create_task(_collect(stream, arrived, wake))
@@ -196,7 +197,3 @@ def add_to_batch(batch: list[Event], event: Event) -> None:
             Event(sequence=last.sequence, time=last.time, type="gap", origin="proxy", summary=summary)
         ]
     batch.append(event)
-
-
-def as_list(patterns: Patterns) -> list[str]:
-    return [patterns] if isinstance(patterns, str) else list(patterns)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from criproxy.core.errors import UserError
+from criproxy.core.patterns import pod_filter
 from criproxy.core.subject import NOBODY, Subject
 from criproxy.core.text import safe
 from criproxy.features.events.fuse import Fuse
@@ -129,19 +130,13 @@ class Filter:
         patterns = [*namespaces, *pods, *types]
         if len(patterns) > MAX_PATTERNS or any(len(pattern) > MAX_NAME for pattern in patterns):
             raise UserError(f"a filter takes at most {MAX_PATTERNS} patterns of {MAX_NAME} characters each")
-        self._namespaces = tuple(namespaces)
-        self._pods = tuple(pods)
+        self._is_wanted = pod_filter(pods, namespaces)
         self._types = {name for pattern in types for name in _types_matching(pattern)}
 
     def passes(self, entry: Entry) -> bool:
         if entry.type == GAP:
             return True
-        pod = entry.subject.pod
-        return (
-            (not self._types or entry.type in self._types)
-            and _matches(pod.namespace if pod else None, self._namespaces)
-            and _matches(pod.name if pod else None, self._pods)
-        )
+        return (not self._types or entry.type in self._types) and self._is_wanted(entry.subject.pod)
 
 
 def known_types() -> list[str]:
@@ -162,7 +157,3 @@ def _types_matching(pattern: str) -> list[str]:
     if found := [name for name in known if fnmatchcase(name, wanted) or wanted in name.split(".")]:
         return found
     raise UserError(f"no event has the type {safe(pattern)!r}; choose from {', '.join(known)}")
-
-
-def _matches(name: str | None, patterns: Sequence[str]) -> bool:
-    return not patterns or (name is not None and any(fnmatchcase(name, pattern) for pattern in patterns))

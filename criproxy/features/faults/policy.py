@@ -6,8 +6,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, WithJsonSchema, model_validator
 
+from criproxy.core.patterns import Globs
 from criproxy.cri.methods import METHODS, check_method_name
-from criproxy.policy.match import MAX_PATTERN, Globs, Match
+from criproxy.policy.match import MAX_PATTERN, Match
 from criproxy.policy.model import Document, Invalid, Model
 from criproxy.policy.problems import suggest
 from criproxy.policy.units import Duration, PositiveDuration
@@ -76,6 +77,8 @@ CodeName = Annotated[
 
 class FaultMatch(Match):
     """`matches` and `is_empty` consider the subject alone, and `covers` the method alone."""
+
+    takes_qualified_pods = True
 
     methods: tuple[MethodPattern, ...] = Field(
         default=("*",),

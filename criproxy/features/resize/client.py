@@ -3,6 +3,7 @@
 from criproxy.admin.connection import Connection, explained
 from criproxy.admin.v1 import resizes_pb2 as pb
 from criproxy.admin.v1.resizes_pb2_grpc import ResizesStub
+from criproxy.core.patterns import Patterns, as_list
 
 
 class Resizes:
@@ -11,9 +12,17 @@ class Resizes:
         self._stub = ResizesStub(connection.channel)
 
     def list(
-        self, *, namespace: str = "", pod: str = "", declined: bool = False, limit: int = 0
+        self,
+        *,
+        namespace: str = "",
+        pod: Patterns = (),
+        pods: Patterns = (),
+        declined: bool = False,
+        limit: int = 0,
     ) -> list[pb.Resize]:
         """Recent verdicts, the latest last. `declined` includes what Audit mode would have declined."""
-        request = pb.ListResizesRequest(namespace=namespace, pod=pod, declined=declined, limit=limit)
+        request = pb.ListResizesRequest(
+            namespace=namespace, pods=as_list(pod, pods), declined=declined, limit=limit
+        )
         with explained(self._connection.path):
             return [*self._stub.ListResizes(request, timeout=self._connection.timeout_seconds).resizes]

@@ -3,7 +3,7 @@
 from criproxy.admin.messages import subject_message, timestamp
 from criproxy.admin.service import Service
 from criproxy.admin.v1 import resizes_pb2 as pb
-from criproxy.core.subject import Pod
+from criproxy.core.patterns import pod_filter
 from criproxy.features.resize.feature import ResizeFeature
 from criproxy.features.resize.history import Entry
 from criproxy.features.resize.verdicts import Verdict
@@ -16,17 +16,14 @@ class ResizesService(Service):
         self._feature = feature
 
     async def ListResizes(self, request: pb.ListResizesRequest) -> pb.ListResizesResponse:
-        entries = [entry for entry in self._feature.history if _wanted(entry, request)]
+        is_wanted = pod_filter([request.pod, *request.pods], request.namespace)
+        entries = [
+            entry
+            for entry in self._feature.history
+            if is_wanted(entry.resize.subject.pod)
+            and not (request.declined and entry.verdict is Verdict.ACCEPTED)
+        ]
         return pb.ListResizesResponse(resizes=map(_message, entries[-request.limit :]))
-
-
-def _wanted(entry: Entry, request: pb.ListResizesRequest) -> bool:
-    pod = entry.resize.subject.pod or Pod("", "", "")
-    return (
-        request.namespace in ("", pod.namespace)
-        and request.pod in ("", pod.name)
-        and not (request.declined and entry.verdict is Verdict.ACCEPTED)
-    )
 
 
 def _message(entry: Entry) -> pb.Resize:
