@@ -1,0 +1,17 @@
+# Every field at its default. These values also hold with no PullPolicy at all.
+# There is at most one PullPolicy, so take one file of this folder.
+apiVersion: criproxy/v1
+kind: PullPolicy
+metadata: {name: default}
+spec:
+  maxParallel: 6        # pulls at the runtime at once; 1 is serial
+  maxParallelLarge: 2   # how many of those may be large downloads
+  largeAbove: 100Mi     # counts only the bytes that the node lacks
+  preempt: true         # false never pauses a pull
+  queueTimeout: 1h
+  stallTimeout: 5m      # no new byte where some are due; 0s is off
+  pullTimeout: 0s       # time at the runtime; 0s is off
+  maxIOPressure: null   # a percentage, above which pulls go one at a time
+  registries: []
+  priorities: []
+  progress: {interval: 10s, podCondition: false}

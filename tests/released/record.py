@@ -1,0 +1,145 @@
+"""Records what a release offers and stores, by running it. The result goes in a folder named for it.
+
+PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/released/record.py
+"""
+
+import contextlib
+import json
+import os
+import random
+import shutil
+import stat
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import grpc
+from google.protobuf.json_format import MessageToDict
+
+import criproxy
+from criproxy.testing import Daemon, FakeKubelet, SimulatedRuntime
+
+MI = 2**20
+#: The Python that the recorded units name.
+PYTHON = "/etc/criproxy-released/python"
+BIG_IMAGE = "registry.example/big:1"
+POLICIES = """\
+# Caf\N{LATIN SMALL LETTER E WITH ACUTE} rules
+apiVersion: criproxy/v1
+kind: PullPolicy
+metadata: {name: two}
+spec: {maxParallel: 2}
+---
+apiVersion: criproxy/v1
+kind: ResizePolicy
+metadata: {name: ceiling}
+spec:
+  match: {namespaces: [default, Prod]}
+  validations:
+    - {expression: new.cpuLimit <= 1.0, message: too much CPU}
+    - {expression: new.memoryLimit >= old.memoryLimit, message: never shrink}
+"""
+KUBEADM = {
+    "usr/lib/systemd/system/kubelet.service": "[Service]\nExecStart=/usr/bin/kubelet $KUBELET_EXTRA_ARGS\n",
+    "var/lib/kubelet/config.yaml": "kind: KubeletConfiguration\n",
+}
+#: The flags of `install`, and the files that were there before it.
+INSTALLATIONS = {
+    "plain": (["--runtime-endpoint=/run/containerd/containerd.sock"], {}),
+    "kubeadm": (["--runtime-endpoint=/run/containerd/containerd.sock"], KUBEADM),
+    "crio": (
+        ["--runtime-endpoint=/run/crio/crio.sock", "--images-only", "--fail-closed"],
+        KUBEADM | {"etc/systemd/system/criproxy.service": "# written by hand\n"},
+    ),
+}
+
+
+def run_pods(kubelet, *, policed):
+    """Each simulator gives them the same IDs, so that recorded state fits a later one."""
+    size = {"cpu_request": 0.25, "cpu_limit": 0.5, "memory_limit": 256 * MI}
+    numbers = random.Random(0)
+    with mock.patch("criproxy.testing.simulator.pods.secrets") as secrets:
+        secrets.token_hex = lambda count: numbers.randbytes(count).hex()
+        web, cache = (kubelet.run_pod(name, resources=size) for name in ("web", "cache"))
+        kubelet.resize(web.container_id, memory_limit=512 * MI)
+        # Under the policies both are declined, and the restart gets around one.
+        for pod in (web, cache) if policed else ():
+            with contextlib.suppress(grpc.RpcError):
+                kubelet.resize(pod.container_id, cpu_limit=2)
+        kubelet.stop_container(cache.container_id)
+        kubelet.start_container(kubelet.create_container(cache, resources=size | {"cpu_limit": 2}))
+    return web, cache
+
+
+def record_state(target):
+    with tempfile.TemporaryDirectory() as folder, SimulatedRuntime(f"{folder}/runtime.sock") as runtime:
+        daemon = Daemon(folder, runtime.endpoint, "--enable-faults", policies=POLICIES)
+        with daemon, FakeKubelet(daemon.endpoint) as kubelet:
+            run_pods(kubelet, policed=True)
+            runtime.define_image(BIG_IMAGE, [64 * MI])
+            runtime.set_link_rate(MI)
+            fetched = runtime.bytes_fetched
+            kubelet.start_pull(BIG_IMAGE)
+            while runtime.bytes_fetched == fetched:
+                time.sleep(0.01)
+            status = MessageToDict(daemon.client.status())
+            daemon.stop()
+        shutil.copytree(daemon.state_dir, target / "state")
+        _write(target / "daemon.json", {"status": status, "leases": runtime.leases})
+
+
+def snapshot(root):
+    def content(path):
+        if path.is_symlink():
+            return {"link": os.readlink(path)}
+        return {"mode": stat.S_IMODE(path.stat().st_mode), "lines": path.read_text().split("\n")}
+
+    files = (path for path in sorted(root.rglob("*")) if path.is_symlink() or not path.is_dir())
+    return {str(path.relative_to(root)): content(path) for path in files}
+
+
+def restore(root, files):
+    for name, content in files.items():
+        (path := root / name).parent.mkdir(parents=True, exist_ok=True)
+        if "link" in content:
+            path.symlink_to(content["link"])
+        else:
+            path.write_text("\n".join(content["lines"]))
+            path.chmod(content["mode"])
+
+
+def record_installation(flags, files):
+    program = f"import sys; sys.executable = {PYTHON!r}; from criproxy.cli.main import main; main()"
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(folder)
+        restore(root, {name: {"mode": 0o644, "lines": [text]} for name, text in files.items()})
+        before = snapshot(root)
+        subprocess.run([sys.executable, "-Pc", program, "install", f"--root={root}", *flags], check=True)
+        return {"flags": flags, "before": before, "after": snapshot(root)}
+
+
+def _write(path, value):
+    path.write_text(json.dumps(value, indent=1) + "\n")
+
+
+def main():
+    from surface import surface
+
+    target = Path(__file__).absolute().with_name(criproxy.__version__)
+    target.mkdir()
+    checkout = Path(criproxy.__file__).parents[1]
+    os.chdir(checkout)  # `python -m criproxy` looks there first
+    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in surface().items())
+    (target / "surface.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    shutil.copytree(checkout / "policies", target / "policies")
+    record_state(target)
+    _write(
+        target / "installed.json", {name: record_installation(*how) for name, how in INSTALLATIONS.items()}
+    )
+
+
+if __name__ == "__main__":
+    main()

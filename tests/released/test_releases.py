@@ -1,0 +1,141 @@
+"""Programs written for a release keep working, and what it stored opens whole. See `record.py`."""
+
+import json
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import grpc
+import pytest
+from google.protobuf.json_format import MessageToDict
+
+from criproxy.policy.files import is_policy_file
+from criproxy.testing import Daemon, FakeKubelet
+from tests import forking
+from tests.released.record import BIG_IMAGE, MI, POLICIES, PYTHON, restore, run_pods, snapshot
+from tests.released.surface import breaks, surface
+from tests.testing.containerd_api import Containerd
+from tests.waiting import wait_for
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
+#: Where these aren't written, criproxy adapts.
+ADAPTIVE = [
+    f"policy PullPolicy.spec.{name} | default" for name in ("maxParallel", "maxParallelLarge", "largeAbove")
+]
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def release(request):
+    return request.param
+
+
+def recorded(release, name):
+    return json.loads((release / f"{name}.json").read_text())
+
+
+@pytest.fixture
+def start_on_its_state(release, folder, runtime):
+    """The daemon, and what the release's `status` said when it left that state."""
+    daemon = Daemon(folder / "d", runtime.endpoint, "--enable-faults", spawn=forking.spawn)
+    shutil.copytree(release / "state", daemon.state_dir)
+
+    def start(policies=POLICIES):
+        daemon.write_policy(policies)
+        return daemon.start(), recorded(release, "daemon")["status"]
+
+    yield start
+    daemon.stop()
+    assert daemon.logs("feature.crashed") == daemon.logs("daemon.degraded") == []
+
+
+def test_every_name_flag_field_and_metric_still_works(release):
+    found = breaks(recorded(release, "surface"), surface())
+    assert {key: how for key, how in sorted(found.items()) if key not in ADAPTIVE} == {}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_break"),
+    [
+        ({"f(a)": True}, {}, True),
+        ({"f(a)": True}, {"f(a)": True, "f(b)": True, "f(b) | position": 1}, False),
+        ({"f(a)": True, "f(a) | position": 0}, {"f(a)": True}, True),
+        ({"f": True, "f | requires": []}, {"f": True, "f | requires": ["b"]}, True),
+        ({"f": True, "f | requires": ["b"]}, {"f": True, "f | requires": []}, False),
+        ({"x": True, "x | choices": ["a", "b"]}, {"x": True, "x | choices": ["a"]}, True),
+        ({"x": True, "x | maximum": 5}, {"x": True, "x | maximum": 6}, False),
+        ({"x": True, "x | minimum": 0}, {"x": True, "x | minimum": 1}, True),
+        ({"x": True}, {"x": True, "x | maxItems": 9}, True),
+    ],
+)
+def test_what_counts_as_a_break(old, new, is_break):
+    assert bool(breaks(old, new)) == is_break
+
+
+def test_its_policies_load_and_decide_as_before(release, cli):
+    for path in release.glob("policies/*/*"):
+        if is_policy_file(path.name):
+            cli("policy", "check", path)
+    cli("policy", "test", release / "policies/resize")
+
+
+def test_its_last_good_policies_stand_in_for_a_bad_file(start_on_its_state):
+    daemon, before = start_on_its_state("kind: [")
+    policies = MessageToDict(daemon.client.status().policies)
+    assert policies["fromLastGood"]
+    assert {key: policies[key] for key in before["policies"]} == before["policies"]
+
+
+def test_status_keeps_its_keys(start_on_its_state):
+    daemon, before = start_on_its_state()
+    features = daemon.client.status().features
+    lost = [
+        (name, key)
+        for name, facts in before["features"].items()
+        for key in facts
+        if key not in features[name]
+    ]
+    assert lost == []
+
+
+def test_its_record_of_resizes_still_opens_the_way_back(runtime, start_on_its_state):
+    with FakeKubelet(runtime.endpoint) as direct:
+        web, _ = run_pods(direct, policed=False)
+    daemon, before = start_on_its_state()
+    status = daemon.client.status()
+    assert MessageToDict(status.features["resize"]).items() >= before["features"]["resize"].items()
+    assert any("default/cache" in warning and "ceiling" in warning for warning in status.warnings)
+    with FakeKubelet(daemon.endpoint) as kubelet:
+        with pytest.raises(grpc.RpcError, match="never shrink"):
+            kubelet.resize(web.container_id, memory_limit=128 * MI)
+        kubelet.resize(web.container_id, memory_limit=256 * MI)
+
+
+def test_the_lease_that_it_left_is_deleted_when_the_pull_ends(release, runtime, start_on_its_state):
+    ((name, labels),) = recorded(release, "daemon")["leases"].items()
+    with closing(Containerd(runtime.endpoint)) as containerd:
+        labels |= {"containerd.io/gc.expire": "2999-01-01T00:00:00Z"}
+        containerd.create_lease(name, labels)
+        containerd.create_lease("criproxy-of-another-daemon", labels | {"criproxy/owner": "another"})
+    daemon, _ = start_on_its_state()
+    wait_for(lambda: daemon.client.status().features["pulls"]["inheritedLeases"] == 1)
+    with FakeKubelet(daemon.endpoint) as kubelet:
+        kubelet.pull(BIG_IMAGE)
+    wait_for(lambda: list(runtime.leases) == ["criproxy-of-another-daemon"])
+
+
+@pytest.mark.parametrize("upgraded", [False, True], ids=["as it is", "upgraded"])
+@pytest.mark.parametrize("setup", ["plain", "kubeadm", "crio"])
+def test_a_node_that_it_set_up_upgrades_and_uninstalls(release, setup, upgraded, tmp_path, cli):
+    node, root, fresh = recorded(release, "installed")[setup], tmp_path / "root", tmp_path / "fresh"
+    restore(root, node["after"])
+    if upgraded:
+        cli("install", f"--root={root}")  # no flags: the earlier choices are kept
+        restore(fresh, node["before"])
+        cli("install", f"--root={fresh}", *node["flags"])
+        ours, expected = snapshot(root), snapshot(fresh)
+        assert PYTHON not in str(ours)
+        for files in (ours, expected):
+            del files["etc/criproxy/install.json"]  # it names the owner of what was there before
+        assert ours == expected
+    cli("uninstall", f"--root={root}")
+    assert snapshot(root) == node["before"]
