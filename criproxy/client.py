@@ -31,8 +31,7 @@ class Client:
         self.faults = Faults(self._connection)
 
     def status(self) -> pb.Status:
-        with explained(self._connection.path):
-            return self._stub.GetStatus(pb.GetStatusRequest(), timeout=self._connection.timeout_seconds)
+        return self._connection.status()
 
     def reload(self) -> pb.Policies:
         """Read the policy files now. If any is bad, this raises and nothing changes."""

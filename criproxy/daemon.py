@@ -251,7 +251,9 @@ class Daemon:
 
     def _reports(self) -> dict[str, Report]:
         reports = {"daemon": Report(warnings=[*self._problems, *self._state.problems])}
+        reports |= dict.fromkeys(features.FEATURES, Report(summary="off; --features leaves it out"))
         for feature in self._features:
+            reports[feature.name] = Report(warnings=[f"a bug in criproxy hides the status of {feature.name}"])
             with self._guarded(feature.name, "status"):
                 reports[feature.name] = feature.report()
         return reports

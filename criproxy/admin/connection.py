@@ -8,6 +8,8 @@ from typing import Self
 
 import grpc
 
+from criproxy.admin.v1.daemon_pb2 import GetStatusRequest, Status
+from criproxy.admin.v1.daemon_pb2_grpc import DaemonStub
 from criproxy.core.endpoints import DEFAULT_ADMIN_SOCKET, grpc_target, is_live, socket_path
 from criproxy.core.errors import UserError
 from criproxy.relay.options import CHANNEL_OPTIONS, FROM_GRPC
@@ -59,6 +61,10 @@ class Connection:
         self.path = admin_path(admin_socket)
         self.timeout_seconds = timeout_seconds
         self.channel = grpc.insecure_channel(grpc_target(self.path), CHANNEL_OPTIONS)
+
+    def status(self) -> Status:
+        with explained(self.path):
+            return DaemonStub(self.channel).GetStatus(GetStatusRequest(), timeout=self.timeout_seconds)
 
     def __enter__(self) -> Self:
         return self

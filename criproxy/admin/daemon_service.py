@@ -64,6 +64,8 @@ class DaemonService(Service):
         for name, report in self._reports().items():
             if report.facts:
                 status.features[name].update(_safe_values(report.facts))
+            if report.summary:
+                status.summaries[name] = safe(report.summary)
             status.warnings.extend(map(safe, report.warnings))
         return status
 

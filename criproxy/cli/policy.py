@@ -8,7 +8,7 @@ import click
 from criproxy import features
 from criproxy.cli.lazy import LazyGroup
 from criproxy.core.errors import UserError
-from criproxy.core.text import safe
+from criproxy.core.text import counted, safe
 from criproxy.policy.files import Source, read_sources
 from criproxy.policy.schema import json_schema
 from criproxy.policy.tree import MAX_FILE_BYTES
@@ -41,7 +41,7 @@ def check(paths: tuple[str, ...], strict: bool) -> None:
             click.echo(f"Note: a daemon skips {kind}s unless it runs with {flag}", err=True)
     if strict and warnings:
         raise UserError("there are warnings, and --strict allows none")
-    click.echo(f"OK: {count} {'policy' if count == 1 else 'policies'}, digest {policies.digest}")
+    click.echo(f"OK: {counted(count, 'policy')}, digest {policies.digest}")
 
 
 @policy.command()

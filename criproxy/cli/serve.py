@@ -42,11 +42,12 @@ def _address(text: str) -> tuple[str, int] | None:
 
 def _features(text: str) -> tuple[str, ...]:
     names = tuple(text.lower().replace(",", " ").split())
-    if not names or (names != ("none",) and not set(names) <= set(features.FEATURES)):
-        raise UserError(
-            f"{text!r} is no list of features; write some of {','.join(features.FEATURES)}, or none"
-        )
-    return () if names == ("none",) else names
+    if names in (("all",), ("none",)):
+        return tuple(features.FEATURES) if names == ("all",) else ()
+    if not names or not set(names) <= set(features.FEATURES):
+        choices = ",".join(features.FEATURES)
+        raise UserError(f"{text!r} is no list of features; write some of {choices}, or all, or none")
+    return names
 
 
 def _duration(text: str) -> float:

@@ -1,11 +1,10 @@
 """`criproxy status`."""
 
 import time
-from typing import Any
 
 import click
 
-from criproxy.admin.output import daemon_options, plain, print_data
+from criproxy.admin.output import daemon_options, print_data
 from criproxy.admin.v1.daemon_pb2 import Status
 from criproxy.client import Client
 from criproxy.core.text import format_seconds, inert
@@ -40,13 +39,5 @@ def _sections(report: Status) -> list[tuple[str, list[str]]]:
         ("metrics", [f"http://{report.metrics_address}/metrics" if report.metrics_address else "off"]),
         ("calls", [f"{report.last_call} so far, {report.calls_in_flight} in flight"]),
         ("policies", policies or ["none; the defaults hold"]),
-        *((name, [_words(facts)]) for name, facts in plain(report.features).items() if facts),
+        *((name, [summary]) for name, summary in sorted(report.summaries.items())),
     ]
-
-
-def _words(value: Any) -> str:
-    if isinstance(value, dict):
-        return " ".join(f"{key}={_words(item)}" for key, item in value.items())
-    if isinstance(value, list):
-        return f"[{', '.join(map(_words, value))}]"
-    return "-" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -33,6 +33,11 @@ def safe(text: str, limit: int = MAX_TEXT) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
+def counted(count: int, noun: str) -> str:
+    """`1 pod`, `2 pods`, `0 policies`."""
+    return f"{count} {noun if count == 1 else re.sub('(?<![aeiou])y$', 'ie', noun) + 's'}"
+
+
 def format_bytes(count: float) -> str:
     """`512 B`, `1.2 GiB`, `30 MiB`."""
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):

@@ -40,6 +40,8 @@ class Report:
     facts: Mapping[str, object] = field(default_factory=dict)
     #: What an operator should act on, a sentence each.
     warnings: Sequence[str] = ()
+    #: The feature's line, for a person: `2 running, 1 waiting`.
+    summary: str = ""
 
 
 class Feature(Interceptor):

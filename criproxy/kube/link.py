@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from criproxy.core.errors import UserError
 from criproxy.core.pods import PodWatch
 from criproxy.core.settings import Settings
+from criproxy.core.text import counted
 from criproxy.features.base import Feature, Report
 from criproxy.kube.api import Api
 from criproxy.kube.conditions import Conditions
@@ -118,7 +119,12 @@ class _Link:
             problems[f"watch the ConfigMap {source}, so its last good copy is in force"] = watch.problem
             warnings += source.warnings
         warnings += [f"can't {what}: {problem}" for what, problem in problems.items() if problem]
-        return Report(facts, warnings)
+        summary = f"not watching the pods of node {self._node_name}"
+        if self._pod_watch.is_up:
+            summary = f"watching {counted(len(self.pods), 'pod')} of node {self._node_name} at {self._server}"
+        if queued := sum(map(len, self._outboxes.values())):
+            summary += f"; {counted(queued, 'write')} to send"
+        return Report(facts, warnings, summary)
 
     async def _work_until_rotation(self, api: Api, credentials: "Credentials") -> "Credentials":
         async with asyncio.TaskGroup() as group:

@@ -72,7 +72,7 @@ def check_start(settings: Settings, rehearse: Callable[[RehearsedState], list[st
         raise UserError("\n".join(problems))
     return [
         *start.policies.warnings,
-        *(f"{path} means nothing to this version, and is left alone" for path in state.unknown),
+        *(f"{path} is used by no feature that runs here, and is left alone" for path in state.unknown),
         *_absences(settings),
     ]
 

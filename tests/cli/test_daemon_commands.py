@@ -19,7 +19,10 @@ def daemon(runtime, start_daemon):
 
 
 def test_status(daemon, cli):
-    assert "PullPolicy/mine" in cli("status", daemon=daemon).stdout
+    text = cli("status", daemon=daemon).stdout
+    assert "PullPolicy/mine" in text
+    assert "\npulls     0 running, 0 waiting" in text
+    assert "=" not in text
     status = json.loads(cli("status", "-o", "json", daemon=daemon).stdout)
     assert (status["pid"], status["runtime"]["reachable"], status["lastCall"]) == (daemon.pid, True, 0)
     assert yaml.safe_load(cli("status", "-o", "yaml", daemon=daemon).stdout) == status

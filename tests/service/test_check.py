@@ -74,7 +74,7 @@ async def test_it_makes_no_file(folder, check):
 async def test_a_document_of_another_version_of_criproxy_is_a_warning(folder, check):
     (folder / "state").mkdir()
     (folder / "state" / "future.json").write_text("{}")
-    assert check() == [f"{folder}/state/future.json means nothing to this version, and is left alone"]
+    assert check() == [f"{folder}/state/future.json is used by no feature that runs here, and is left alone"]
 
 
 @pytest.mark.parametrize(

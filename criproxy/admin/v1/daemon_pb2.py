@@ -26,7 +26,7 @@ from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x63riproxy/admin/v1/daemon.proto\x12\x11\x63riproxy.admin.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n\x10GetStatusRequest\"\x9e\x03\n\x06Status\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12.\n\nstarted_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06listen\x18\x04 \x01(\t\x12\x17\n\x0fmetrics_address\x18\x05 \x01(\t\x12+\n\x07runtime\x18\x06 \x01(\x0b\x32\x1a.criproxy.admin.v1.Runtime\x12-\n\x08policies\x18\x07 \x01(\x0b\x32\x1b.criproxy.admin.v1.Policies\x12\x17\n\x0f\x63\x61lls_in_flight\x18\x08 \x01(\r\x12\x11\n\tlast_call\x18\t \x01(\x04\x12\x39\n\x08\x66\x65\x61tures\x18\n \x03(\x0b\x32\'.criproxy.admin.v1.Status.FeaturesEntry\x12\x10\n\x08warnings\x18\x0b \x03(\t\x1aH\n\rFeaturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct:\x02\x38\x01\"e\n\x07Runtime\x12\x10\n\x08\x65ndpoint\x18\x01 \x01(\t\x12\x16\n\x0eimage_endpoint\x18\x02 \x01(\t\x12\x11\n\treachable\x18\x03 \x01(\x08\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\x0f\n\x07version\x18\x05 \x01(\t\"\x0f\n\rReloadRequest\"\x80\x01\n\x08Policies\x12+\n\x08in_force\x18\x01 \x03(\x0b\x32\x19.criproxy.admin.v1.Policy\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x16\n\x0e\x66rom_last_good\x18\x04 \x01(\x08\x12\x10\n\x08warnings\x18\x05 \x03(\t\"4\n\x06Policy\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\"\x8e\x01\n\x10ListCallsRequest\x12\x0f\n\x07methods\x18\x01 \x03(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x0b\n\x03pod\x18\x03 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x04 \x01(\x04\x12\r\n\x05limit\x18\x05 \x01(\r\x12\x0e\n\x06\x66\x61iled\x18\x06 \x01(\x08\x12\r\n\x05\x66\x61ult\x18\x07 \x01(\t\x12\x0c\n\x04pods\x18\x08 \x03(\t\";\n\x11ListCallsResponse\x12&\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x17.criproxy.admin.v1.Call\"\xc5\x02\n\x04\x43\x61ll\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0e\n\x06method\x18\x02 \x01(\t\x12\x11\n\tnamespace\x18\x03 \x01(\t\x12\x0b\n\x03pod\x18\x04 \x01(\t\x12\x11\n\tcontainer\x18\x05 \x01(\t\x12\r\n\x05image\x18\x06 \x01(\t\x12.\n\nstarted_at\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x18\n\x10\x64uration_seconds\x18\x08 \x01(\x01\x12\x11\n\x04\x63ode\x18\t \x01(\tH\x00\x88\x01\x01\x12\x12\n\nconcurrent\x18\n \x01(\r\x12\x31\n\x05notes\x18\x0b \x03(\x0b\x32\".criproxy.admin.v1.Call.NotesEntry\x1a,\n\nNotesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x07\n\x05_code2\xf6\x01\n\x06\x44\x61\x65mon\x12K\n\tGetStatus\x12#.criproxy.admin.v1.GetStatusRequest\x1a\x19.criproxy.admin.v1.Status\x12G\n\x06Reload\x12 .criproxy.admin.v1.ReloadRequest\x1a\x1b.criproxy.admin.v1.Policies\x12V\n\tListCalls\x12#.criproxy.admin.v1.ListCallsRequest\x1a$.criproxy.admin.v1.ListCallsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x63riproxy/admin/v1/daemon.proto\x12\x11\x63riproxy.admin.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n\x10GetStatusRequest\"\x8d\x04\n\x06Status\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12.\n\nstarted_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06listen\x18\x04 \x01(\t\x12\x17\n\x0fmetrics_address\x18\x05 \x01(\t\x12+\n\x07runtime\x18\x06 \x01(\x0b\x32\x1a.criproxy.admin.v1.Runtime\x12-\n\x08policies\x18\x07 \x01(\x0b\x32\x1b.criproxy.admin.v1.Policies\x12\x17\n\x0f\x63\x61lls_in_flight\x18\x08 \x01(\r\x12\x11\n\tlast_call\x18\t \x01(\x04\x12\x39\n\x08\x66\x65\x61tures\x18\n \x03(\x0b\x32\'.criproxy.admin.v1.Status.FeaturesEntry\x12\x10\n\x08warnings\x18\x0b \x03(\t\x12;\n\tsummaries\x18\x0c \x03(\x0b\x32(.criproxy.admin.v1.Status.SummariesEntry\x1aH\n\rFeaturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct:\x02\x38\x01\x1a\x30\n\x0eSummariesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"e\n\x07Runtime\x12\x10\n\x08\x65ndpoint\x18\x01 \x01(\t\x12\x16\n\x0eimage_endpoint\x18\x02 \x01(\t\x12\x11\n\treachable\x18\x03 \x01(\x08\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\x0f\n\x07version\x18\x05 \x01(\t\"\x0f\n\rReloadRequest\"\x80\x01\n\x08Policies\x12+\n\x08in_force\x18\x01 \x03(\x0b\x32\x19.criproxy.admin.v1.Policy\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x16\n\x0e\x66rom_last_good\x18\x04 \x01(\x08\x12\x10\n\x08warnings\x18\x05 \x03(\t\"4\n\x06Policy\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\"\x8e\x01\n\x10ListCallsRequest\x12\x0f\n\x07methods\x18\x01 \x03(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x0b\n\x03pod\x18\x03 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x04 \x01(\x04\x12\r\n\x05limit\x18\x05 \x01(\r\x12\x0e\n\x06\x66\x61iled\x18\x06 \x01(\x08\x12\r\n\x05\x66\x61ult\x18\x07 \x01(\t\x12\x0c\n\x04pods\x18\x08 \x03(\t\";\n\x11ListCallsResponse\x12&\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x17.criproxy.admin.v1.Call\"\xc5\x02\n\x04\x43\x61ll\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0e\n\x06method\x18\x02 \x01(\t\x12\x11\n\tnamespace\x18\x03 \x01(\t\x12\x0b\n\x03pod\x18\x04 \x01(\t\x12\x11\n\tcontainer\x18\x05 \x01(\t\x12\r\n\x05image\x18\x06 \x01(\t\x12.\n\nstarted_at\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x18\n\x10\x64uration_seconds\x18\x08 \x01(\x01\x12\x11\n\x04\x63ode\x18\t \x01(\tH\x00\x88\x01\x01\x12\x12\n\nconcurrent\x18\n \x01(\r\x12\x31\n\x05notes\x18\x0b \x03(\x0b\x32\".criproxy.admin.v1.Call.NotesEntry\x1a,\n\nNotesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x07\n\x05_code2\xf6\x01\n\x06\x44\x61\x65mon\x12K\n\tGetStatus\x12#.criproxy.admin.v1.GetStatusRequest\x1a\x19.criproxy.admin.v1.Status\x12G\n\x06Reload\x12 .criproxy.admin.v1.ReloadRequest\x1a\x1b.criproxy.admin.v1.Policies\x12V\n\tListCalls\x12#.criproxy.admin.v1.ListCallsRequest\x1a$.criproxy.admin.v1.ListCallsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,30 +35,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_STATUS_FEATURESENTRY']._loaded_options = None
   _globals['_STATUS_FEATURESENTRY']._serialized_options = b'8\001'
+  _globals['_STATUS_SUMMARIESENTRY']._loaded_options = None
+  _globals['_STATUS_SUMMARIESENTRY']._serialized_options = b'8\001'
   _globals['_CALL_NOTESENTRY']._loaded_options = None
   _globals['_CALL_NOTESENTRY']._serialized_options = b'8\001'
   _globals['_GETSTATUSREQUEST']._serialized_start=116
   _globals['_GETSTATUSREQUEST']._serialized_end=134
   _globals['_STATUS']._serialized_start=137
-  _globals['_STATUS']._serialized_end=551
-  _globals['_STATUS_FEATURESENTRY']._serialized_start=479
-  _globals['_STATUS_FEATURESENTRY']._serialized_end=551
-  _globals['_RUNTIME']._serialized_start=553
-  _globals['_RUNTIME']._serialized_end=654
-  _globals['_RELOADREQUEST']._serialized_start=656
-  _globals['_RELOADREQUEST']._serialized_end=671
-  _globals['_POLICIES']._serialized_start=674
-  _globals['_POLICIES']._serialized_end=802
-  _globals['_POLICY']._serialized_start=804
-  _globals['_POLICY']._serialized_end=856
-  _globals['_LISTCALLSREQUEST']._serialized_start=859
-  _globals['_LISTCALLSREQUEST']._serialized_end=1001
-  _globals['_LISTCALLSRESPONSE']._serialized_start=1003
-  _globals['_LISTCALLSRESPONSE']._serialized_end=1062
-  _globals['_CALL']._serialized_start=1065
-  _globals['_CALL']._serialized_end=1390
-  _globals['_CALL_NOTESENTRY']._serialized_start=1337
-  _globals['_CALL_NOTESENTRY']._serialized_end=1381
-  _globals['_DAEMON']._serialized_start=1393
-  _globals['_DAEMON']._serialized_end=1639
+  _globals['_STATUS']._serialized_end=662
+  _globals['_STATUS_FEATURESENTRY']._serialized_start=540
+  _globals['_STATUS_FEATURESENTRY']._serialized_end=612
+  _globals['_STATUS_SUMMARIESENTRY']._serialized_start=614
+  _globals['_STATUS_SUMMARIESENTRY']._serialized_end=662
+  _globals['_RUNTIME']._serialized_start=664
+  _globals['_RUNTIME']._serialized_end=765
+  _globals['_RELOADREQUEST']._serialized_start=767
+  _globals['_RELOADREQUEST']._serialized_end=782
+  _globals['_POLICIES']._serialized_start=785
+  _globals['_POLICIES']._serialized_end=913
+  _globals['_POLICY']._serialized_start=915
+  _globals['_POLICY']._serialized_end=967
+  _globals['_LISTCALLSREQUEST']._serialized_start=970
+  _globals['_LISTCALLSREQUEST']._serialized_end=1112
+  _globals['_LISTCALLSRESPONSE']._serialized_start=1114
+  _globals['_LISTCALLSRESPONSE']._serialized_end=1173
+  _globals['_CALL']._serialized_start=1176
+  _globals['_CALL']._serialized_end=1501
+  _globals['_CALL_NOTESENTRY']._serialized_start=1448
+  _globals['_CALL_NOTESENTRY']._serialized_end=1492
+  _globals['_DAEMON']._serialized_start=1504
+  _globals['_DAEMON']._serialized_end=1750
 # @@protoc_insertion_point(module_scope)

@@ -60,6 +60,26 @@ class Status(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class SummariesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     VERSION_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     STARTED_AT_FIELD_NUMBER: _builtins.int
@@ -71,6 +91,7 @@ class Status(_message.Message):
     LAST_CALL_FIELD_NUMBER: _builtins.int
     FEATURES_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    SUMMARIES_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     pid: _builtins.int
     listen: _builtins.str
@@ -93,6 +114,10 @@ class Status(_message.Message):
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What an operator should act on."""
 
+    @_builtins.property
+    def summaries(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By feature: a line for a person, whose words may change."""
+
     def __init__(
         self,
         *,
@@ -107,10 +132,11 @@ class Status(_message.Message):
         last_call: _builtins.int = ...,
         features: _abc.Mapping[_builtins.str, _struct_pb2.Struct] | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
+        summaries: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["policies", b"policies", "runtime", b"runtime", "started_at", b"started_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls_in_flight", b"calls_in_flight", "features", b"features", "last_call", b"last_call", "listen", b"listen", "metrics_address", b"metrics_address", "pid", b"pid", "policies", b"policies", "runtime", b"runtime", "started_at", b"started_at", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls_in_flight", b"calls_in_flight", "features", b"features", "last_call", b"last_call", "listen", b"listen", "metrics_address", b"metrics_address", "pid", b"pid", "policies", b"policies", "runtime", b"runtime", "started_at", b"started_at", "summaries", b"summaries", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

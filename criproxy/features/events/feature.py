@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 
 from criproxy.core.backoff import Backoff
 from criproxy.core.supervision import WAITS
+from criproxy.core.text import counted
 from criproxy.cri.subjects import subject_in
 from criproxy.features.base import Context, Feature, Report, guarded
 from criproxy.features.events.feed import UNKNOWN, Entry, Feed, Filter, gap
@@ -261,7 +262,7 @@ class EventFeature(Feature):
 
     def report(self) -> Report:
         source, queues = self._source, self._measure()
-        origin = source and source.origin
+        origin = source.origin if source else None
         warnings = [self._failure] if self._failure else []
         if self._fuse.blown:
             warnings.append("no container events for now: a bug in criproxy; its log has the place")
@@ -277,4 +278,10 @@ class EventFeature(Feature):
         }
         if source and origin == "synthetic":
             facts["relistSeconds"] = round(source.relister.backoff.seconds, 1)
-        return Report(facts, warnings)
+        summary = "nobody is listening"
+        if self._is_wanted:
+            summary = f"{counted(queues.subscribers, 'subscriber')}, {counted(queues.watchers, 'watcher')}"
+            summary += {"runtime": ", from the runtime", "synthetic": ", made by criproxy", None: ""}[origin]
+        if queues.events_behind:
+            summary += f"; the slowest is {counted(queues.events_behind, 'event')} behind"
+        return Report(facts, warnings, summary)

@@ -58,7 +58,7 @@ class FaultFeature(Feature):
 
     def report(self) -> Report:
         if not self.enabled:
-            return Report({"enabled": False})
+            return Report({"enabled": False}, summary="off; --enable-faults allows them")
         registry, room = self._injector.registry, self._injector.room
         armed = [rule.name for rule in registry if rule.armed]
         warnings = [f"faults are armed: {_some(armed)}"] if armed else []
@@ -72,7 +72,8 @@ class FaultFeature(Feature):
             warnings.append(
                 f"faults beyond the limit of {MAX_RULES} aren't armed: {_some(registry.left_out)}"
             )
-        return Report({"enabled": True, "armed": armed, "waiting": room.count}, warnings)
+        summary = f"{len(armed)} armed, {room.count} delayed or held"
+        return Report({"enabled": True, "armed": armed, "waiting": room.count}, warnings, summary)
 
     def wants(self, method: Method) -> bool:
         # A stream outlives the rules of its first moment, so all streams pass through.

@@ -99,7 +99,9 @@ class PullFeature(Feature):
             warnings.append(f"maxIOPressure has no effect, because {pressure.PATH} can't be read")
         if spec.progress.pod_condition and self._context.settings.kubeconfig is None:
             warnings.append("progress.podCondition has no effect without --kubeconfig")
-        return Report(facts, warnings)
+        return Report(
+            facts, warnings, "{running} running, {queued} waiting, {paused} paused".format_map(facts)
+        )
 
     # For the admin API
 

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
+from criproxy.core.text import counted
 from criproxy.cri.client import LookupFailed, decode
 from criproxy.cri.subjects import id_in, pod_of
 from criproxy.cri.v1 import cri_pb2 as cri
@@ -96,7 +97,10 @@ class ResizeFeature(Feature):
             "rescued": sum(container.hold is not None for container in containers),
             "restartedAtDeclinedSize": sum(container.bypassed is not None for container in containers),
         }
-        return Report(facts, warnings)
+        summary = (
+            f"{counted(self._policy_count, 'policy')}, {counted(len(self._ledger.sandbox_ids), 'pod')} known"
+        )
+        return Report(facts, warnings, summary)
 
     async def _run_sandbox(self, call: Call, forward: Forward) -> Reply:
         reply = await forward(call)

@@ -62,7 +62,7 @@ class Lookups:
         rates = [each.cpu.usage_nano_cores.value for each in stats if each.cpu.HasField("usage_nano_cores")]
         if any(rates) or _counter(stats) is None:
             return sum(rates) / 1e9 if rates else None
-        # containerd works its rate out from the request before, so the first one gets none, or zero.
+        # A runtime may work its rate out from the request before, so that the first gets none, or zero.
         await asyncio.sleep(CPU_SAMPLE_SECONDS)
         first, second = _counter(stats), _counter(await self._read_stats())
         if first is None or second is None or second[0] <= first[0]:

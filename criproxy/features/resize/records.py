@@ -38,7 +38,7 @@ class Hold:
 @dataclass(slots=True)
 class ContainerRecord:
     id: str = ""
-    #: As it was created. containerd 1.6 forgets how the pod spelt its image.
+    #: As it was created. Some runtimes forget how the pod spelt its image.
     images: tuple[str, ...] = ()
     #: The last one seen. While a policy matches, the runtime is asked instead.
     size: Size = UNKNOWN
