@@ -141,7 +141,7 @@ async def run_case(judge: Judge, case: Case) -> Result:
         messages = {finding: finding.message(resize) for finding in decision.remarks} | messages
         if decision.decline:
             break
-    whole = Decision(tuple(findings))
+    whole = Decision(tuple(findings), decline=next((each for each in findings if each.declines), None))
     if (chief := whole.chief) is None:
         return Result(Verdict.ACCEPTED, judged=bool(findings))
     # A rule that breaks must not pass for one that declines.

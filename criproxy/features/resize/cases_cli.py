@@ -84,7 +84,7 @@ def _policies_for(cases_file: Path) -> Path:
     return next((file for file in beside if file.stem == _stem(cases_file)), cases_file.parent)
 
 
-def _raise(error: Exception) -> None:
+def _raise(error: BaseException) -> None:
     raise error
 
 
@@ -92,7 +92,7 @@ async def _run(suite: Suite, verbose: bool) -> int:
     """Returns how many cases failed."""
     if not suite.policies.of(ResizePolicy):
         raise UserError(f"{suite.file} has no ResizePolicy to test; put one beside it, or use --policies")
-    plugins, failed = Plugins(), 0
+    plugins, failed = Plugins(_raise), 0
     judge = Judge(plugins, _raise)
     judge.configure(suite.policies.of(ResizePolicy))
     try:

@@ -16,6 +16,7 @@ from criproxy.cri.subjects import id_in, pod_of
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.base import Context, Feature, Report
 from criproxy.features.resize import cgroups
+from criproxy.features.resize.fallback import Fallback
 from criproxy.features.resize.gate import Gate
 from criproxy.features.resize.judge import Judge
 from criproxy.features.resize.ledger import Ledger
@@ -27,7 +28,7 @@ from criproxy.features.resize.sizes import UNKNOWN, is_resize, whole_size
 from criproxy.notices.bus import FeatureCrashed
 from criproxy.plugin import ENTRY_POINT_GROUP
 from criproxy.policy.load import PolicySet
-from criproxy.relay.call import Call, Forward, Method, Reply
+from criproxy.relay.call import Call, CallError, Forward, Method, Reply
 
 SWEEP_SECONDS = 600.0
 MAX_WARNINGS = 20
@@ -42,11 +43,11 @@ class ResizeFeature(Feature):
         self._context = context
         self._policy_count = 0
         self._ledger = Ledger(context.state)
-        self._plugins = Plugins()
+        self._plugins = Plugins(self._report_bug)
         self._judge = Judge(self._plugins, self._report_bug)
         self._restarts = Restarts(context.notices, self._ledger, clock, cgroup_root)
         gate = Gate(context, self._judge, self._plugins, self._ledger, clock)
-        self.history = gate.history
+        self.history, self._fallback = gate.history, Fallback(context, self._judge)
         self._handlers: dict[str, Callable[[Call, Forward], Awaitable[Reply]]] = {
             "UpdateContainerResources": gate.update,
             "UpdatePodSandboxResources": gate.update,
@@ -77,6 +78,9 @@ class ResizeFeature(Feature):
 
     async def unary(self, call: Call, forward: Forward) -> Reply:
         return await self._handlers[call.method.name](call, forward)
+
+    def after_bug(self, call: Call) -> CallError | None:
+        return self._fallback.verdict(call)
 
     async def run(self) -> None:
         try:
@@ -127,5 +131,5 @@ class ResizeFeature(Feature):
             with suppress(LookupFailed):
                 self._ledger.forget(known - {each.id for each in await self._context.runtime.sandboxes()})
 
-    def _report_bug(self, error: Exception) -> None:
+    def _report_bug(self, error: BaseException) -> None:
         self._context.notices.publish(FeatureCrashed.of(self.name, "judging", error))

@@ -50,6 +50,8 @@ class Gate:
             case = await (self._resolver.pod if for_pod else self._resolver.container)(any_id, update)
             if case.failure and case.failure.code is Code.NOT_FOUND:
                 return await forward(call)
+            if not case.step.fields or not case.policies:
+                call.verdicts["resize"] = None
             if not case.step.fields:
                 if update.cpu_quota:
                     self._end_hold(case)
@@ -62,6 +64,12 @@ class Gate:
             inputs = Inputs(case.resize, lookups.fetch, case.why_no_old_size)
             try:
                 decision = await self._decide(case, inputs)
+                # From here on a bug can cost the message its detail, and no more.
+                call.verdicts["resize"] = (
+                    CallError(_CODES[no.verdict], f"ResizePolicy {no.policy} declined: {no.reason}")
+                    if (no := decision.decline)
+                    else None
+                )
             finally:
                 inputs.close()
             if decision.decline and case.failure and case.failure.code is Code.UNAVAILABLE:

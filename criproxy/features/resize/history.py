@@ -1,7 +1,7 @@
 """Recent verdicts. The kubelet retries every second, so a repeat is counted and not listed again."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from criproxy.features.resize.verdicts import Decision, Finding, Resize, Verdict
 
@@ -38,6 +38,7 @@ class History:
 
     def record(self, resize: Resize, decision: Decision, now: float) -> Entry:
         """The entry's `count` is 1 if the verdict is news."""
+        resize = replace(resize, subject=resize.subject.brief())
         remarks, decline = decision.remarks, decision.decline
         causes = tuple((each.policy, each.verdict, each.rule) for each in ([decline] if decline else remarks))
         key = (_whose(resize), resize.old, resize.new, hash(causes))
@@ -58,7 +59,7 @@ class History:
 
         A pod's accepted changes stay open: a kubelet that can't write one repeats it and its rollback.
         """
-        whose = _whose(resize)
+        whose = _whose(replace(resize, subject=resize.subject.brief()))
         self._repeatable = {
             key: entry
             for key, entry in self._repeatable.items()

@@ -3,14 +3,16 @@
 import asyncio
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from criproxy.core.subject import Subject
 from criproxy.core.text import safe
-from criproxy.features.resize import rules
+from criproxy.features.resize.cel.evaluator import Evaluator
 from criproxy.features.resize.inputs import Inputs
 from criproxy.features.resize.plugins.pool import Plugins
 from criproxy.features.resize.policy import ResizePolicy, Scope
-from criproxy.features.resize.verdicts import MAX_REASON, Broken, Decision, Finding, Objection, Verdict
+from criproxy.features.resize.rules import Rules
+from criproxy.features.resize.verdicts import BUG, DECLINING, MAX_REASON, Broken, Decision, Finding, Verdict
 
 #: Rules never wait, so a long run of them gives other calls a turn this often.
 TURN_SECONDS = 0.005
@@ -20,17 +22,15 @@ class Judge:
     def __init__(self, plugins: Plugins, on_bug: Callable[[Exception], None]) -> None:
         self._plugins = plugins
         self._on_bug = on_bug
-        self._policies: dict[Scope, list[ResizePolicy]] = {"Container": [], "Pod": []}
+        self._evaluator = Evaluator()
+        self.policies: dict[Scope, list[ResizePolicy]] = {"Container": [], "Pod": []}
 
     def configure(self, policies: Sequence[ResizePolicy]) -> None:
-        self._policies = {scope: [p for p in policies if p.spec.scope == scope] for scope in self._policies}
+        self.policies = {scope: [p for p in policies if p.spec.scope == scope] for scope in self.policies}
         self._plugins.configure(policies)
 
-    def policies(self, scope: Scope) -> Sequence[ResizePolicy]:
-        return self._policies[scope]
-
     def matching(self, scope: Scope, subject: Subject) -> list[ResizePolicy]:
-        return [policy for policy in self._policies[scope] if policy.spec.match.matches(subject)]
+        return [policy for policy in self.policies[scope] if policy.spec.match.matches(subject)]
 
     async def decide(self, policies: Iterable[ResizePolicy], inputs: Inputs) -> Decision:
         clock = asyncio.get_running_loop().time
@@ -39,26 +39,34 @@ class Judge:
             if clock() > turn_ends:
                 await asyncio.sleep(0)
                 turn_ends = clock() + TURN_SECONDS
-            if (all_rules := policy.spec.all_rules) and all_rules.holds(inputs.bindings):
-                findings.append(_acceptance(policy.name))
-                continue
-            findings.append(await self._ask(policy, inputs, clock() + policy.spec.timeout))
-            if findings[-1].declines:
-                break
+            findings.append(finding := await self._ask(policy, inputs, clock() + policy.spec.timeout))
+            if finding.verdict in DECLINING:
+                return Decision(tuple(findings), decline=finding)
         return Decision(tuple(findings))
 
     async def _ask(self, policy: ResizePolicy, inputs: Inputs, deadline: float) -> Finding:
+        """A bug in asking one policy is that policy's failure, unless it has objected by then."""
+        spec, finding = policy.spec, None
         try:
-            if policy.spec.plugin:
-                objection = await self._plugins.judge(policy, inputs, deadline)
+            if spec.all_rules and spec.all_rules.holds(inputs.bindings):
+                return _acceptance(policy.name)
+            objection = Verdict.WOULD_DECLINE if spec.mode == "Audit" else Verdict.DECLINED
+            if spec.plugin:
+                if (reason := await self._plugins.judge(policy, inputs, deadline)) is None:
+                    return _acceptance(policy.name)
+                finding = Finding(policy.name, objection, BUG, rule=0)
             else:
-                objection = await rules.check(policy.spec.validations, inputs, deadline)
+                rules = Rules(spec, inputs, self._evaluator, deadline)
+                if (index := await rules.first_false()) is None:
+                    return _acceptance(policy.name)
+                finding = Finding(policy.name, objection, BUG, rule=index)
+                reason = await rules.reason(index)
+            return replace(finding, reason=safe(reason, MAX_REASON))
         except Broken as error:
             return _failure(policy, str(error))
-        except Exception as error:  # the relay's guard would forward the call, whatever failurePolicy says
+        except Exception as error:
             self._on_bug(error)
-            return _failure(policy, f"criproxy met a bug ({type(error).__name__})")
-        return _finding(policy, objection)
+            return finding or _failure(policy, f"{BUG} ({type(error).__name__})")
 
 
 def undecidable(policies: Iterable[ResizePolicy], cause: str) -> Decision:
@@ -66,21 +74,14 @@ def undecidable(policies: Iterable[ResizePolicy], cause: str) -> Decision:
     findings = []
     for policy in policies:
         findings.append(_failure(policy, cause))
-        if findings[-1].declines:
-            break
+        if findings[-1].verdict in DECLINING:
+            return Decision(tuple(findings), decline=findings[-1])
     return Decision(tuple(findings))
 
 
 @functools.lru_cache(1024)
 def _acceptance(policy: str) -> Finding:
     return Finding(policy, Verdict.ACCEPTED)
-
-
-def _finding(policy: ResizePolicy, objection: Objection | None) -> Finding:
-    if objection is None:
-        return _acceptance(policy.name)
-    verdict = Verdict.WOULD_DECLINE if policy.spec.mode == "Audit" else Verdict.DECLINED
-    return Finding(policy.name, verdict, safe(objection.reason, MAX_REASON), objection.rule)
 
 
 def _failure(policy: ResizePolicy, cause: str) -> Finding:

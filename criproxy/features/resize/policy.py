@@ -115,7 +115,7 @@ class ResizeSpec(Model):
     timeout: PositiveDuration = Field(
         default="2s",
         validate_default=True,
-        description="How long the policy may wait for its plugin, and for what it asks of the runtime.",
+        description="How long the policy may wait for its plugin or the runtime, or work on a costly rule.",
     )
     match: Match = Field(default=Match(), description="The resizes that it judges; all, if left out.")
     validations: tuple[Validation, ...] = Field(
@@ -133,6 +133,13 @@ class ResizeSpec(Model):
             return _compile(" && ".join(f"({each.expression}\n)" for each in self.validations), bool, "")
         except Invalid:
             return None
+
+    @cached_property
+    def match_but_image(self) -> Match:
+        return self._match_without("images")
+
+    def _match_without(self, *keys: str) -> Match:
+        return Match.model_construct(**{key: value for key, value in self.match if key not in keys})
 
     @property
     def needs_labels(self) -> bool:

@@ -67,7 +67,7 @@ class Resolver:
 
     async def container(self, container_id: str, update: cri.LinuxContainerResources) -> Case:
         stated = stated_size(update)
-        case = Case("Container", Step("?", UNKNOWN, stated), self._judge.policies("Container"))
+        case = Case("Container", Step("?", UNKNOWN, stated), self._judge.policies["Container"])
         case.container_id, images = container_id, tuple[str, ...]()
         if found := self._ledger.find_container(container_id):
             case.sandbox_id, name, record = found
@@ -78,7 +78,7 @@ class Resolver:
 
     async def pod(self, sandbox_id: str, update: cri.LinuxContainerResources) -> Case:
         record = self._ledger.get(sandbox_id) or PodRecord()
-        case = Case("Pod", record.pod_step(stated_size(update)), self._judge.policies("Pod"))
+        case = Case("Pod", record.pod_step(stated_size(update)), self._judge.policies["Pod"])
         case.sandbox_id = sandbox_id
         if case.step.fields:
             await self._look_up(case, sandbox_id, update)

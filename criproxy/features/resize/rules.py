@@ -5,14 +5,15 @@ result doesn't depend on it, so only a rule that ends in an error makes us fetch
 """
 
 import asyncio
-from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 from criproxy.features.resize.cel.errors import EvaluationError
+from criproxy.features.resize.cel.evaluator import Evaluator
 from criproxy.features.resize.inputs import ON_DEMAND, Inputs
-from criproxy.features.resize.policy import Validation
-from criproxy.features.resize.verdicts import Broken, Objection
+from criproxy.features.resize.policy import ResizeSpec
+from criproxy.features.resize.verdicts import Broken
 
 if TYPE_CHECKING:
     from criproxy.features.resize.cel.program import Program
@@ -20,43 +21,58 @@ if TYPE_CHECKING:
 T = TypeVar("T", bool, str)
 
 
-async def check(validations: Sequence[Validation], inputs: Inputs, deadline: float) -> Objection | None:
-    """The first rule that is false. Raises Broken if none is, but one can't be evaluated.
+@dataclass(slots=True)
+class Rules:
+    """Those of one policy, for one resize."""
 
-    So under `failurePolicy: Ignore`, a broken rule doesn't switch off those after it.
-    """
-    broken = None
-    for index, validation in enumerate(validations):
-        try:
-            if not await _evaluate(validation.rule, inputs, deadline):
-                return Objection(await _reason(validation, inputs, deadline), index)
-        except Broken as error:
-            broken = broken or f"validations[{index}]: {error}"
-    if broken:
-        raise Broken(broken)
-    return None
+    spec: ResizeSpec
+    inputs: Inputs
+    evaluator: Evaluator
+    #: For look-ups, on the event loop's clock.
+    deadline: float
 
+    async def first_false(self) -> int | None:
+        """Its index. Raises Broken if none is false, but one can't be evaluated.
 
-async def _reason(validation: Validation, inputs: Inputs, deadline: float) -> str:
-    if validation.reason is not None:
-        with suppress(Broken):
-            if text := (await _evaluate(validation.reason, inputs, deadline)).strip():
-                return text
-    return " ".join((validation.message or "").split() or f"it requires {validation.expression}".split())
+        So under `failurePolicy: Ignore`, a broken rule doesn't switch off those after it.
+        """
+        broken = None
+        for index, validation in enumerate(self.spec.validations):
+            if index:
+                await asyncio.sleep(0)
+            try:
+                if not await self._evaluate(validation.rule):
+                    return index
+            except Broken as error:
+                broken = broken or f"validations[{index}]: {error}"
+        if broken:
+            raise Broken(broken)
+        return None
 
+    async def reason(self, index: int) -> str:
+        validation = self.spec.validations[index]
+        if validation.reason is not None:
+            with suppress(Broken):
+                if text := (await self._evaluate(validation.reason)).strip():
+                    return text
+        return " ".join((validation.message or "").split() or f"it requires {validation.expression}".split())
 
-async def _evaluate(program: "Program[T]", inputs: Inputs, deadline: float) -> T:
-    while True:
-        try:
-            return program.evaluate(inputs.bindings)
-        except EvaluationError as error:
-            # One error can hide another, so any value that is still to come may settle it.
-            suspects = (name for name in (error.unbound, *ON_DEMAND) if name in program.reads)
-            wanted = next((name for name in suspects if name and inputs.is_pending(name)), None)
-            if wanted is None:
-                raise Broken(inputs.why_unknown(error.unbound) if error.unbound else str(error)) from None
-        try:
-            async with asyncio.timeout_at(deadline):
-                await inputs.obtain(wanted)
-        except TimeoutError:
-            raise Broken(f"timed out waiting for the runtime to tell {wanted}") from None
+    async def _evaluate(self, program: "Program[T]") -> T:
+        inputs, clock = self.inputs, asyncio.get_running_loop().time
+        while True:
+            started = clock()
+            try:
+                return await self.evaluator.evaluate(program, inputs.bindings, self.spec.timeout)
+            except EvaluationError as error:
+                # One error can hide another, so any value that is still to come may settle it.
+                suspects = (name for name in (error.unbound, *ON_DEMAND) if name in program.reads)
+                wanted = next((name for name in suspects if name and inputs.is_pending(name)), None)
+                if wanted is None:
+                    raise Broken(inputs.why_unknown(error.unbound) if error.unbound else str(error)) from None
+            finally:
+                self.deadline += clock() - started
+            try:
+                async with asyncio.timeout_at(self.deadline):
+                    await inputs.obtain(wanted)
+            except TimeoutError:
+                raise Broken(f"timed out waiting for the runtime to tell {wanted}") from None

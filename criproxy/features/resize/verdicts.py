@@ -10,6 +10,7 @@ from criproxy.features.resize.policy import Scope
 from criproxy.features.resize.sizes import Size, describe_change
 
 MAX_REASON = 512
+BUG = "criproxy met a bug"
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,15 +40,11 @@ class Verdict(enum.StrEnum):
     IGNORED = "Ignored"
 
 
+DECLINING = (Verdict.DECLINED, Verdict.FAILED)
+
+
 class Broken(Exception):
     """A policy can't decide. This is no decline: its failurePolicy says what happens."""
-
-
-@dataclass(frozen=True, slots=True)
-class Objection:
-    reason: str
-    #: Which validation it was. With the policy, this tells declines apart; a reason may vary with usage.
-    rule: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,12 +53,13 @@ class Finding:
     verdict: Verdict
     #: Bounded and inert.
     reason: str = ""
-    #: None if the policy accepted or broke.
+    #: Which validation it was, or None if the policy accepted or broke. With the policy, this tells declines
+    #: apart; a reason may vary with usage.
     rule: int | None = None
 
     @property
     def declines(self) -> bool:
-        return self.verdict in (Verdict.DECLINED, Verdict.FAILED)
+        return self.verdict in DECLINING
 
     def message(self, resize: Resize) -> str:
         verb = _VERBS[self.verdict]
@@ -82,10 +80,7 @@ class Decision:
     findings: tuple[Finding, ...] = ()
     #: Why no policy was asked.
     exemption: str = ""
-
-    @property
-    def decline(self) -> Finding | None:
-        return self.findings[-1] if self.findings and self.findings[-1].declines else None
+    decline: Finding | None = None
 
     @cached_property
     def remarks(self) -> list[Finding]:

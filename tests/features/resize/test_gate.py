@@ -95,7 +95,7 @@ def test_failure_policy_decides_for_a_broken_rule_and_only_for_that(rig):
 
 
 def test_a_bug_of_ours_falls_to_failure_policy_too(rig, monkeypatch):
-    monkeypatch.setattr(rules, "check", None)
+    monkeypatch.setattr(rules.Rules, "first_false", None)
     rig.enforce(FREEZE)
     assert "criproxy met a bug" in failed(rig.kubelet.resize, rig.run_pod().container_id, cpu_limit=1)
     (crash,) = rig.heard(FeatureCrashed)

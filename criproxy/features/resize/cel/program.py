@@ -13,6 +13,7 @@ from cel_expr_python import cel  # type: ignore[import-untyped]
 from google.protobuf import any_pb2
 from google.protobuf.message import DecodeError
 
+from criproxy.core.recent import Recent
 from criproxy.features.resize.cel import cost, tree, variables
 from criproxy.features.resize.cel.errors import EvaluationError, explain_compilation, explain_evaluation
 from criproxy.policy.problems import Invalid
@@ -22,6 +23,7 @@ from criproxy.policy.v1.cel_pb2 import Checked, Node
 
 T = TypeVar("T", bool, str)
 _COMPARISONS = frozenset({"_==_", "_!=_", "_<_", "_<=_", "_>_", "_>=_"})
+_quantity = functools.lru_cache(256)(parse_quantity)
 
 
 def _function(name: str, takes: cel.Type, gives: cel.Type, run: Callable[[Any], Any]) -> cel.FunctionDecl:
@@ -45,7 +47,7 @@ def _environment(extended: bool) -> cel.Env:
         },
         extensions=extensions,
         functions=[
-            _function("quantity", text, number, functools.lru_cache(256)(parse_quantity)),
+            _function("quantity", text, number, lambda text: _quantity(text.strip())),
             _function("formatCpu", number, text, format_cpu),
             _function("formatMemory", number, text, format_memory_roughly),
             _function(tree.ROUNDING_FUNCTION, number, number, functools.lru_cache(256)(tree.to_decimal)),
@@ -57,12 +59,13 @@ class Bindings:
     """Values by variable name, converted once for any number of programs. What is left out is unknown."""
 
     def __init__(self, values: Mapping[str, object]) -> None:
-        self._values = dict(values)
+        self.values = dict(values)
+        self.extents = cost.measure(values)
         self._activations: dict[bool, cel.Activation] = {}
 
     def activation(self, extended: bool) -> cel.Activation:
         if extended not in self._activations:
-            self._activations[extended] = _environment(extended).Activation(self._values)
+            self._activations[extended] = _environment(extended).Activation(self.values)
         return self._activations[extended]
 
 
@@ -70,7 +73,7 @@ class Program(Generic[T]):
     def __init__(self, source: str, result: type[T]) -> None:
         """Raises Invalid."""
         self.source = source
-        self._result: type[T] = result
+        self.result: type[T] = result
         self._extended, compiled = _compile(source)
         _check_type(compiled.return_type(), result)
         envelope = any_pb2.Any.FromString(compiled.serialize())
@@ -81,7 +84,7 @@ class Program(Generic[T]):
         nodes = list(tree.walk(checked.root))
         for node in nodes:
             _check_literals(node)
-        if cost.estimate(checked.root) > cost.MAX_COST:
+        if cost.ordinary(checked.root) > cost.MAX_COST:
             raise Invalid(
                 f"its estimated cost is over the limit of {cost.MAX_COST}",
                 "nest fewer loops, and build less text",
@@ -89,11 +92,22 @@ class Program(Generic[T]):
         #: The variables that it mentions.
         self.reads = frozenset(node.variable.name for node in nodes).intersection(variables.VARIABLES)
         tree.round_arithmetic(checked)
+        self._root = checked.root
+        self._is_quick = Recent[object, bool](16)
         envelope.value = checked.SerializeToString()
         self._expression = _environment(self._extended).deserialize(envelope.SerializeToString())
 
+    def is_quick(self, bindings: Bindings) -> bool:
+        """Whether it is sure to take no more than milliseconds."""
+        if (quick := self._is_quick.get(bindings.extents)) is None:
+            quick = cost.at_worst(self._root, dict(bindings.extents)) <= cost.QUICK_COST
+            self._is_quick[bindings.extents] = quick
+        return quick
+
     def holds(self, bindings: Bindings) -> bool:
-        """Whether it yields true. Quicker than `evaluate`, as it doesn't tell false from an error."""
+        """Whether it quickly yields true. Cheaper than `evaluate`, as it doesn't tell false from an error."""
+        if not self.is_quick(bindings):
+            return False
         try:
             return self._expression.eval(bindings.activation(self._extended)).value() is True
         except (RuntimeError, UnicodeError):
@@ -104,9 +118,9 @@ class Program(Generic[T]):
         try:
             outcome = self._expression.eval(bindings.activation(self._extended))
             if outcome.type() != cel.Type.ERROR:
-                if type(value := outcome.value()) is self._result:
+                if type(value := outcome.value()) is self.result:
                     return value
-                raise EvaluationError(f"it yields {outcome.type().name().lower()}, not {_noun(self._result)}")
+                raise EvaluationError(f"it yields {outcome.type().name().lower()}, not {_noun(self.result)}")
             error = str(outcome.value())
         except (RuntimeError, UnicodeError) as raised:
             error = str(raised)

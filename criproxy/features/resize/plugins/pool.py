@@ -1,7 +1,7 @@
 """The plugins that the policies name, of either kind, behind one interface."""
 
 import asyncio
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -9,10 +9,10 @@ from criproxy import plugin as api
 from criproxy.core.endpoints import socket_path
 from criproxy.core.text import format_seconds, safe
 from criproxy.features.resize.inputs import Inputs
-from criproxy.features.resize.plugins.python import PythonPlugin
+from criproxy.features.resize.plugins.python import PythonPlugin, watched
 from criproxy.features.resize.plugins.remote import RemotePlugin
 from criproxy.features.resize.policy import Plugin, ResizePolicy
-from criproxy.features.resize.verdicts import Broken, Decision, Objection, Verdict
+from criproxy.features.resize.verdicts import Broken, Decision, Verdict
 
 #: Each is a process. Any number of policies may share one.
 MAX_PYTHON_PLUGINS = 16
@@ -34,7 +34,8 @@ class Transport(Protocol):
 
 
 class Plugins:
-    def __init__(self) -> None:
+    def __init__(self, on_bug: Callable[[BaseException], None]) -> None:
+        self._on_bug = on_bug
         self._python: dict[str, PythonPlugin] = {}
         #: By policy, why its latest call failed.
         self._troubles: dict[str, str] = {}
@@ -46,22 +47,22 @@ class Plugins:
         plugins = {policy.name: policy.spec.plugin for policy in policies if policy.spec.plugin}
         names = list(dict.fromkeys(each.name for each in plugins.values() if each.name))[:MAX_PYTHON_PLUGINS]
         for name in self._python.keys() - names:
-            _detach(self._python.pop(name).finish(), self._closing)
+            self._detach(self._python.pop(name).finish(), self._closing)
         for name in names:
-            self._python.setdefault(name, PythonPlugin(name)).start()
+            self._python.setdefault(name, PythonPlugin(name, self._on_bug)).start()
         self._troubles = {policy: trouble for policy, trouble in self._troubles.items() if policy in plugins}
 
-    async def judge(self, policy: ResizePolicy, inputs: Inputs, deadline: float) -> Objection | None:
-        """Raises Broken."""
+    async def judge(self, policy: ResizePolicy, inputs: Inputs, deadline: float) -> str | None:
+        """The reason, if it declines. Raises Broken."""
         plugin = policy.spec.plugin
         assert plugin is not None
         try:
             reason = await self._judge(policy, plugin, inputs, deadline)
         except Broken as error:
-            self._troubles[policy.name] = trouble = f"plugin {plugin.name or plugin.endpoint} {error}"
+            self._troubles[policy.name] = trouble = safe(f"plugin {plugin.name or plugin.endpoint} {error}")
             raise Broken(trouble) from None
         self._troubles.pop(policy.name, None)
-        return None if reason is None else Objection(reason.strip() or "the plugin gave no reason")
+        return None if reason is None else reason.strip() or "the plugin gave no reason"
 
     def tell(
         self, policies: Sequence[ResizePolicy], decision: Decision, inputs: Inputs, outcome: api.Outcome
@@ -72,7 +73,7 @@ class Plugins:
                 continue
             answered = finding.verdict is Verdict.ACCEPTED or finding.rule is not None
             if answered and len(self._telling) < MAX_UNHEARD_OUTCOMES:
-                _detach(self._tell(policy, plugin, inputs, outcome), self._telling)
+                self._detach(self._tell(policy, plugin, inputs, outcome), self._telling)
 
     async def started(self) -> None:
         """Wait until each Python plugin has loaded, or failed to."""
@@ -128,10 +129,9 @@ class Plugins:
             raise Broken(f"isn't running; at most {MAX_PYTHON_PLUGINS} different Python plugins can")
         return self._python[plugin.name]
 
-
-def _detach(work: Coroutine[None, None, None], tasks: set[asyncio.Task[None]]) -> None:
-    tasks.add(task := asyncio.create_task(work))
-    task.add_done_callback(tasks.discard)
+    def _detach(self, work: Coroutine[None, None, None], tasks: set[asyncio.Task[None]]) -> None:
+        tasks.add(task := watched(work, self._on_bug))
+        task.add_done_callback(tasks.discard)
 
 
 def _question(policy: ResizePolicy, plugin: Plugin, inputs: Inputs) -> api.Resize:

@@ -10,22 +10,37 @@ import json
 import os
 import signal
 import sys
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 
 from criproxy import plugin as api
 from criproxy.core.text import format_seconds
+from criproxy.features.resize.plugins.fields import fields_of
 from criproxy.features.resize.verdicts import Broken
 
 LOAD_SECONDS = 60.0
 MAX_CALLS = 64
 
+OnBug = Callable[[BaseException], None]
+
+
+def watched(work: Coroutine[None, None, None], on_bug: OnBug) -> asyncio.Task[None]:
+    """A task whose bug is reported, although nobody awaits it."""
+
+    def ended(task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            on_bug(error)
+
+    task = asyncio.create_task(work)
+    task.add_done_callback(ended)
+    return task
+
 
 class _Host:
-    """One process of `criproxy.resize.plugins.host`, from its start to its end."""
+    """One process of `criproxy.features.resize.plugins.host`, from its start to its end."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, on_bug: OnBug) -> None:
         self.loaded = asyncio.Event()
         self.load_error = ""
         self.retired = False
@@ -35,7 +50,7 @@ class _Host:
         self._callers = 0
         self._numbers = itertools.count()
         self._stopping = False
-        self.life = asyncio.create_task(self._live(name))
+        self.life = watched(self._live(name), on_bug)
 
     async def ask(self, request: dict[str, Any]) -> dict[str, Any]:
         if self._callers >= MAX_CALLS:
@@ -111,8 +126,9 @@ class _Host:
 
 
 class PythonPlugin:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, on_bug: OnBug) -> None:
         self._name = name
+        self._on_bug = on_bug
         self._host: _Host | None = None
         self._living: set[_Host] = set()
 
@@ -123,7 +139,7 @@ class PythonPlugin:
     def start(self) -> _Host:
         """Unless a process is there already."""
         if self._host is None or self._host.retired:
-            self._host = host = _Host(self._name)
+            self._host = host = _Host(self._name, self._on_bug)
             self._living.add(host)
             host.life.add_done_callback(lambda _: self._living.discard(host))
         return self._host
@@ -133,7 +149,7 @@ class PythonPlugin:
             await self._host.loaded.wait()
 
     async def judge(self, resize: api.Resize, config: dict[str, Any], seconds: float) -> str | None:
-        reply = await self._ask({"resize": asdict(resize), "config": config})
+        reply = await self._ask({"resize": fields_of(resize), "config": config})
         if "error" in reply:
             raise Broken(reply["error"])
         reason: str | None = reply["decline"]
@@ -142,7 +158,7 @@ class PythonPlugin:
     async def learn(
         self, resize: api.Resize, config: dict[str, Any], outcome: api.Outcome, seconds: float
     ) -> None:
-        await self._ask({"resize": asdict(resize), "config": config, "outcome": asdict(outcome)})
+        await self._ask({"resize": fields_of(resize), "config": config, "outcome": fields_of(outcome)})
 
     async def finish(self) -> None:
         """Close, once the calls under way have their answers."""

@@ -1,7 +1,6 @@
 """A plugin behind a unix socket."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,6 +8,7 @@ from google.protobuf.message import Message
 
 from criproxy import plugin as api
 from criproxy.cri.client import LookupFailed, RuntimeClient
+from criproxy.features.resize.plugins.fields import fields_of
 from criproxy.features.resize.verdicts import Broken
 from criproxy.plugin.v1 import plugin_pb2 as pb
 from criproxy.relay.call import Code
@@ -22,7 +22,7 @@ class RemotePlugin:
         self._path = path
 
     async def judge(self, resize: api.Resize, config: dict[str, Any], seconds: float) -> str | None:
-        request = pb.JudgeRequest(resize=pb.Resize(**asdict(resize)), config_json=json.dumps(config))
+        request = pb.JudgeRequest(resize=pb.Resize(**fields_of(resize)), config_json=json.dumps(config))
         reply = await self._call("Judge", request, pb.JudgeResponse, seconds)
         if reply.verdict not in (pb.JudgeResponse.ACCEPT, pb.JudgeResponse.DECLINE):
             raise Broken("answered neither ACCEPT nor DECLINE")
@@ -32,7 +32,7 @@ class RemotePlugin:
         self, resize: api.Resize, config: dict[str, Any], outcome: api.Outcome, seconds: float
     ) -> None:
         request = pb.LearnRequest(
-            resize=pb.Resize(**asdict(resize)),
+            resize=pb.Resize(**fields_of(resize)),
             config_json=json.dumps(config),
             result=pb.LearnRequest.Result.Value(outcome.result.upper()),
             message=outcome.message,
