@@ -1,75 +1,29 @@
 """How soon a storm of pods is Ready on a real node: under each kubelet setting, and through criproxy.
 
-    sudo .venv/bin/python -m benchmarks.pull_storm --containerd 1.6 --containerd 2.1
+    sudo .venv/bin/python -m benchmarks.pull_storm
 
-Each row gets a new node. The times are from a pod's creation until the API server first shows it Ready.
+Each row gets a new node, and criproxy has no policy. The times are from a pod's creation until the API server
+first shows it Ready.
 """
 
 import argparse
-import json
 import statistics
 import time
 from dataclasses import dataclass
 
-from tests.real.harness import CONTAINERD_VERSIONS, DEFAULT_CONTAINERD, Node, why_unavailable
+from benchmarks.pull_cases import IMAGE_CACHE, RUNTIMES, SCENES, prepare_images
+from tests.real.harness import CONTAINERD_VERSIONS, THIRD_REGISTRY, Node, why_unavailable
 
-LAYERS = 4
+CASES = ("storm", "equal", "unthrottled")
 POLL_SECONDS = 0.1
 GIVE_UP_SECONDS = 600
 PROXY = "criproxy"
-POLICY = {
-    "apiVersion": "criproxy/v1",
-    "kind": "PullPolicy",
-    "metadata": {"name": "storm"},
-    "spec": {"maxParallelLarge": 1, "largeAbove": "16Mi"},
-}
 #: What each row changes in the kubelet's configuration. None is the kubelet's own default.
 SETTINGS = {
     "default": {"serializeImagePulls": None, "registryPullQPS": None},
-    "parallel-3": {"maxParallelImagePulls": 3},
+    **{f"parallel-{count}": {"maxParallelImagePulls": count} for count in (2, 3, 5)},
     "unlimited": {},
     PROXY: {},
-}
-
-
-@dataclass(frozen=True)
-class Pod:
-    name: str
-    created_after_seconds: float
-    layers_mib: tuple[float, ...]
-
-
-@dataclass(frozen=True)
-class Case:
-    title: str
-    #: MiB/s. None is as fast as the machine goes.
-    rate: float | None
-    pods: tuple[Pod, ...]
-
-
-def split(mib):
-    return (mib / LAYERS,) * LAYERS
-
-
-CASES = {
-    "storm": Case(
-        "320, 240, 160 and 80 MiB half a second apart, then eight of 2 MiB, at 20 MiB/s",
-        20,
-        (
-            *(Pod(f"large-{mib}", n / 2, split(mib)) for n, mib in enumerate((320, 240, 160, 80))),
-            *(Pod(f"small-{n}", 2, (2,)) for n in range(8)),
-        ),
-    ),
-    "equal": Case(
-        "eight of 160 MiB at once, at 100 MiB/s",
-        100,
-        tuple(Pod(f"equal-{n}", 0, split(160)) for n in range(8)),
-    ),
-    "unthrottled": Case(
-        "eight of 80 MiB at once, as fast as the processor goes",
-        None,
-        tuple(Pod(f"equal-{n}", 0, split(80)) for n in range(8)),
-    ),
 }
 
 
@@ -91,18 +45,17 @@ def is_ready(pod):
 
 
 def measure(case, setting, containerd, verbose):
-    with Node(containerd) as node:
-        images = {pod: node.push_image(pod.name, pod.layers_mib) for pod in case.pods}
-        proxy = node.start_proxy(policies=json.dumps(POLICY), kube=True) if setting == PROXY else None
+    with Node(containerd, image_cache=IMAGE_CACHE) as node:
+        images = dict(zip(case.pulls, case.push_images(node.push_image), strict=True))
+        proxy = node.start_proxy(kube=True) if setting == PROXY else None
         node.start_kubelet(proxy and proxy.endpoint, config=SETTINGS[setting])
-        node.run_pod("warm-up", node.push_image("warm-up", [1]))
-        node.link.reset()
-        node.link.rate = case.rate
+        node.run_pod("warm-up", node.push_image("warm-up", [1], registry=THIRD_REGISTRY))
+        case.set_weather(node.link)
 
-        created, ready, due = {}, {}, list(case.pods)
+        created, ready, due = {}, {}, list(case.pulls)
         start = time.monotonic()
-        while len(ready) < len(case.pods):
-            while due and time.monotonic() - start >= due[0].created_after_seconds:
+        while len(ready) < len(case.pulls):
+            while due and time.monotonic() - start >= due[0].after_seconds:
                 pod = due.pop(0)
                 created[pod.name] = time.monotonic()
                 node.create_pod(pod.name, images[pod])
@@ -115,7 +68,7 @@ def measure(case, setting, containerd, verbose):
                 ready.setdefault(name, now)
             if now - start > GIVE_UP_SECONDS:
                 raise SystemExit(f"{setting}: not Ready in time: {sorted(created.keys() - ready.keys())}")
-            time.sleep(min([POLL_SECONDS, *(max(start + p.created_after_seconds - now, 0) for p in due)]))
+            time.sleep(min([POLL_SECONDS, *(max(start + p.after_seconds - now, 0) for p in due)]))
 
         for line in proxy.logs() if proxy and verbose else ():
             if line["event"].startswith("pull"):
@@ -144,23 +97,26 @@ def report(outcomes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--containerd", action="append", choices=CONTAINERD_VERSIONS, help="may be repeated")
-    parser.add_argument("--case", action="append", choices=CASES, help="may be repeated; default: all")
+    parser.add_argument(
+        "--containerd", action="append", choices=CONTAINERD_VERSIONS, help="default: 1.6 and 2.1"
+    )
+    parser.add_argument("--case", action="append", choices=CASES, help="may be repeated; default: storm")
     parser.add_argument("--setting", action="append", choices=SETTINGS, help="may be repeated; default: all")
     parser.add_argument("--rounds", type=int, default=1, help="how often to measure each row")
     parser.add_argument("--verbose", action="store_true", help="print criproxy's log of the pulls")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
-    for containerd in options.containerd or [DEFAULT_CONTAINERD]:
+    for containerd in options.containerd or RUNTIMES:
         if reason := why_unavailable(containerd):
             raise SystemExit(reason)
-        for name in options.case or CASES:
-            print(f"\n{name} on containerd {containerd}: {CASES[name].title}", flush=True)
+        for name in options.case or ["storm"]:
+            prepare_images([SCENES[name]], IMAGE_CACHE)
+            print(f"\n{name} on containerd {containerd}: {SCENES[name].title}", flush=True)
             outcomes = {setting: [] for setting in options.setting or SETTINGS}
             for _ in range(options.rounds):
                 for setting, rounds in outcomes.items():
-                    rounds.append(outcome := measure(CASES[name], setting, containerd, options.verbose))
+                    rounds.append(outcome := measure(SCENES[name], setting, containerd, options.verbose))
                     each = " ".join(f"{seconds:.1f}" for seconds in outcome.ready_seconds.values())
                     print(f"  {setting}: mean {outcome.mean_seconds:.2f} s of {each}", flush=True)
             report(outcomes)

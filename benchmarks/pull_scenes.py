@@ -1,0 +1,177 @@
+"""Whether criproxy, with no policy, is ever worse than no proxy: the same pulls with and without it.
+
+    sudo .venv/bin/python -m benchmarks.pull_scenes
+
+Each run gets a new node with real containerd. The mean is of each call's own time, and the last pull is
+timed from the scene's start. The exit status is 1 if either is over 5% and a second later than direct.
+"""
+
+import argparse
+import math
+import multiprocessing
+import shutil
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.pull_cases import IMAGE_CACHE, RUNTIMES, SCENES, prepare_images
+from criproxy.testing import FakeKubelet, FakePod
+from tests.real.harness import CONTAINERD_VERSIONS, THIRD_REGISTRY, Node, why_unavailable
+from tests.real.harness.images import MIB
+
+ALLOWED_RATIO, ALLOWED_SECONDS = 1.05, 1.0
+STATIC_POD = {"kubernetes.io/config.source": "file"}
+HEADING = """\
+                                        mean s            last s       fetched MiB
+scene            containerd   direct  criproxy  direct  criproxy  direct  criproxy  pauses  within"""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    #: The name and seconds of each pull that counts. One that failed, or didn't end, took for ever.
+    pulls: list[tuple[str, float]]
+    last_seconds: float
+    fetched_mib: float
+    pauses: int
+    errors: list[str]
+
+    @property
+    def mean_seconds(self):
+        return statistics.fmean(seconds for _, seconds in self.pulls)
+
+
+class Call:
+    def __init__(self, kubelet, pull, image):
+        pod = FakePod.named(pull.name, annotations=STATIC_POD if pull.static_pod else None)
+        self.pull, self.sent_at, self.ended_at, self.error = pull, time.monotonic(), math.inf, None
+        kubelet.start_pull(str(image), pod=pod).add_done_callback(self._end)
+
+    def _end(self, future):
+        if future.cancelled():
+            return
+        if error := future.exception():
+            self.error = f"{self.pull.name}: {error.details()}"
+        else:
+            self.ended_at = time.monotonic()
+
+    @property
+    def awaited(self):
+        return not (self.pull.endless or self.error) and self.ended_at == math.inf
+
+
+def play(scene, containerd, proxied, image_cache, log_path):
+    with Node(containerd, image_cache=image_cache) as node:
+        images = dict(zip(scene.pulls, scene.push_images(node.push_image), strict=True))
+        with FakeKubelet(node.containerd_endpoint) as kubelet:
+            for image in {image for pull, image in images.items() if pull.present}:
+                kubelet.pull(str(image))
+        proxy = node.start_proxy(*(["--log-level=debug"] if log_path else [])) if proxied else None
+        with FakeKubelet(proxy.endpoint if proxy else node.containerd_endpoint) as kubelet:
+            # It has no new layer, and a registry of its own, so it tells nothing about the weather.
+            kubelet.pull(str(node.push_image("warm-up", registry=THIRD_REGISTRY)))
+            scene.set_weather(node.link)
+            calls, start = [], time.monotonic()
+            for pull in sorted(scene.pulls, key=lambda pull: pull.after_seconds):
+                time.sleep(max(0, start + pull.after_seconds - time.monotonic()))
+                calls.append(Call(kubelet, pull, images[pull]))
+            while any(call.awaited for call in calls) and time.monotonic() - start < scene.give_up_seconds:
+                time.sleep(0.1)
+            counted = [call for call in calls if not call.pull.endless]
+            outcome = Outcome(
+                [(call.pull.name, call.ended_at - call.sent_at) for call in counted],
+                max(call.ended_at for call in counted) - start,
+                node.link.bytes_sent() / MIB,
+                sum(pull.pauses for pull in proxy.client.pulls.list(recent=True)) if proxy else 0,
+                [call.error for call in calls if call.error],
+            )
+            if proxy and log_path:
+                shutil.copy(proxy.log_path, log_path)
+            return outcome
+
+
+def report(name, containerd, direct, proxied, each):
+    """Print one row from the rounds of both sides, and say whether criproxy kept within the bound."""
+
+    def medians(figure):
+        return [statistics.median(getattr(one, figure) for one in side) for side in (direct, proxied)]
+
+    def cells(pair, decimals):
+        theirs, ours = ("never" if value == math.inf else f"{value:.{decimals}f}" for value in pair)
+        return f"{theirs:>8}{ours:>10}"
+
+    mean, last = medians("mean_seconds"), medians("last_seconds")
+    within = all(ours < theirs * ALLOWED_RATIO + ALLOWED_SECONDS for theirs, ours in (mean, last))
+    within = within and not any(outcome.errors for outcome in (*direct, *proxied))
+    figures = f"{cells(mean, 1)}{cells(last, 1)}{cells(medians('fetched_mib'), 0)}{medians('pauses')[1]:8g}"
+    print(f"{name:17}{containerd:11}{figures}  {'yes' if within else 'NO'}", flush=True)
+    for side, outcomes in (("direct", direct), ("criproxy", proxied)):
+        for outcome in outcomes:
+            times = [", ".join(f"{pull} {seconds:.1f}" for pull, seconds in outcome.pulls)] if each else []
+            for line in times + outcome.errors:
+                print(f"    {side:9}{line}", flush=True)
+    return within
+
+
+def compare(names, jobs, options):
+    """Yields each row's verdict. The runs are in other processes, so that their links share no lock."""
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+
+        def submit(name, containerd, number):
+            log_path = options.logs and options.logs / f"{name}-{containerd}-{number}.log"
+            return [
+                pool.submit(play, SCENES[name], containerd, proxied, options.image_cache, log_path)
+                for proxied in (False, True)
+            ]
+
+        rows = {
+            (name, containerd): [submit(name, containerd, n + 1) for n in range(options.rounds)]
+            for name in names
+            for containerd in options.containerd or RUNTIMES
+        }
+        try:
+            for row, rounds in rows.items():
+                direct, proxied = zip(*([run.result() for run in pair] for pair in rounds), strict=True)
+                yield report(*row, direct, proxied, options.each)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="scenes:\n" + "\n".join(f"  {name:18}{scene.title}" for name, scene in SCENES.items()),
+        formatter_class=argparse.RawTextHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--scene", action="extend", nargs="+", choices=SCENES, metavar="NAME", help="default: all")
+    add("--containerd", action="extend", nargs="+", choices=CONTAINERD_VERSIONS, help="default: 1.6 and 2.1")
+    add("--rounds", type=int, default=1, help="how often to play each; the figures are medians")
+    add(
+        "--jobs", type=int, default=1, help="runs at once, for a quick look; CPU-bound scenes still run alone"
+    )
+    add("--each", action="store_true", help="print each pull's seconds")
+    add("--logs", type=Path, metavar="FOLDER", help="keep criproxy's debug log of each run there")
+    add("--image-cache", type=Path, default=IMAGE_CACHE, metavar="FOLDER", help="default: %(default)s")
+    options = parser.parse_args()
+    if min(options.rounds, options.jobs) < 1:
+        parser.error("--rounds and --jobs must be at least 1")
+    for containerd in options.containerd or RUNTIMES:
+        if reason := why_unavailable(containerd):
+            raise SystemExit(reason)
+    if options.logs:
+        options.logs.mkdir(parents=True, exist_ok=True)
+    names = list(dict.fromkeys(options.scene or SCENES))
+    prepare_images([SCENES[name] for name in names], options.image_cache)
+    print(HEADING, flush=True)
+    verdicts = [
+        *compare([name for name in names if not SCENES[name].cpu_bound], options.jobs, options),
+        *compare([name for name in names if SCENES[name].cpu_bound], 1, options),
+    ]
+    print(f"{sum(verdicts)} of {len(verdicts)} are within 5% and a second of direct")
+    raise SystemExit(not all(verdicts))
+
+
+if __name__ == "__main__":
+    main()
