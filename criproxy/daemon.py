@@ -4,8 +4,8 @@ import asyncio
 import gc
 import os
 import signal
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from itertools import combinations
 
@@ -15,7 +15,9 @@ from criproxy import __version__, features
 from criproxy.admin.daemon_service import DaemonService
 from criproxy.admin.server import AdminServer
 from criproxy.admin.service import Service
+from criproxy.core.backoff import wait_at_most
 from criproxy.core.errors import UserError
+from criproxy.core.pods import PodWatch
 from criproxy.core.settings import Settings
 from criproxy.core.state import StateFolder
 from criproxy.core.supervision import keep_running
@@ -24,10 +26,10 @@ from criproxy.cri.directory import Directory
 from criproxy.cri.methods import METHODS
 from criproxy.features.base import Context, Feature, Report
 from criproxy.kube import metrics as kube_metrics
-from criproxy.kube.link import KubeLink
-from criproxy.notices.bus import FeatureCrashed, Notice, Notices
+from criproxy.notices.bus import Notice, Notices
 from criproxy.notices.daemon import Degraded, Draining, Serving, Stopped
 from criproxy.policy import metrics as policy_metrics
+from criproxy.policy.lastgood import Start
 from criproxy.policy.load import PolicyError, PolicySet
 from criproxy.policy.store import PolicyStore
 from criproxy.relay import sockets
@@ -116,9 +118,14 @@ class Daemon:
         runtime = RuntimeClient(
             self._upstreams[settings.runtime_endpoint], self._upstreams[settings.image_endpoint]
         )
-        self._chain = chain = Chain(runtime.route, self._crashed)
-        kube = KubeLink(settings, notices, policies)
-        directory = Directory(runtime, kube.pods)
+        self._chain = chain = Chain(runtime.route, notices.crashed)
+        pods, kube = PodWatch(), []
+        if settings.kubeconfig:
+            from criproxy.kube.link import KubeLink
+
+            kube.append(link := KubeLink(settings, notices, policies))
+            pods = link.pods
+        directory = Directory(runtime, pods)
         context = Context(
             settings=settings,
             notices=notices,
@@ -126,7 +133,7 @@ class Daemon:
             runtime=runtime,
             runtimes=Runtimes(runtime),
             directory=directory,
-            pods=kube.pods,
+            pods=pods,
             rewire=chain.rewire,
             dispatch=lambda call: chain.unary(call.method)(call),
         )
@@ -138,7 +145,7 @@ class Daemon:
             running.append(features.part(name, entry.feature)(context))
             if entry.service:
                 services.append(features.part(name, entry.service)(running[-1]))
-        self._features = [*running, kube]
+        self._features = [*running, *kube]
         # The directory is last, so it learns what the runtime did even if a fault hides that.
         chain.wire([journal, *running, directory])
 
@@ -148,12 +155,12 @@ class Daemon:
             registry, notices, journal.totals, lambda: logs.writer.dropped, lambda: len(state.problems)
         )
         own = DaemonService(settings, runtime, policies, journal, self._reports, lambda: self._http.address)
-        self._admin = AdminServer([own, *services], self._crashed)
+        self._admin = AdminServer([own, *services], notices.crashed)
 
-    def rehearse(self) -> list[str]:
+    def rehearse(self) -> tuple[Start, list[str]]:
         """Load what a start loads, and say what is lacking. Configuring is left out: it starts plugins."""
-        self._policies.start()
-        return [problem for feature in self._features for problem in feature.check(self._policies.current)]
+        start = self._policies.start()
+        return start, [problem for feature in self._features for problem in feature.check(start.policies)]
 
     async def run(self) -> None:
         """Serve until SIGTERM or SIGINT. The kubelet's socket appears last and goes first."""
@@ -213,8 +220,7 @@ class Daemon:
         self._problems.append(problem)
         self._notices.publish(Degraded(problem=problem))
         self._systemd.ready(problem)  # the kubelet's own start must not wait for this
-        with suppress(TimeoutError):
-            await asyncio.wait_for(stop.wait(), seconds)
+        await wait_at_most(stop, seconds)
         self._problems.remove(problem)
 
     def _announce(self) -> None:
@@ -238,7 +244,7 @@ class Daemon:
             Draining(calls_in_flight=self._journal.in_flight, grace_seconds=self._settings.drain_seconds)
         )
         for feature in self._features:
-            with self._guarded(feature.name, "shutdown"):
+            with self._notices.guard(feature.name, "shutdown"):
                 feature.begin_shutdown()
 
     def _configure(self, feature: Feature, policies: PolicySet) -> None:
@@ -254,12 +260,14 @@ class Daemon:
         reports |= dict.fromkeys(features.FEATURES, Report(summary="off; --features leaves it out"))
         for feature in self._features:
             reports[feature.name] = Report(warnings=[f"a bug in criproxy hides the status of {feature.name}"])
-            with self._guarded(feature.name, "status"):
+            with self._notices.guard(feature.name, "status"):
                 reports[feature.name] = feature.report()
         return reports
 
     def _background(self, name: str, work: Callable[[], Awaitable[None]]) -> None:
-        task = asyncio.create_task(keep_running(work, partial(self._crashed, name, "background work")))
+        task = asyncio.create_task(
+            keep_running(work, partial(self._notices.crashed, name, "background work"))
+        )
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -268,13 +276,3 @@ class Daemon:
             task.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=WIND_DOWN_SECONDS)
-
-    @contextmanager
-    def _guarded(self, feature: str, during: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._crashed(feature, during, error)
-
-    def _crashed(self, feature: str, during: str, error: BaseException) -> None:
-        self._notices.publish(FeatureCrashed.of(feature, during, error))

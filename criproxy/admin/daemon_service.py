@@ -12,7 +12,7 @@ from criproxy.admin.v1 import daemon_pb2 as pb
 from criproxy.core.errors import UserError
 from criproxy.core.patterns import pod_filter
 from criproxy.core.settings import Settings
-from criproxy.core.text import safe
+from criproxy.core.text import by_line, safe
 from criproxy.cri.client import LookupFailed, RuntimeClient
 from criproxy.cri.methods import check_method_name
 from criproxy.features.base import Report
@@ -73,7 +73,7 @@ class DaemonService(Service):
         try:
             await self._policies.reload()
         except PolicyError as error:
-            raise UserError(_safe_lines(str(error))) from None
+            raise UserError(by_line(safe, str(error))) from None
         return self._policies_in_force()
 
     async def ListCalls(self, request: pb.ListCallsRequest) -> pb.ListCallsResponse:
@@ -111,14 +111,10 @@ class DaemonService(Service):
                 for item in store.current
             ],
             digest=store.current.digest,
-            error=_safe_lines(store.error or ""),
+            error=by_line(safe, store.error or ""),
             from_last_good=store.from_last_good,
             warnings=map(safe, store.warnings),
         )
-
-
-def _safe_lines(text: str) -> str:
-    return "\n".join(map(safe, text.split("\n")))
 
 
 def _safe_values(value: object) -> Any:

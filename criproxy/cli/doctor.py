@@ -12,7 +12,7 @@ import click
 from criproxy.admin.output import output_option, print_data
 from criproxy.core.endpoints import DEFAULT_ADMIN_SOCKET, socket_path
 from criproxy.core.settings import namespaced_name
-from criproxy.core.text import safe
+from criproxy.core.text import by_line, safe
 from criproxy.doctor.checks import judge
 from criproxy.doctor.daemon import Setup
 from criproxy.doctor.findings import Finding
@@ -69,21 +69,17 @@ def doctor(
     if output == "table":
         _print_findings(findings)
     else:
-        print_data(
-            [{key: "\n".join(_lines(text)) for key, text in asdict(f).items()} for f in findings], output
-        )
+        print_data([{key: by_line(safe, text) for key, text in asdict(f).items()} for f in findings], output)
     if any(finding.severity == "error" or (strict and finding.severity == "warning") for finding in findings):
         sys.exit(1)
-
-
-def _lines(text: str) -> list[str]:
-    return [safe(line) for line in text.split("\n")]
 
 
 def _print_findings(findings: list[Finding]) -> None:
     width = max(len(finding.check) for finding in findings) + 2
     for finding in findings:
-        lines = _lines(finding.message) + ([f"Cure: {safe(finding.cure)}"] if finding.cure else [])
+        lines = by_line(safe, finding.message).split("\n") + (
+            [f"Cure: {safe(finding.cure)}"] if finding.cure else []
+        )
         severity = click.style(f"{finding.severity.upper():<9}", fg=_COLOURS[finding.severity])
         click.echo(f"{severity}{finding.check:<{width}}" + ("\n" + " " * (9 + width)).join(lines))
     counts = Counter(finding.severity for finding in findings)

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from criproxy.core.endpoints import socket_path
-from criproxy.core.text import inert
+from criproxy.core.text import by_line, inert
 from criproxy.installer.procedures import Installer
 from criproxy.installer.setup import Choices
 from criproxy.node.root import Root
@@ -24,10 +24,7 @@ _restart_kubelet = click.option(
 
 
 def _installer(root: Path, dry_run: bool) -> Installer:
-    def say(text: str) -> None:
-        click.echo("\n".join(map(inert, text.split("\n"))))
-
-    return Installer(Root(root.resolve()), dry_run, say)
+    return Installer(Root(root.resolve()), dry_run, lambda text: click.echo(by_line(inert, text)))
 
 
 @click.command(epilog="Run again, it keeps the earlier choices unless told otherwise.")

@@ -9,7 +9,7 @@ import click
 from criproxy import __version__, features
 from criproxy.cli.lazy import LazyGroup
 from criproxy.core.errors import UserError
-from criproxy.core.text import inert
+from criproxy.core.text import by_line, inert
 
 COMMANDS = {
     "serve": ("criproxy.cli.serve:serve", "Run the proxy."),
@@ -47,5 +47,5 @@ def main() -> None:
     try:
         criproxy(prog_name="criproxy")
     except UserError as error:
-        click.echo("Error: " + "\n".join(map(inert, str(error).split("\n"))), err=True)
+        click.echo("Error: " + by_line(inert, str(error)), err=True)
         sys.exit(1)

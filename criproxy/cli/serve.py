@@ -167,7 +167,7 @@ def _check(settings: Settings) -> None:
     from criproxy.service.check import RehearsedState, check_start
     from criproxy.telemetry.logs import Logs
 
-    async def rehearse(state: RehearsedState) -> list[str]:
+    async def rehearse(state: RehearsedState) -> Any:
         return Daemon(settings, Logs("error", "console"), state).rehearse()
 
     known = {parameter.envvar for parameter in serve.params}

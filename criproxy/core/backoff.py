@@ -1,8 +1,10 @@
 """How long to wait before trying, or looking, again."""
 
+import asyncio
 import math
 import random
 from collections.abc import Sequence
+from contextlib import suppress
 
 #: For looks that keep finding nothing: three of 100 ms, then each 100 ms longer, up to 1 s.
 POLLING = (0.1, 0.1, *(step / 10 for step in range(1, 11)))
@@ -11,6 +13,12 @@ POLLING = (0.1, 0.1, *(step / 10 for step in range(1, 11)))
 def doubling(first_seconds: float, most_seconds: float) -> tuple[float, ...]:
     count = math.ceil(math.log2(most_seconds / first_seconds))
     return (*(first_seconds * 2**step for step in range(count)), most_seconds)
+
+
+async def wait_at_most(event: asyncio.Event, seconds: float | None) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
 
 
 class Backoff:

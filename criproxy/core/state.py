@@ -4,9 +4,11 @@ Trouble with the folder is reported and never raised, because the node must run 
 can't be understood is moved aside, not overwritten. What can't be written is tried again until it is.
 """
 
+import errno
 import fcntl
 import json
 import os
+import stat
 import threading
 import time
 from collections.abc import Callable
@@ -41,6 +43,14 @@ def read_document(path: Path, version: int, decode: Callable[[Any], T]) -> T | N
         return None
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise UnreadableState(f"it is damaged ({type(error).__name__}: {error})") from error
+
+
+def read_start(path: Path, most_bytes: int) -> bytes:
+    """One byte more than `most_bytes` shows that it is too large. Raises OSError, also for a pipe."""
+    if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for a writer
+        raise OSError(errno.EINVAL, "Not a regular file")
+    with path.open("rb") as file:
+        return file.read(most_bytes + 1)
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:

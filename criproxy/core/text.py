@@ -1,6 +1,7 @@
 """Text for people: amounts, and strings from pods or the runtime made safe to keep and show."""
 
 import re
+from collections.abc import Callable
 
 MAX_TEXT = 1024
 
@@ -31,6 +32,11 @@ def safe(text: str, limit: int = MAX_TEXT) -> str:
     """Outside text as it may be logged, stored or listed: redacted, inert and at most `limit` long."""
     text = inert(redact(text)[: limit + 1])  # cut only afterwards, or half of a secret could escape
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def by_line(clean: Callable[[str], str], text: str) -> str:
+    """For `inert` or `safe`, where the line breaks are our own."""
+    return "\n".join(map(clean, text.split("\n")))
 
 
 def counted(count: int, noun: str) -> str:

@@ -75,7 +75,7 @@ class RuntimeClient:
         """Hand over each message of a stream, and return when it ends well."""
         call = _call(method, Shape.STREAM, request, metadata, timeout_seconds)
         try:
-            await self.route(call.method).stream(call, _CallbackSink(on_message))
+            await self.route(call.method).stream(call, CallbackSink(on_message))
         except CallError as error:
             raise LookupFailed(error.code, error.message) from None
 
@@ -105,7 +105,7 @@ def _call(name: str, shape: Shape, request: Message, metadata: Metadata, seconds
     return Call(method, request.SerializeToString(), metadata, deadline)
 
 
-class _CallbackSink:
+class CallbackSink:
     def __init__(self, on_message: Callable[[bytes], None]) -> None:
         self._on_message = on_message
 

@@ -1,10 +1,11 @@
 """How the proxy is set up: what a running one says, or else what it would start with."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from google.protobuf.json_format import MessageToDict
 
@@ -12,10 +13,13 @@ from criproxy.admin.v1.daemon_pb2 import Status
 from criproxy.client import AdminError, Client
 from criproxy.core.endpoints import socket_path
 from criproxy.core.errors import UserError
+from criproxy.core.settings import namespaced_name
 from criproxy.doctor.sockets import PROBE_SECONDS, Socket, knock
 from criproxy.node.kubelet import parse_flags
 from criproxy.node.root import Root
 from criproxy.node.units import command_in, environment_in
+
+T = TypeVar("T")
 
 _UNIT = Path("/etc/systemd/system/criproxy.service")
 _ENVIRONMENT = Path("/etc/criproxy/criproxy.env")
@@ -62,9 +66,15 @@ class Daemon:
             image_endpoint=socket_path(self.status.runtime.image_endpoint),
             kubeconfig=Path(link["kubeconfig"]) if link else None,
             node_name=link.get("node"),
-            policy_configmap=_split(link.get("configMap", {}).get("name", "")),
+            policy_configmap=_parsed(namespaced_name, link.get("configMap", {}).get("name", "")),
             enable_faults=self.facts("faults").get("enabled", False),
         )
+
+
+def _parsed(parse: Callable[[str], T], text: str) -> T | None:
+    with suppress(UserError):  # the daemon's log says what is wrong with it
+        return parse(text)
+    return None
 
 
 def installed_setup(root: Root) -> Setup:
@@ -74,25 +84,15 @@ def installed_setup(root: Root) -> Setup:
     def value(flag: str) -> str:
         return flags.get(flag) or variables.get("CRIPROXY_" + flag.upper().replace("-", "_"), "")
 
-    def endpoint(flag: str) -> Path | None:
-        with suppress(UserError):  # the daemon's log says what is wrong with it
-            return socket_path(value(flag))
-        return None
-
     return Setup(
-        listen=endpoint("listen"),
-        runtime_endpoint=endpoint("runtime-endpoint"),
-        image_endpoint=endpoint("image-endpoint"),
+        listen=_parsed(socket_path, value("listen")),
+        runtime_endpoint=_parsed(socket_path, value("runtime-endpoint")),
+        image_endpoint=_parsed(socket_path, value("image-endpoint")),
         kubeconfig=Path("/", value("kubeconfig")) if value("kubeconfig") else None,
         node_name=value("node-name") or None,
-        policy_configmap=_split(value("policy-configmap")),
+        policy_configmap=_parsed(namespaced_name, value("policy-configmap")),
         enable_faults=value("enable-faults").lower() in ("1", "true", "t", "yes", "y", "on"),
     )
-
-
-def _split(configmap: str) -> tuple[str, str] | None:
-    namespace, _, name = configmap.partition("/")
-    return (namespace, name) if name else None
 
 
 def ask_daemon(root: Root, admin_socket: Path) -> Daemon:

@@ -9,7 +9,7 @@ from criproxy.core.settings import Settings
 from criproxy.core.state import StateFolder
 from criproxy.cri.client import RuntimeClient
 from criproxy.cri.directory import Directory
-from criproxy.notices.bus import FeatureCrashed, Notices
+from criproxy.notices.bus import Notices
 from criproxy.policy.load import PolicySet
 from criproxy.relay.call import Forward, Interceptor
 from criproxy.runtimes.detect import Runtimes
@@ -64,13 +64,6 @@ class Feature(Interceptor):
         return Report()
 
 
-def guarded(notices: Notices, feature: str, callback: Callable[P, object]) -> Callable[P, None]:
+def guarded(notices: Notices, feature: str, callback: Callable[P, object]) -> Callable[P, object]:
     """For a timer's or a future's callback, whose bug the event loop would tell nobody of."""
-
-    def call(*arguments: P.args, **options: P.kwargs) -> None:
-        try:
-            callback(*arguments, **options)
-        except Exception as error:
-            notices.publish(FeatureCrashed.of(feature, "a callback", error))
-
-    return call
+    return notices.guard(feature, "a callback")(callback)

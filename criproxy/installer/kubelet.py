@@ -7,13 +7,12 @@ from pathlib import Path
 
 from criproxy.core.endpoints import socket_path
 from criproxy.core.errors import UserError
-from criproxy.node.kubelet import Kubelet, read_kubelet
+from criproxy.node.kubelet import DROP_IN, Kubelet, read_kubelet
 from criproxy.node.processes import Process
 from criproxy.node.root import Root
 from criproxy.node.units import expand_command, in_force, read_service
 
 UNIT = "kubelet.service"
-DROP_IN = Path(f"/etc/systemd/system/{UNIT}.d/zz-criproxy.conf")  # after 10-kubeadm.conf and override.conf
 
 
 @dataclass(frozen=True)

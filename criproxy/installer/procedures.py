@@ -17,6 +17,7 @@ from criproxy.installer.files import File, Link
 from criproxy.installer.manifest import Changes, Manifest
 from criproxy.installer.render import FAIL_OPEN_UNITS, SERVICE, Plan, program, render
 from criproxy.installer.setup import Choices, Setup, choose, is_ours
+from criproxy.node.kubelet import DROP_IN
 from criproxy.node.root import Root
 from criproxy.node.units import in_force, read_service
 from criproxy.service.bypass import BYPASS_SOCKET, RUN_FOLDER
@@ -157,7 +158,7 @@ class Installer:
         """Take the drop-in away first. The proxy stays for as long as the running kubelet needs it."""
         if not (_names_proxy(systemctl.main_command(kubelet.UNIT) or "") or _has_callers()):
             return installed
-        others = installed.originals.keys() - {kubelet.DROP_IN}
+        others = installed.originals.keys() - {DROP_IN}
         self._apply(Changes(self.root, installed, installed.setup, {}, untouched=others))
         if not restart:
             raise UserError(

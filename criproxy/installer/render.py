@@ -8,8 +8,9 @@ from pathlib import Path
 
 from criproxy.core.endpoints import DEFAULT_LISTEN, RUNTIME_SOCKETS
 from criproxy.installer.files import Entry, File, Link
-from criproxy.installer.kubelet import DROP_IN, KubeletUnit
+from criproxy.installer.kubelet import KubeletUnit
 from criproxy.installer.setup import Setup, separate_image_service
+from criproxy.node.kubelet import DROP_IN
 from criproxy.node.root import Root
 from criproxy.node.units import quote
 

@@ -8,11 +8,9 @@ from typing import Any, Self
 from criproxy.core.endpoints import DEFAULT_LISTEN, RUNTIME_SOCKETS
 from criproxy.core.errors import UserError
 from criproxy.installer.kubelet import KubeletUnit
+from criproxy.node.kubelet import CRIO_SUFFIX
 from criproxy.node.root import Root
 from criproxy.service.bypass import RUN_FOLDER
-
-#: The kubelet recognises CRI-O by this end of its endpoint, and picks its source of statistics by it.
-CRIO_SUFFIX = "run/crio/crio.sock"
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,9 @@ import asyncio
 import importlib
 from collections.abc import Mapping
 from contextlib import closing, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from criproxy.core.errors import UserError
-from criproxy.core.pods import PodWatch
 from criproxy.core.settings import Settings
 from criproxy.core.text import counted
 from criproxy.features.base import Feature, Report
@@ -40,26 +38,12 @@ FLUSH_SECONDS = 0.25
 
 
 class KubeLink(Feature):
-    """Does nothing, and imports no library, without a kubeconfig."""
-
     name = "kube"
 
     def __init__(self, settings: Settings, notices: Notices, policies: PolicyStore) -> None:
-        self._link = settings.kubeconfig and _Link(settings.kubeconfig, settings, notices, policies)
-        self.pods: PodWatch = self._link.pods if self._link else PodWatch()
-
-    async def run(self) -> None:
-        if self._link:
-            await self._link.run()
-
-    def report(self) -> Report:
-        return self._link.report() if self._link else Report()
-
-
-class _Link:
-    def __init__(self, kubeconfig: Path, settings: Settings, notices: Notices, policies: PolicyStore) -> None:
+        assert settings.kubeconfig
         self.pods = PodTable(notices)
-        self._kubeconfig = kubeconfig.absolute()
+        self._kubeconfig = settings.kubeconfig.absolute()
         self._node_name = settings.node_name
         self._notices = notices
         self._server: str | None = None

@@ -7,11 +7,10 @@ under way at once, so they land in order; a failed value goes back unless a newe
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Hashable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
-from criproxy.core.backoff import Backoff
+from criproxy.core.backoff import Backoff, wait_at_most
 from criproxy.kube.api import ApiError
 from criproxy.kube.notices import WriteCounted, WriteFailing, WriteKind, WriteResult
 from criproxy.kube.pacing import RateLimit, retries
@@ -148,9 +147,7 @@ class Outbox(Generic[K, V]):
         while True:
             while (write := self.take()) is None:
                 self._stirred.clear()
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(self.seconds_to_next()):
-                        await self._stirred.wait()
+                await wait_at_most(self._stirred, self.seconds_to_next())
             key, value = write
             try:
                 self.landed(key, await send(key, value))

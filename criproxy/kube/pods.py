@@ -14,7 +14,7 @@ from criproxy.core.pods import PodFacts, PodSpec, PodWatch
 from criproxy.core.recent import Recent
 from criproxy.core.subject import Pod
 from criproxy.kube.notices import PodsCounted
-from criproxy.notices.bus import FeatureCrashed, Notices
+from criproxy.notices.bus import Notices
 
 #: The kubelet gives a deleted pod up within seconds; this many last through any storm of deletions.
 MAX_DELETED = 4096
@@ -157,7 +157,5 @@ class PodTable(PodWatch):
         if is_news:
             self._notices.publish(PodsCounted(count=len(self)))
         for listener in (*self._listeners, *self._observers) if is_news else self._observers:
-            try:
+            with self._notices.guard("kube", "a pod's change"):
                 listener(uid)
-            except Exception as error:
-                self._notices.publish(FeatureCrashed.of("kube", "a pod's change", error))

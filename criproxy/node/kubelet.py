@@ -16,7 +16,10 @@ from criproxy.node.units import command_in, environment_in
 KUBEADM_CONFIG = Path("/var/lib/kubelet/config.yaml")
 KUBEADM_FLAGS = Path("/var/lib/kubelet/kubeadm-flags.env")
 _EXTRA_FLAGS = (Path("/etc/default/kubelet"), Path("/etc/sysconfig/kubelet"))
-_OUR_DROP_IN = Path("/etc/systemd/system/kubelet.service.d/zz-criproxy.conf")
+#: Ours. It sorts after 10-kubeadm.conf and override.conf.
+DROP_IN = Path("/etc/systemd/system/kubelet.service.d/zz-criproxy.conf")
+#: The kubelet recognises CRI-O by this end of its endpoint, and picks its source of statistics by it.
+CRIO_SUFFIX = "run/crio/crio.sock"
 _DEFAULT = "the kubelet's default"
 
 
@@ -116,7 +119,7 @@ def read_kubelet(root: Root, process: Process | None, config: Path | None) -> Ku
             return None
         arguments = [f"--config={KUBEADM_CONFIG}"]
         arguments += [flag for path in (KUBEADM_FLAGS, *_EXTRA_FLAGS) for flag in flags_in(root, path)]
-        arguments += command_in(root, _OUR_DROP_IN)
+        arguments += command_in(root, DROP_IN)
     flags = parse_flags(arguments)
     start = process.working_folder if process else Path("/")
     kubelet = Kubelet(process)

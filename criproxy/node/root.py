@@ -1,9 +1,10 @@
 """A node's file system, which needn't be ours."""
 
 import errno
-import stat
 from dataclasses import dataclass
 from pathlib import Path
+
+from criproxy.core.state import read_start
 
 MAX_FILE_BYTES = 1 << 20
 MAX_LINKS = 40
@@ -51,10 +52,6 @@ class Root:
 
 def read_text(path: Path) -> str:
     """Raises OSError, also for a pipe or anything else that might never end."""
-    if not stat.S_ISREG(path.stat().st_mode):
-        raise OSError(errno.EINVAL, "Not a regular file")
-    with path.open("rb") as file:
-        data = file.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
+    if len(data := read_start(path, MAX_FILE_BYTES)) > MAX_FILE_BYTES:
         raise OSError(errno.EFBIG, "Larger than 1 MiB")
     return data.decode(errors="replace")

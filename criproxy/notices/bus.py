@@ -1,7 +1,8 @@
 """Notices are frozen values. Logs, metrics, the admin API and Kubernetes Events all derive from them."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
@@ -84,4 +85,15 @@ class Notices:
                     listener(notice)
                 except Exception as error:
                     if not isinstance(notice, FeatureCrashed):
-                        self.publish(FeatureCrashed.of("notices", notice.name, error))
+                        self.crashed("notices", notice.name, error)
+
+    def crashed(self, feature: str, during: str, error: BaseException) -> None:
+        self.publish(FeatureCrashed.of(feature, during, error))
+
+    @contextmanager
+    def guard(self, feature: str, during: str) -> Iterator[None]:
+        """A bug ends the block, or the function that this decorates, and is reported."""
+        try:
+            yield
+        except Exception as error:
+            self.crashed(feature, during, error)

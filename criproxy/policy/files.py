@@ -1,11 +1,11 @@
 """Finding and reading the files of a policy folder."""
 
 import os
-import stat
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from criproxy.core.state import read_start
 from criproxy.policy.problems import PolicyError, Problem
 from criproxy.policy.tree import MAX_FILE_BYTES
 
@@ -59,7 +59,7 @@ def read_sources(path: Path | str, wanted: Callable[[str], bool] = is_policy_fil
     sources, problems, total_bytes = [], [], 0
     for file in files:
         try:
-            sources.append(Source(str(file), _read(file)))
+            sources.append(Source(str(file), read_start(file, MAX_FILE_BYTES)))
         except OSError as error:
             problems.append(_unreadable(file, error))
             continue
@@ -70,15 +70,6 @@ def read_sources(path: Path | str, wanted: Callable[[str], bool] = is_policy_fil
     if problems:
         raise PolicyError(problems)
     return tuple(sources)
-
-
-def _read(path: Path) -> bytes:
-    """One byte past the limit is enough for the parser to refuse it."""
-    # Opening a pipe would wait for a writer.
-    if not stat.S_ISREG(path.stat().st_mode):
-        raise OSError(0, "Not a regular file")
-    with path.open("rb") as file:
-        return file.read(MAX_FILE_BYTES + 1)
 
 
 def _unreadable(path: Path | str, error: OSError) -> Problem:

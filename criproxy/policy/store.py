@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from criproxy.core.state import StateFolder, UnreadableState, read_document
-from criproxy.notices.bus import FeatureCrashed, Notices
+from criproxy.core.state import StateFolder
+from criproxy.notices.bus import Notices
 from criproxy.policy.lastgood import STATE_NAME, STATE_VERSION, Inputs, Start, choose_start, read_files
 from criproxy.policy.load import BUG_CURE, Loader, PolicyError, PolicySet, Problem, Source
 from criproxy.policy.notices import LastGoodPoliciesUsed, PoliciesLoaded, PoliciesRejected, PolicyWarning
@@ -72,7 +72,7 @@ class PolicyStore:
         """
         self._listeners.append((name, listener))
 
-    def start(self) -> None:
+    def start(self) -> Start:
         """Load the files, or else the last good set. With neither, raises PolicyError.
 
         A bug in a listener doesn't stop the start: failing all else, the others get the files' policies.
@@ -93,6 +93,7 @@ class PolicyStore:
             message = f"the kept copy of {external} is no longer valid, and is not in force"
             self._notices.publish(PolicyWarning(message=message))
         self._adopt(start.inputs, start.policies, "last good set" if self.from_last_good else str(self.path))
+        return start
 
     def _fall_back(self, start: Start, last: Inputs | None) -> Start:
         if last is not None and last.files != start.inputs.files:
@@ -122,13 +123,9 @@ class PolicyStore:
         watch = Watch(self.path)
         while True:
             await asyncio.sleep(LOOK_SECONDS)
-            try:
+            with self._notices.guard("policies", "watch"), suppress(PolicyError):  # that is reported already
                 if await asyncio.to_thread(watch.look):
                     await self._follow(watch)
-            except PolicyError:
-                pass  # Reported already.
-            except Exception as error:
-                self._notices.publish(FeatureCrashed.of("policies", "watch", error))
 
     async def _follow(self, watch: Watch) -> None:
         async with self._lock:
@@ -199,7 +196,7 @@ class PolicyStore:
             try:
                 listener(policies)
             except Exception as error:
-                self._notices.publish(FeatureCrashed.of(name, "configure", error))
+                self._notices.crashed(name, "configure", error)
                 message = f"the feature {name} failed with {type(error).__name__} on taking the policies"
                 failures.append(Problem(file="", message=message, cure=BUG_CURE))
         return failures
@@ -219,12 +216,3 @@ class PolicyStore:
 
     def _describe(self, origin: _Origin) -> str:
         return str(self.path) if origin == "files" else self._accepted.external or "external"
-
-
-def check_start(path: Path, state_dir: Path, loader: Loader, external: str | None = None) -> Start:
-    """What a daemon would start with, or the PolicyError that would stop it. No lock, and no write."""
-    try:
-        last = read_document(state_dir / f"{STATE_NAME}.json", STATE_VERSION, Inputs.decode)
-    except UnreadableState:
-        last = None
-    return choose_start(path, last, loader, external)

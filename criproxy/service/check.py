@@ -10,11 +10,10 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
-from criproxy import features
 from criproxy.core.errors import UserError
 from criproxy.core.settings import Settings
 from criproxy.core.state import StateFolder, UnreadableState, read_document
-from criproxy.policy import store
+from criproxy.policy.lastgood import Start
 from criproxy.relay import sockets
 
 T = TypeVar("T")
@@ -51,13 +50,12 @@ class RehearsedState(StateFolder):
         return done
 
 
-def check_start(settings: Settings, rehearse: Callable[[RehearsedState], list[str]]) -> list[str]:
+def check_start(
+    settings: Settings, rehearse: Callable[[RehearsedState], tuple[Start, list[str]]]
+) -> list[str]:
     """Raises UserError with every problem, or returns the warnings."""
-    start = store.check_start(
-        settings.policies, settings.state_dir, features.loader(settings), settings.policy_origin
-    )
     state = RehearsedState(settings.state_dir)
-    problems = rehearse(state)
+    start, problems = rehearse(state)
     problems += state.unreadable
     if start.error:
         problems.append(str(start.error))

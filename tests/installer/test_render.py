@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from criproxy.core.errors import UserError
-from criproxy.installer.kubelet import DROP_IN
 from criproxy.installer.setup import Choices
+from criproxy.node.kubelet import DROP_IN
 from criproxy.node.units import expand_command, in_force, read_service
 
 PROXY = "unix:///run/criproxy/criproxy.sock"

@@ -19,7 +19,7 @@ from criproxy.policy.lastgood import Inputs
 from criproxy.policy.load import Loader, PolicyError, PolicySet
 from criproxy.policy.metrics import register
 from criproxy.policy.notices import LastGoodPoliciesUsed, PoliciesLoaded, PoliciesRejected, PolicyWarning
-from criproxy.policy.store import PolicyStore, check_start
+from criproxy.policy.store import PolicyStore
 from criproxy.policy.watch import Watch
 from tests.policy.samples import fault, loader, pull, resize, source
 from tests.waiting import until
@@ -241,7 +241,6 @@ def test_the_first_stored_format_is_read(host):
 def test_a_damaged_last_good_set_does_not_stop_good_files(host, damage):
     (host.state.path / "policies.json").write_text(damage)
     host.write(pull())
-    assert check_start(host.folder, host.state.path, loader(False)).error is None
     assert cap(host.start()) == 3
 
 
@@ -280,20 +279,6 @@ def test_faults_need_their_flag_even_in_the_last_good_set(host):
     assert [notice.message for notice in host.heard(PolicyWarning)] == list(store.warnings) != []
 
 
-def test_check_start_foretells_the_start_and_writes_nothing(host):
-    host.write(BAD)
-    with pytest.raises(PolicyError):
-        check_start(host.folder, host.state.path, loader(False))
-    assert list(host.state.path.iterdir()) == []
-    host.write(pull())
-    host.start()
-    host.start()  # By now the first one's write has ended.
-    host.write(BAD)
-    start = check_start(host.folder, host.state.path, loader(False))
-    assert spec_in(start.policies).max_parallel == 3
-    assert "p.yaml:5" in str(start.error)
-
-
 async def test_the_watcher_follows_edits_and_reports_each_once(host, watching):
     host.folder.rmdir()
     store = host.start()
@@ -326,13 +311,13 @@ async def test_the_watcher_follows_a_configmap_volume(host, watching):
 
 
 async def test_the_watcher_retries_a_read_that_failed_for_a_passing_cause(host, watching, monkeypatch):
-    def no_descriptors(path):
+    def no_descriptors(path, most_bytes):
         raise OSError(errno.EMFILE, "Too many open files")
 
     store = host.start()
     async with watching(store) as settle:
         with monkeypatch.context() as patch:
-            patch.setattr(files, "_read", no_descriptors)
+            patch.setattr(files, "read_start", no_descriptors)
             host.write(pull())
             await settle()
             await settle()

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from criproxy.doctor.cluster import SOCKET_ANNOTATION
 from criproxy.doctor.findings import Finding
 from criproxy.doctor.survey import Survey
-from criproxy.node.kubelet import KUBEADM_FLAGS
+from criproxy.node.kubelet import CRIO_SUFFIX, KUBEADM_FLAGS
 
-CRIO_SUFFIX = "run/crio/crio.sock"
 #: Three times the longest that a kubelet goes without a call.
 SILENCE_SECONDS = 90
 

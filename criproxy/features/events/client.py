@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import Any, NoReturn, Self
 
 import grpc
@@ -10,7 +9,7 @@ import grpc
 from criproxy.admin.connection import AdminError, Endpoint, admin_path, explained
 from criproxy.admin.v1.events_pb2 import Event, WatchEventsRequest
 from criproxy.admin.v1.events_pb2_grpc import EventsStub
-from criproxy.core.backoff import POLLING, Backoff
+from criproxy.core.backoff import POLLING, Backoff, wait_at_most
 from criproxy.core.endpoints import grpc_target
 from criproxy.core.errors import UserError
 from criproxy.core.patterns import Patterns, as_list
@@ -168,9 +167,7 @@ async def reconcile(
                 backoff.reset()
             else:
                 backoff.miss()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(backoff.seconds):
-                    await wake.wait()
+            await wait_at_most(wake, backoff.seconds)
     finally:
         collector.cancel()
         await asyncio.wait([collector])

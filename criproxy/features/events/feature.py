@@ -7,9 +7,9 @@ the streams and refuses new ones until `run` has thrown the state away.
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-from criproxy.core.backoff import Backoff
+from criproxy.core.backoff import Backoff, wait_at_most
 from criproxy.core.supervision import WAITS
 from criproxy.core.text import counted
 from criproxy.cri.subjects import subject_in
@@ -169,7 +169,7 @@ class EventFeature(Feature):
             task.result()
         except (Exception, asyncio.CancelledError) as error:
             if isinstance(error, Exception) or not task.cancelling():
-                self._context.notices.publish(FeatureCrashed.of(self.name, "background work", error))
+                self._context.notices.crashed(self.name, "background work", error)
 
     def _hear_of_bug(self, crash: FeatureCrashed) -> None:
         if crash.feature == self.name and crash.during != "status":  # a report only reads
@@ -189,9 +189,7 @@ class EventFeature(Feature):
     async def _wait_for_change(self) -> None:
         self._measure()
         self._changed.clear()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(TICK_SECONDS if self._is_wanted or self._hub.backlog else None):
-                await self._changed.wait()
+        await wait_at_most(self._changed, TICK_SECONDS if self._is_wanted or self._hub.backlog else None)
 
     @property
     def _is_wanted(self) -> bool:

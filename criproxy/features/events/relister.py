@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from criproxy.core.backoff import POLLING, Backoff
+from criproxy.core.backoff import POLLING, Backoff, wait_at_most
 from criproxy.cri.client import LookupFailed, RuntimeClient
 from criproxy.features.events.ledger import Ledger
 from criproxy.features.events.limits import Limits
@@ -75,8 +75,7 @@ class Relister:
                 await done.wait()
             if not self._reader.failing:
                 return
-            await asyncio.sleep(backoff.seconds)
-            backoff.miss()
+            await asyncio.sleep(backoff.miss())
 
     async def poll(self) -> NoReturn:
         """The safety net under the events that we make."""
@@ -119,9 +118,7 @@ class Relister:
             if (left := began + seconds - time.monotonic()) <= 0:
                 return
             self._wake.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(max(left, 0.001)):
-                    await self._wake.wait()
+            await wait_at_most(self._wake, max(left, 0.001))
 
     async def _pass(self) -> list[asyncio.Event]:
         hurried, self._hurried = self._hurried, None

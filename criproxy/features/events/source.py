@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from criproxy.core.backoff import POLLING, Backoff
 from criproxy.core.settings import EventSource
 from criproxy.core.text import format_seconds, safe
-from criproxy.cri.client import LookupFailed, RuntimeClient
+from criproxy.cri.client import CallbackSink, LookupFailed, RuntimeClient
 from criproxy.cri.methods import METHODS
 from criproxy.features.events.hub import Ending
 from criproxy.features.events.ledger import Ledger
@@ -25,7 +25,7 @@ from criproxy.features.events.status_reader import StatusReader
 from criproxy.features.events.triggers import Triggers
 from criproxy.features.events.values import Event
 from criproxy.notices.bus import Notices
-from criproxy.relay.call import Call, CallError, Code, Forward, Metadata, Reply
+from criproxy.relay.call import Call, CallError, Code, Forward, Reply
 from criproxy.runtimes.detect import Runtimes
 
 #: A stream that ends sooner, with nothing sent, was never offered.
@@ -175,7 +175,7 @@ class Source:
         """Returns only if the runtime offers no events."""
         call, began = Call(METHODS["GetContainerEvents"], b""), time.monotonic()
         try:
-            trailers = await self._runtime.route(call.method).stream(call, _Intake(self._hear))
+            trailers = await self._runtime.route(call.method).stream(call, CallbackSink(self._hear))
         except CallError as error:
             if error.code is Code.UNIMPLEMENTED:
                 return error
@@ -233,14 +233,13 @@ class Source:
             except LookupFailed as error:
                 has_no_lists = error.code is Code.UNIMPLEMENTED
                 self._unlistable |= has_no_lists
-                await asyncio.sleep(backoff.seconds)  # if the stream is failing too, its error comes first
+                await asyncio.sleep(backoff.miss())  # if the stream is failing too, its error comes first
                 if not self._refused.is_set():
                     self._go_live("runtime")
                 elif not has_no_lists:
                     raise
                 if has_no_lists:
                     return False
-                backoff.miss()
             else:
                 self._adopted = True
                 return True
@@ -272,17 +271,6 @@ class Source:
                     after_seconds=round(time.monotonic() - since, 3), missed=self._merger.made - made
                 )
             )
-
-
-class _Intake:
-    def __init__(self, hear: Callable[[bytes], None]) -> None:
-        self._hear = hear
-
-    async def start(self, headers: Metadata) -> None:
-        pass
-
-    async def send(self, message: bytes) -> None:
-        self._hear(message)
 
 
 def describe(ending: Ending) -> str:

@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError, Message
 
 from criproxy.cri.methods import METHODS
 from criproxy.relay.call import CallError, Code
+from criproxy.relay.options import MAX_PENDING_CALLS, TO_GRPC
 from criproxy.relay.sockets import BoundSocket, bind
 from criproxy.testing.simulator.routes import Routes, Stream, Unary, headers
 
@@ -21,14 +22,12 @@ MAX_CALLS = 10_000
 MAX_MESSAGE_BYTES = 16 * 2**20  # containerd's limit
 NAMESPACE = "k8s.io"
 
-_MAX_PENDING = 100_000
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.server.max_pending_requests", _MAX_PENDING),
-    ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING),
+    ("grpc.server.max_pending_requests", MAX_PENDING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", MAX_PENDING_CALLS),
 )
 _SHORT_NAMES = {method.path: name for name, method in METHODS.items()}
-_STATUS_CODES = {Code(status.value[0]): status for status in grpc.StatusCode}
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +77,7 @@ class Server(grpc.GenericRpcHandler):
             answer = route.answer(_decode(path, route, body))
             reply = await answer if inspect.isawaitable(answer) else answer
         except CallError as error:
-            await context.abort(_STATUS_CODES[error.code], error.message)
+            await context.abort(TO_GRPC[error.code], error.message)
         return b"" if reply is None else reply.SerializeToString()
 
     async def _stream(self, path: str, route: Stream, body: bytes, context: Any) -> None:
@@ -88,7 +87,7 @@ class Server(grpc.GenericRpcHandler):
                 async for message in messages:
                     await context.write(message)
         except CallError as error:
-            await context.abort(_STATUS_CODES[error.code], error.message)
+            await context.abort(TO_GRPC[error.code], error.message)
 
     def _record(self, path: str, body: bytes, context: Any) -> None:
         metadata = dict(tuple(context.invocation_metadata() or ()))
