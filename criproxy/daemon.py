@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, suppress
 from functools import partial
 from itertools import combinations
 
-from prometheus_client import CollectorRegistry, disable_created_metrics
+from prometheus_client import disable_created_metrics
 
 from criproxy import __version__, features
 from criproxy.admin.daemon_service import DaemonService
@@ -71,10 +71,10 @@ def check_paths(settings: Settings) -> None:
             raise UserError(f"--take-over {settings.take_over} must be a name that only the bypass has")
 
 
-def metrics_registry(notices: Notices, names: Iterable[str] = features.FEATURES) -> CollectorRegistry:
+def metrics_registry(notices: Notices, names: Iterable[str] = features.FEATURES) -> daemon_metrics.Registry:
     """The metrics that derive from notices."""
     disable_created_metrics()  # type: ignore[no-untyped-call]
-    registry = CollectorRegistry()
+    registry = daemon_metrics.Registry(notices)
     policy_metrics.register(registry, notices)
     kube_metrics.register(registry, notices)
     for name in names:

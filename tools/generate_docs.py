@@ -82,7 +82,7 @@ def policies() -> Iterator[str]:
 def metrics() -> Iterator[tuple[str, str, str, str]]:
     registry = metrics_registry(Notices())
     daemon.register(registry, Notices(), {}, int, int)
-    for collector in registry._collector_to_names:
+    for collector in registry.collectors:
         for family in getattr(collector, "describe", collector.collect)():
             if family.name.startswith("criproxy_"):
                 name = family.name + {"counter": "_total", "info": "_info"}.get(family.type, "")

@@ -16,7 +16,7 @@ from criproxy.core.text import by_line, safe
 from criproxy.doctor.checks import judge
 from criproxy.doctor.daemon import Setup
 from criproxy.doctor.findings import Finding
-from criproxy.doctor.survey import Aim, survey
+from criproxy.doctor.survey import Options, survey
 
 _COLOURS = {"ok": "green", "note": "cyan", "skipped": "cyan", "warning": "yellow", "error": "red"}
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -58,14 +58,14 @@ def doctor(
     **setup: Any,
 ) -> None:
     """Check this node's set-up, and give each problem's cure. Changes nothing; exits with 1 on errors."""
-    aim = Aim(
+    options = Options(
         root=root,
         kubelet_pid=kubelet_pid,
         kubelet_config=kubelet_config,
         admin_socket=admin_socket,
         setup=Setup(**setup),
     )
-    findings = judge(asyncio.run(survey(aim)))
+    findings = judge(asyncio.run(survey(options)))
     if output == "table":
         _print_findings(findings)
     else:

@@ -14,7 +14,7 @@ from criproxy.client import AdminError, Client
 from criproxy.core.endpoints import socket_path
 from criproxy.core.errors import UserError
 from criproxy.core.settings import namespaced_name
-from criproxy.doctor.sockets import PROBE_SECONDS, Socket, knock
+from criproxy.doctor.sockets import PROBE_SECONDS, Socket, reach
 from criproxy.node.kubelet import parse_flags
 from criproxy.node.root import Root
 from criproxy.node.units import command_in, environment_in
@@ -96,7 +96,7 @@ def installed_setup(root: Root) -> Setup:
 
 
 def ask_daemon(root: Root, admin_socket: Path) -> Daemon:
-    with knock(root, admin_socket) as (admin, short):
+    with reach(root, admin_socket) as (admin, short):
         if short is None:
             return Daemon(admin)
         try:

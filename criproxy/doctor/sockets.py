@@ -69,7 +69,7 @@ def look_at(root: Root, path: Path) -> Socket:
 
 
 @contextmanager
-def knock(root: Root, path: Path) -> Iterator[tuple[Socket, Path | None]]:
+def reach(root: Root, path: Path) -> Iterator[tuple[Socket, Path | None]]:
     """The socket, and if something listens there, a path to dial while the block lasts."""
     found, short = look_at(root, path), None
     with ExitStack() as stack:
@@ -92,7 +92,7 @@ def _noting_trouble(found: Socket) -> Iterator[None]:
 
 
 async def probe(root: Root, path: Path, *, abilities: bool = False) -> Socket:
-    with knock(root, path) as (found, short):
+    with reach(root, path) as (found, short):
         if short:
             await _ask(Upstream(short), found, abilities)
     return found

@@ -22,7 +22,7 @@ _OUR_ROOT = Root(Path("/"))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Aim:
+class Options:
     """What the command's options say. With a `root`, no default leads out of it."""
 
     root: Path | None = None
@@ -59,13 +59,13 @@ class Survey:
         return self.real_paths.get(endpoint) == self.proxy.real_path
 
 
-async def survey(aim: Aim) -> Survey:
+async def survey(options: Options) -> Survey:
     """Raises UserError only for an option that names nothing."""
-    process, kubelet_problem = _kubelet_process(aim)
-    root = Root(aim.root.absolute()) if aim.root else Root(process.root) if process else _OUR_ROOT
-    admin = (_OUR_ROOT, aim.admin_socket) if aim.admin_socket else (root, DEFAULT_ADMIN_SOCKET)
+    process, kubelet_problem = _kubelet_process(options)
+    root = Root(options.root.absolute()) if options.root else Root(process.root) if process else _OUR_ROOT
+    admin = (_OUR_ROOT, options.admin_socket) if options.admin_socket else (root, DEFAULT_ADMIN_SOCKET)
     daemon = await asyncio.to_thread(ask_daemon, *admin)
-    setup = aim.setup.over(daemon.setup or installed_setup(root))
+    setup = options.setup.over(daemon.setup or installed_setup(root))
     listen = setup.listen or DEFAULT_LISTEN
     bypassed = is_bypassed(root.locate(listen), root.locate(BYPASS_SOCKET))
     # A connection to the bypass would make systemd start it.
@@ -78,12 +78,12 @@ async def survey(aim: Aim) -> Survey:
         found.images = await probe(root, setup.image_endpoint, abilities=True)
 
     # Another root's kubeconfig names files and addresses that mean something else here.
-    if setup.kubeconfig and (root.is_ours or aim.setup.kubeconfig):
+    if setup.kubeconfig and (root.is_ours or options.setup.kubeconfig):
         node_name = setup.node_name or socket.gethostname().lower()
         found.cluster = await ask_cluster(setup.kubeconfig, node_name, setup.policy_configmap)
 
     found.kubelet_problem = kubelet_problem
-    found.kubelet = None if kubelet_problem else read_kubelet(root, process, aim.kubelet_config)
+    found.kubelet = None if kubelet_problem else read_kubelet(root, process, options.kubelet_config)
     found.recorded = _recorded_endpoints(root, found.cluster)
     endpoints = [*found.recorded.values()]
     if found.kubelet:
@@ -94,13 +94,13 @@ async def survey(aim: Aim) -> Survey:
     return found
 
 
-def _kubelet_process(aim: Aim) -> tuple[Process | None, str | None]:
-    if aim.kubelet_pid is not None:
-        return read_process(Path("/proc"), aim.kubelet_pid), None
-    if aim.kubelet_config:
+def _kubelet_process(options: Options) -> tuple[Process | None, str | None]:
+    if options.kubelet_pid is not None:
+        return read_process(Path("/proc"), options.kubelet_pid), None
+    if options.kubelet_config:
         return None, None
     try:
-        return find_kubelet(Root(aim.root or Path("/")).locate(Path("/proc"))), None
+        return find_kubelet(Root(options.root or Path("/")).locate(Path("/proc"))), None
     except UserError as error:
         return None, str(error)
 

@@ -9,6 +9,11 @@ _DNS_LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
 _DNS_NAME = rf"{_DNS_LABEL}(?:\.{_DNS_LABEL})*"
 _LABEL_TEXT = r"[A-Za-z0-9](?:[-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _LABEL_RULE = "up to 63 letters, digits, -, _ and ., with a letter or digit at each end"
+_PATH_PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
+_DIGEST = r"sha(?:256:[0-9a-f]{64}|384:[0-9a-f]{96}|512:[0-9a-f]{128})"
+_IMAGE = (
+    rf"{_DIGEST}|(?!sha256:)(?:[^/@]+/)?{_PATH_PART}(?:/{_PATH_PART})*(?::\w[\w.-]{{0,127}})?(?:@{_DIGEST})?"
+)
 #: By the key in `match`: what it names, the form, the longest, and the punctuation allowed.
 _NAMES = {
     "namespaces": ("namespace", _DNS_LABEL, 63, "-"),
@@ -45,6 +50,8 @@ def check_image(pattern: str, at: FieldPath) -> Iterator[Caution]:
         yield Caution(message, "fill in the empty part, or write * there", at)
     elif repository != repository.lower():
         yield Caution(message, "write the repository in lower case", at)
+    elif head == pattern and not re.fullmatch(_IMAGE, pattern):
+        yield Caution(message, "write [HOST/]NAME[:TAG][@DIGEST] with the whole digest, or end it in *", at)
 
 
 def check_label_key(key: str, at: FieldPath) -> Iterator[Caution]:

@@ -14,6 +14,24 @@ from criproxy.notices.daemon import RuntimeConnected, RuntimeUnreachable
 from criproxy.telemetry.journal import DURATION_BUCKETS_SECONDS, Totals
 
 
+class Registry(CollectorRegistry):
+    """A bug in one collector costs only its own metrics."""
+
+    def __init__(self, notices: Notices) -> None:
+        super().__init__()
+        self.collectors: list[Collector] = []
+        self._notices = notices
+
+    def register(self, collector: Collector) -> None:
+        super().register(collector)
+        self.collectors.append(collector)
+
+    def collect(self) -> Iterator[Metric]:
+        for collector in self.collectors:
+            with self._notices.guard("metrics", "a scrape"):
+                yield from collector.collect()
+
+
 def register(
     registry: CollectorRegistry,
     notices: Notices,

@@ -11,7 +11,7 @@ from criproxy import testing
 from criproxy.doctor import sockets
 from criproxy.doctor.checks import judge
 from criproxy.doctor.sockets import Access
-from criproxy.doctor.survey import Aim, survey
+from criproxy.doctor.survey import Options, survey
 from tests.kube.apiserver import ApiServer, write_kubeconfig
 from tests.node.conftest import GOOD, PROXY, RUNTIME
 from tests.waiting import wait_for
@@ -45,7 +45,7 @@ def test_faults_are_a_warning_which_fails_only_a_strict_run(node, serve):
 async def test_a_silent_or_unprivileged_kubelet(node, serve):
     serve()
     node.start_kubelet(CONFIG)
-    seen = await survey(Aim(root=node.root, kubelet_pid=node.processes[0].pid))
+    seen = await survey(Options(root=node.root, kubelet_pid=node.processes[0].pid))
     seen.daemon.quiet_seconds = 600
     seen.kubelet.process = replace(seen.kubelet.process, uid=1000)
     seen.proxy.access = Access(0o600, 0)
@@ -121,7 +121,7 @@ def test_what_the_runtime_cannot_do(node, able):
     ],
 )
 async def test_the_runtimes_events_are_judged_by_its_version(node, containerd, name, version, words):
-    seen = await survey(Aim(root=node.root))
+    seen = await survey(Options(root=node.root))
     seen.runtime.runtime_name, seen.runtime.runtime_version = name, version
     messages = [finding.message for finding in judge(seen) if finding.check == "runtime-events"]
     assert all(word in message for word, message in zip(words, messages, strict=True))

@@ -1,4 +1,4 @@
-"""A bug in what the features share costs no call, and every feature has a sweep of its own."""
+"""A bug in what the features share costs no call."""
 
 import asyncio
 import time
@@ -7,10 +7,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from prometheus_client import Gauge, generate_latest
 
 from criproxy.core.subject import Pod
 from criproxy.core.supervision import keep_running
 from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.daemon import metrics_registry
 from criproxy.kube import client, credentials, link
 from criproxy.kube.api import ApiError, Change
 from criproxy.kube.events import Events
@@ -62,6 +64,16 @@ def test_a_bug_in_the_journal_or_the_directory_costs_no_call():
         "criproxy.telemetry.journal:Journal._close",
         "criproxy.cri.directory:Directory.container",
     } <= swept
+
+
+def test_a_bug_in_one_metric_costs_no_other():
+    notices, crashes = Notices(), []
+    notices.subscribe(FeatureCrashed, crashes.append)
+    registry = metrics_registry(notices, [])
+    Gauge("broken", "", registry=registry).set_function(lambda: 1 / 0)
+    Gauge("sound", "", registry=registry).set(7)
+    assert b"sound 7.0" in generate_latest(registry)
+    assert [crash.error for crash in crashes] == ["ZeroDivisionError"]
 
 
 class Cluster:

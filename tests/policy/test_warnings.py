@@ -48,6 +48,10 @@ def ruling(text):
         ("images: ['https://quay.io/app']", "write quay.io/app"),
         ("images: [quay.io/]", "empty part"),
         ("images: ['nginx:']", "empty part"),
+        *(
+            (f"images: ['{image}']", "whole digest")
+            for image in ("a@sha256:0a", "sha256:0a", "a:1:2", "a:.1")
+        ),
         ("images: ['Nginx:*']", "lower case"),
         ("images: ['quay.io/Team/*']", "lower case"),
         ("selector: {matchLabels: {app: web-*}}", "takes no patterns"),
@@ -83,7 +87,8 @@ def test_a_match_that_cannot_mean_what_it_says(text, words):
         f"namespaces: ['*', 'team-*', '*-prod', '?', '1', '{'a' * 63}*']",
         "pods: [etcd-node.example.com, 'web-?????', '*.*']",
         "images: ['*', 'app:RC1', 'Host.example/app', 'Host.example:*', '*:V1', 'a/*RC', '[::1]:5000/a']",
-        "images: ['sha256:*', 'app@sha256:0a', 'localhost:5000/*', 'Host*']",
+        f"images: ['sha256:{'0' * 64}', 'a.example:5000/b__c/d--e:v1.2_3@sha256:{'f' * 64}']",
+        "images: ['sha256:*', 'app@sha256:0a*', 'localhost:5000/*', 'Host*']",
         "selector: {matchLabels: {app.kubernetes.io/Name: My_App.1, empty: ''}, matchExpressions: []}",
         requiring("Exists", "NotIn, values: [x]"),
         requiring("DoesNotExist", "NotIn, values: [x]"),

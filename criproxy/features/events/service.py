@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
+from functools import lru_cache
 
 from criproxy.admin.messages import subject_message, timestamp
 from criproxy.admin.service import Headers, Service
@@ -32,6 +33,7 @@ class EventsService(Service):
                 yield _message(entry)
 
 
+@lru_cache(256)  # every watcher is sent the same entries, at about the same time
 def _message(entry: Entry) -> pb.Event:
     return pb.Event(
         sequence=entry.sequence,
