@@ -1,7 +1,7 @@
 """Public: talk to a running daemon from Python."""
 
 from collections.abc import Iterable
-from typing import Self
+from typing import Any, Self, TypedDict, Unpack
 
 from criproxy.admin.connection import AdminError, Connection, Endpoint, explained
 from criproxy.admin.v1 import daemon_pb2 as pb
@@ -14,6 +14,20 @@ from criproxy.features.pulls.client import Pulls
 from criproxy.features.resize.client import Resizes
 
 __all__ = ["AdminError", "Client", "Event", "EventStream", "reconcile"]
+
+
+class CallFilters(TypedDict, total=False):
+    """As the arguments of `Client.calls`."""
+
+    namespace: str
+    pod: Patterns
+    pods: Patterns
+    container: str
+    image: str
+    code: str
+    failed: bool
+    fault: str
+    after: int
 
 
 class Client:
@@ -43,25 +57,52 @@ class Client:
         methods: str | Iterable[str] = (),
         *,
         namespace: str = "",
-        pod: Patterns = (),
+        pod: Patterns = "",
         pods: Patterns = (),
         after: int = 0,
         limit: int = 0,
         failed: bool = False,
         fault: str = "",
+        container: str = "",
+        image: str = "",
+        code: str = "",
     ) -> list[pb.Call]:
         """Recent calls in order of arrival, those in flight included. `after` is a sequence number."""
-        request = pb.ListCallsRequest(
-            methods=[methods] if isinstance(methods, str) else methods,
+        request = _filter(
+            methods,
             namespace=namespace,
-            pods=as_list(pod, pods),
+            pod=pod,
+            pods=pods,
             after=after,
             limit=limit,
             failed=failed,
             fault=fault,
+            container=container,
+            image=image,
+            code=code,
         )
         with explained(self._connection.path):
             return list(self._stub.ListCalls(request, timeout=self._connection.timeout_seconds).calls)
+
+    def wait_calls(
+        self,
+        methods: str | Iterable[str] = (),
+        *,
+        count: int = 1,
+        timeout_seconds: float = 30.0,
+        **filters: Unpack[CallFilters],
+    ) -> list[pb.Call]:
+        """Wait until `count` calls match, and return them. Those that came before the wait count too.
+
+        A call matches from its arrival, unless `code` or `failed` asks how it ended.
+        """
+        request = pb.WaitCallsRequest(
+            filter=_filter(methods, **filters), count=count, timeout_seconds=timeout_seconds
+        )
+        with explained(self._connection.path):
+            return list(
+                self._stub.WaitCalls(request, timeout=self._connection.patience(timeout_seconds)).calls
+            )
 
     def close(self) -> None:
         self._connection.channel.close()
@@ -71,3 +112,9 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _filter(
+    methods: Patterns, *, pod: Patterns = (), pods: Patterns = (), **others: Any
+) -> pb.ListCallsRequest:
+    return pb.ListCallsRequest(methods=as_list(methods), pods=as_list(pod, pods), **others)

@@ -66,6 +66,10 @@ class Connection:
         with explained(self.path):
             return DaemonStub(self.channel).GetStatus(GetStatusRequest(), timeout=self.timeout_seconds)
 
+    def patience(self, wait_seconds: float) -> float | None:
+        """The deadline for a wait. The daemon keeps its time, since it can say how far it got."""
+        return self.timeout_seconds + wait_seconds if 0 <= wait_seconds < 1e9 else None
+
     def __enter__(self) -> Self:
         return self
 

@@ -6,21 +6,19 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from criproxy import __version__
-from criproxy.admin.messages import subject_message, timestamp
+from criproxy.admin.calls import list_calls, wait_calls
+from criproxy.admin.messages import timestamp
 from criproxy.admin.service import Service
 from criproxy.admin.v1 import daemon_pb2 as pb
 from criproxy.core.errors import UserError
-from criproxy.core.patterns import pod_filter
 from criproxy.core.settings import Settings
 from criproxy.core.text import by_line, safe
 from criproxy.cri.client import LookupFailed, RuntimeClient
-from criproxy.cri.methods import check_method_name
 from criproxy.features.base import Report
 from criproxy.policy.load import PolicyError
 from criproxy.policy.store import PolicyStore
-from criproxy.relay.call import Code
 from criproxy.telemetry.health import PROBE_SECONDS, is_silence
-from criproxy.telemetry.journal import Entry, Journal
+from criproxy.telemetry.journal import Journal
 
 
 class DaemonService(Service):
@@ -77,17 +75,10 @@ class DaemonService(Service):
         return self._policies_in_force()
 
     async def ListCalls(self, request: pb.ListCallsRequest) -> pb.ListCallsResponse:
-        try:
-            methods = {check_method_name(name) for name in request.methods}
-        except ValueError as error:
-            raise UserError(safe(str(error))) from None
-        is_wanted = pod_filter([request.pod, *request.pods], request.namespace)
-        entries = [
-            entry
-            for entry in await self._journal.entries()
-            if _wanted(entry, request, methods) and is_wanted(entry.subject.pod)
-        ]
-        return pb.ListCallsResponse(calls=map(_call_message, entries[-request.limit :]))
+        return await list_calls(self._journal, request)
+
+    async def WaitCalls(self, request: pb.WaitCallsRequest) -> pb.ListCallsResponse:
+        return await wait_calls(self._journal, request)
 
     async def _probe_runtime(self) -> pb.Runtime:
         runtime = pb.Runtime(
@@ -123,32 +114,3 @@ def _safe_values(value: object) -> Any:
     if isinstance(value, list | tuple):
         return [_safe_values(item) for item in value]
     return safe(value) if isinstance(value, str) else value
-
-
-def _wanted(entry: Entry, request: pb.ListCallsRequest, methods: set[str]) -> bool:
-    return (
-        entry.sequence > request.after
-        and (not methods or entry.method in methods)
-        and not (request.failed and entry.code in (None, Code.OK))
-        and (not request.fault or request.fault in entry.notes.get("fault", "").split(","))
-    )
-
-
-def _call_message(entry: Entry) -> pb.Call:
-    subject = subject_message(entry.subject)
-    ended = entry.code is not None
-    return pb.Call(
-        sequence=entry.sequence,
-        method=safe(entry.method),
-        namespace=subject.namespace,
-        pod=subject.pod,
-        container=subject.container,
-        image=subject.image,
-        started_at=timestamp(entry.started_unix),
-        duration_seconds=round(
-            entry.duration_seconds if ended else time.monotonic() - entry.started_monotonic, 6
-        ),
-        code=None if entry.code is None else entry.code.label,
-        concurrent=entry.concurrent,
-        notes=_safe_values(entry.notes),
-    )

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from criproxy.core.endpoints import DEFAULT_ADMIN_SOCKET
+from criproxy.core.errors import UserError
 from criproxy.core.text import inert
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -32,6 +34,28 @@ output_option = click.option(
     default="table",
     show_default=True,
     help="How to print the result.",
+)
+
+
+def _seconds(context: click.Context, option: click.Parameter, text: str) -> float:
+    if plain := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)s?", text):
+        return float(plain[1])
+    from criproxy.policy.units import parse_duration  # slow to import
+
+    try:
+        return parse_duration(text)
+    except UserError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+timeout_option = click.option(
+    "--timeout",
+    "timeout_seconds",
+    default="30s",
+    show_default=True,
+    callback=_seconds,
+    metavar="DURATION",
+    help="Such as 90s or 2m. A bare number is seconds.",
 )
 
 

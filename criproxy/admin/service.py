@@ -1,11 +1,14 @@
 """What an admin service is. It knows nothing of the transport."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 from google.protobuf.descriptor import ServiceDescriptor
 
 from criproxy.core.errors import UserError
 from criproxy.relay.call import Code, Metadata
+
+DEFAULT_WAIT_SECONDS = 30.0
 
 
 class Service:
@@ -29,3 +32,11 @@ class Refusal(UserError):
     def __init__(self, code: Code, message: str) -> None:
         super().__init__(message)
         self.code = code
+
+
+def wait_seconds(request: Any) -> float:
+    """A request's optional `timeout_seconds`, checked."""
+    seconds: float = request.timeout_seconds if request.HasField("timeout_seconds") else DEFAULT_WAIT_SECONDS
+    if not 0 <= seconds < math.inf:
+        raise UserError(f"a timeout is 0 or more seconds, and finite; not {seconds}")
+    return seconds

@@ -39,7 +39,7 @@ def pod_filter(pods: Patterns = (), namespaces: Patterns = ()) -> Callable[[Pod 
 
     Raises UserError for a pod that isn't written as `[NAMESPACE/]NAME`.
     """
-    pods, namespaces = _checked(pods), _checked(namespaces)
+    pods, namespaces = checked(pods), checked(namespaces)
     for pattern in pods:
         if not re.fullmatch("[^/]+(/[^/]+)?", pattern):
             raise UserError(
@@ -62,7 +62,8 @@ def pod_test(pods: Sequence[str], namespaces: Sequence[str] = ("*",)) -> Callabl
     )
 
 
-def _checked(patterns: Patterns) -> list[str]:
+def checked(patterns: Patterns) -> list[str]:
+    """Without the blank ones. Raises UserError beyond the limits."""
     given = list(filter(None, as_list(patterns)))
     if len(given) > MAX_PATTERNS or any(len(pattern) > MAX_NAME for pattern in given):
         raise UserError(f"a filter takes at most {MAX_PATTERNS} patterns of {MAX_NAME} characters each")

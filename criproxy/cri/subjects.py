@@ -26,7 +26,9 @@ _KUBELET_LABELS = frozenset(
 _SOURCE_ANNOTATION = "kubernetes.io/config.source"
 
 
-def pod_of(sandbox: cri.PodSandboxConfig | cri.PodSandboxStatus | cri.PodSandbox) -> Pod | None:
+def pod_of(
+    sandbox: cri.PodSandboxConfig | cri.PodSandboxStatus | cri.PodSandbox | cri.PodSandboxAttributes,
+) -> Pod | None:
     if not sandbox.metadata.name:
         return None
     return Pod(

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -146,10 +146,14 @@ class Match(Model):
             yield from names.check_image(pattern, ("images", index))
 
     def matches(self, subject: Subject) -> bool:
-        for test in self._tests:  # noqa: SIM110 (a generator would double the cost, for every policy and call)
+        for test in self._tests.values():  # noqa: SIM110 (a generator would double the cost of each match)
             if not test(subject):
                 return False
         return True
+
+    def unmet(self, subject: Subject) -> list[str]:
+        """The keys that keep a subject out. For NOBODY, that is every key that rules anything out."""
+        return [key for key, test in self._tests.items() if not test(subject)]
 
     @model_validator(mode="after")
     def _compile_while_loading(self) -> Self:
@@ -157,23 +161,27 @@ class Match(Model):
         return self
 
     @cached_property
-    def _tests(self) -> list[Callable[[Subject], bool]]:
-        tests: list[Callable[[Subject], bool]] = []
+    def _tests(self) -> dict[str, Callable[[Subject], bool]]:
+        tests: dict[str, Callable[[Subject], bool]] = {}
         if self.namespaces:
             namespaces = Globs(self.namespaces)
-            tests.append(lambda s: s.pod is not None and namespaces.matches(s.pod.namespace))
+            tests["namespaces"] = lambda s: s.pod is not None and namespaces.matches(s.pod.namespace)
         if self.pods:
             is_named = pod_test([pod for pod in self.pods if self.takes_qualified_pods or "/" not in pod])
-            tests.append(lambda s: is_named(s.pod))
+            tests["pods"] = lambda s: is_named(s.pod)
         if self.containers:
             containers = Globs(self.containers)
-            tests.append(lambda s: s.container is not None and containers.matches(s.container))
+            tests["containers"] = lambda s: s.container is not None and containers.matches(s.container)
         if (selector := self.selector) and not selector.is_empty:
-            tests.append(lambda s: s.pod is not None and selector.matches(s.pod.labels))
+            tests["selector"] = lambda s: s.pod is not None and selector.matches(s.pod.labels)
         if self.images:
-            images = Globs((*self.images, *map(_normalise_pattern, self.images)))
-            tests.append(lambda s: any(map(images.matches, spellings(*s.images))))
+            tests["images"] = image_test(self.images)
         return tests
+
+
+def image_test(patterns: Sequence[str]) -> Callable[[Subject], bool]:
+    images = Globs((*patterns, *map(_normalise_pattern, patterns)))
+    return lambda subject: any(map(images.matches, spellings(*subject.images)))
 
 
 def _normalise_pattern(pattern: str) -> str:

@@ -33,6 +33,15 @@ class Code(enum.IntEnum):
         """Go's spelling, as in the kubelet's logs: `OK`, `Canceled`, `NotFound`."""
         return _GO_SPELLING.get(self) or self.name.title().replace("_", "")
 
+    @classmethod
+    def named(cls, text: str) -> "Code | None":
+        """By Go's spelling or gRPC's, or by number: `NotFound`, `NOT_FOUND`, `5`."""
+        plain = text.replace("_", "").lower()
+        for code in cls:
+            if plain in (code.name.replace("_", "").lower(), code.label.lower(), str(code.value)):
+                return code
+        return None
+
 
 _GO_SPELLING = {Code.OK: "OK", Code.CANCELLED: "Canceled"}
 

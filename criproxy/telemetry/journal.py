@@ -7,7 +7,8 @@ import asyncio
 import time
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain
@@ -16,7 +17,8 @@ from operator import attrgetter
 from criproxy.core.subject import NOBODY, Subject
 from criproxy.cri.client import LookupFailed
 from criproxy.cri.directory import Directory
-from criproxy.cri.subjects import id_in, subject_in
+from criproxy.cri.requests import numbers_in
+from criproxy.cri.subjects import SANDBOX_ID_METHODS, id_in, subject_in
 from criproxy.notices.bus import Notice, Notices
 from criproxy.relay.call import (
     Call,
@@ -54,6 +56,8 @@ class Entry:
     #: Calls of this method in flight when it arrived, itself included.
     concurrent: int
     notes: dict[str, str]
+    #: A few numbers from the request.
+    request: Mapping[str, int] | None
     #: None while in flight.
     code: Code | None = None
     duration_seconds: float = 0.0
@@ -93,6 +97,7 @@ class Journal(Interceptor):
         self._directory = directory
         self._notices = notices
         self._in_flight: dict[int, Entry] = {}
+        self._watchers: list[Callable[[Entry], None]] = []
         self._polls = deque[Entry](maxlen=MAX_ENTRIES)
         self._others = deque[Entry](maxlen=MAX_ENTRIES)
 
@@ -143,6 +148,24 @@ class Journal(Interceptor):
                     entry.subject = everyone.get(entry.target_id or "", NOBODY).brief()
         return entries
 
+    async def identify(self, entry: Entry) -> None:
+        """Name one entry's ID. Unlike `entries`, this leaves the later calls with that ID named too."""
+        if entry.target_id and entry.subject.pod is None:
+            find = (
+                self._directory.sandbox if entry.method in SANDBOX_ID_METHODS else self._directory.container
+            )
+            with suppress(LookupFailed, TimeoutError):
+                entry.subject = (await asyncio.wait_for(find(entry.target_id), _SURVEY_SECONDS)).brief()
+
+    @contextmanager
+    def watching(self, watcher: Callable[[Entry], None]) -> Iterator[None]:
+        """Tell `watcher` of each call as it arrives, and as it ends. It runs in the call's path."""
+        self._watchers.append(watcher)
+        try:
+            yield
+        finally:
+            self._watchers.remove(watcher)
+
     def _open(self, call: Call) -> tuple[Entry, Totals]:
         method = call.method
         target_id = id_in(call)
@@ -159,7 +182,10 @@ class Journal(Interceptor):
             time.monotonic(),
             totals.in_flight,
             call.notes,
+            numbers_in(call),
         )
+        for watcher in self._watchers:
+            watcher(entry)
         return entry, totals
 
     def _close(self, entry: Entry, totals: Totals, code: Code) -> None:
@@ -170,6 +196,8 @@ class Journal(Interceptor):
         totals.codes[code] += 1
         totals.seconds += seconds
         totals.buckets[bisect_left(DURATION_BUCKETS_SECONDS, seconds)] += 1
+        for watcher in self._watchers:
+            watcher(entry)
         if self._notices is not None:
             self._notices.publish(
                 CallFinished(method=entry.method, subject=entry.subject, code=code, duration_seconds=seconds)

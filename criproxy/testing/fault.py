@@ -1,11 +1,14 @@
 """A fault that lasts as long as a `with` block."""
 
 import asyncio
+import warnings
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self
 
 from criproxy.client import AdminError, Client
 from criproxy.core.errors import UserError
+from criproxy.features.faults.client import never_fired
 
 if TYPE_CHECKING:
     import grpc
@@ -18,7 +21,8 @@ def code_name(code: "str | grpc.StatusCode") -> str:
 
 
 class Fault:
-    """Made by `Proxy.fault`. `with` or `async with` arms it, and always disarms it.
+    """Made by `Proxy.fault`. `with` or `async with` arms it, and always disarms it. So does the end
+    of this process, however it comes.
 
     Leaving the block raises AssertionError if it never fired, unless that was waived. Its counts and calls
     can still be read afterwards.
@@ -31,6 +35,8 @@ class Fault:
         self._required = required
         self._entered = False
         self._armed = False
+        self._lease = ExitStack()
+        self._leased: list[faults_pb2.Fault] = []
         self._last: faults_pb2.Fault | None = None
         #: The calls that an earlier fault of this name hit.
         self._namesakes: set[int] = set()
@@ -93,21 +99,23 @@ class Fault:
         self._entered, self._complaint = True, None
         earlier = self._client.calls(fault=self.name)
         self._namesakes = {call.sequence for call in earlier if call.HasField("code")}
-        self._last = self._client.faults.apply(self._document, filename="fault")[0]
-        self._armed = True
+        with ExitStack() as stack:  # a warning may be raised as an error
+            self._leased = stack.enter_context(self._client.faults.lease(self._document, filename=self.name))
+            self._last = self._leased[0]
+            for warning in self._last.warnings:
+                warnings.warn(f"fault {warning}", stacklevel=2)
+            self._lease, self._armed = stack.pop_all(), True
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         __tracebackhide__ = True
         self._armed = False
-        lost = None
-        try:
-            self._last = self._client.faults.delete(self.name)
-        except AdminError as failure:
-            if failure.code != "NotFound" and error is None:
-                raise
-            lost = failure
-        if (complaint := self._never_fired(lost)) is None:
+        self._lease.close()
+        if self._leased:
+            self._last = self._leased[0]
+        elif error is None:
+            self._client.faults.list()  # raises if the daemon is gone
+        if (complaint := self._never_fired()) is None:
             return
         if error is None:
             raise AssertionError(complaint)
@@ -127,15 +135,14 @@ class Fault:
             raise UserError(f"fault {self.name} isn't armed; use it inside its `with` block")
         return self.name
 
-    def _never_fired(self, lost: AdminError | None) -> str | None:
+    def _never_fired(self) -> str | None:
         assert self._last is not None
         if self._last.hits or not self._required:
             return None
         cure = "Pass required=False if that is all right."
-        if lost:
-            return f"fault {self.name} was gone before it was seen to fire: {lost}. {cure}"
-        methods = ", ".join(self._last.methods)
-        return f"fault {self.name} never fired: {self._last.matched} calls of {methods} matched it. {cure}"
+        if not self._leased:
+            return f"fault {self.name} was gone before it was seen to fire: removed or replaced. {cure}"
+        return f"{never_fired(self._last)}. {cure}"
 
     def _unheard_complaint(self) -> str | None:
         """For `Proxy.verify`: what is wrong that no block has raised."""

@@ -1,16 +1,17 @@
 """A daemon as a test of faults sees it: what the `criproxy` fixture yields."""
 
 import os
+import re
 import secrets
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from criproxy import features
 from criproxy.admin.connection import Endpoint
-from criproxy.client import Client
+from criproxy.client import AdminError, CallFilters, Client
 from criproxy.core.endpoints import socket_path
 from criproxy.core.errors import UserError
 from criproxy.core.patterns import Patterns, as_list
@@ -120,6 +121,7 @@ class Proxy:
         when: Literal["Before", "After"] = "Before",
         stream: Literal["Fail", "Drop", "Duplicate", "Delay"] | None = None,
         after_messages: int | None = None,
+        reply: Mapping[str, Any] | None = None,
         skip: int = 0,
         times: int | None = None,
         probability: float = 1.0,
@@ -131,20 +133,22 @@ class Proxy:
     ) -> Fault:
         """A Fault for a `with` block. The arguments are the fields of its spec, and no method means `*`.
 
-        `error` is a gRPC code, and `labels` is short for the selector's `matchLabels`. Faults without a
-        `name` see a call in the order in which they were made.
+        `error` is a gRPC code, and `labels` is short for the selector's `matchLabels`. A fault without a
+        `name` is named after the test, and such faults see a call in the order in which they were made.
         """
         if pod is not None:
             pods = as_list(pod, pods)
         lists = {"namespaces": namespaces, "pods": pods, "containers": containers, "images": images}
         match: dict[str, Any] = {key: as_list(value) for key, value in lists.items() if value is not None}
-        match["methods"] = methods or None
-        match["selector"] = dict(selector or {})
+        if methods:
+            match["methods"] = methods
+        if selector or labels:
+            match["selector"] = dict(selector or {})
         if labels:
             match["selector"]["matchLabels"] = {**match["selector"].get("matchLabels", {}), **labels}
         spec = {
             "match": match,
-            "when": when,
+            "when": None if when == "Before" else when,
             "skip": skip,
             "times": times,
             "probability": probability,
@@ -156,9 +160,10 @@ class Proxy:
             "hold": hold,
             "error": _if_any(code=None if error is None else code_name(error), message=message),
             "stream": _if_any(action=stream, afterMessages=after_messages),
+            "reply": reply,
         }
-        # The random part keeps apart tests that share a daemon.
-        metadata = {"name": name or f"test-{len(self._faults) + 1:04}-{secrets.token_hex(3)}"}
+        # The number gives the order, and the random part keeps apart runs that share a daemon.
+        metadata = {"name": name or f"{len(self._faults) + 1:04}-{_test_name()}-{secrets.token_hex(3)}"}
         document = {"apiVersion": "criproxy/v1", "kind": "Fault", "metadata": metadata, "spec": spec}
         return self._track(document, required)
 
@@ -169,19 +174,30 @@ class Proxy:
         faults = features.loader().load(Path(path)).of(policy.Fault)
         if len(faults) != 1:
             raise UserError(f"{path} holds {len(faults)} Faults; fault_from takes a file with exactly one")
-        return self._track(faults[0].model_dump(mode="json"), required)
+        return self._track(faults[0].model_dump(mode="json", exclude_unset=True), required)
 
     def calls(
-        self,
-        *methods: str,
-        namespace: str = "",
-        pod: Patterns = (),
-        pods: Patterns = (),
-        failed: bool = False,
+        self, *methods: str, namespace: str = "", pod: Patterns = "", failed: bool = False, **filters: Any
     ) -> "list[Call]":
-        """The calls since this Proxy was made, in order of arrival, those in flight included."""
-        after = self._last_earlier_call
-        return self.client.calls(methods, namespace=namespace, pod=pod, pods=pods, failed=failed, after=after)
+        """The calls since this Proxy was made, in order of arrival, those in flight included.
+
+        It takes the other filters of `Client.calls` too.
+        """
+        filters.setdefault("after", self._last_earlier_call)
+        return self.client.calls(methods, namespace=namespace, pod=pod, failed=failed, **filters)
+
+    def wait_calls(
+        self, *methods: str, count: int = 1, timeout_seconds: float = 30.0, **filters: Unpack[CallFilters]
+    ) -> "list[Call]":
+        """Block until `calls` has `count`, and return those. Raises AssertionError after the timeout."""
+        __tracebackhide__ = True
+        filters.setdefault("after", self._last_earlier_call)
+        try:
+            return self.client.wait_calls(methods, count=count, timeout_seconds=timeout_seconds, **filters)
+        except AdminError as error:
+            if error.code == "DeadlineExceeded":
+                raise AssertionError(str(error)) from None
+            raise
 
     def verify(self) -> None:
         """Raises AssertionError for faults that were never armed, or never fired in a block that raised.
@@ -207,6 +223,11 @@ class Proxy:
                 cure = f"`criproxy` is the fixture here, not the package; write `from criproxy import {name}`"
                 raise AttributeError(cure)
             raise AttributeError(f"'Proxy' object has no attribute {name!r}", name=name, obj=self)
+
+
+def _test_name() -> str:
+    current = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0].partition("::")[2]
+    return re.sub("[^A-Za-z0-9_]+", ".", current)[:100].strip(".") or "test"
 
 
 def _duration(value: Duration | None) -> str | None:

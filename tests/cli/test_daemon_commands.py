@@ -67,6 +67,7 @@ def test_a_pod_is_written_the_same_way_in_every_command(runtime, start_daemon, c
         assert set(re.findall(r"\w+/(?:web|db)\b", shown)) == {"default/web", "shop/db"}
     for listing in (daemon.client.calls, daemon.client.resizes.list):
         assert listing(pod="shop/*") == listing(pods=["shop/web", "db"]) != []
+    assert cli("calls", "--pod", "", daemon=daemon).stdout == cli("calls", daemon=daemon).stdout
     assert "write NAME or NAMESPACE/NAME" in cli("calls", "--pod", "shop/", daemon=daemon, code=1).stderr
 
 

@@ -22,6 +22,8 @@ RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.
 ADAPTIVE = [
     f"policy PullPolicy.spec.{name} | default" for name in ("maxParallel", "maxParallelLarge", "largeAbove")
 ]
+#: These may now be repeated. Left out or empty, they still match every pod.
+REPEATABLE = [f"command criproxy {name} --pod | default" for name in ("calls", "resizes")]
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -50,7 +52,7 @@ def start_on_its_state(release, folder, runtime):
 
 def test_every_name_flag_field_and_metric_still_works(release):
     found = breaks(recorded(release, "surface"), surface())
-    assert {key: how for key, how in sorted(found.items()) if key not in ADAPTIVE} == {}
+    assert {key: how for key, how in sorted(found.items()) if key not in ADAPTIVE + REPEATABLE} == {}
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ _REFUSALS = ("INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION", "DEADLINE_E
 _REQUESTS = {
     "ListPulls": pulls_pb2.ListPullsRequest(recent=True),
     "Watch": events_pb2.WatchEventsRequest(no_follow=True),
+    "WaitCalls": daemon_pb2.WaitCallsRequest(filter={"pod": "nobody"}, timeout_seconds=0),
     "GetFault": faults_pb2.GetFaultRequest(name=FAULT),
     "WaitFault": faults_pb2.WaitFaultRequest(name=FAULT, hits=1, timeout_seconds=0.01),
     "ReleaseFault": faults_pb2.ReleaseFaultRequest(name=FAULT),

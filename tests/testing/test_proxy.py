@@ -54,6 +54,27 @@ def test_the_arguments_reach_the_daemon(proxy):
     assert 0 < status.expires_in_seconds <= 3600
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_reply_for_a_pod_in_its_namespace_and_a_wait_for_its_call(proxy):
+    pods = [proxy.kubelet.run_pod("twin", namespace=name) for name in ("shop", "bank")]
+    with proxy.fault("ContainerStatus", pod="shop/twin", reply={"set": {"status.exitCode": 137}}):
+        assert [proxy.kubelet.container_status(pod.container_id).exit_code for pod in pods] == [137, 0]
+    assert proxy.wait_calls("ContainerStatus", pods=["bank/*"]) == proxy.calls("ContainerStatus")[1:]
+    with pytest.raises(AssertionError, match="StopContainer was never called"):
+        proxy.wait_calls("StopContainer", timeout_seconds=0)
+
+
+def test_a_fault_that_cannot_fire_warns_and_then_fails_with_the_closest_call(proxy):
+    with (
+        pytest.raises(
+            AssertionError, match=r"never fired.*RunPodSandbox \(pod default/web\) was kept out by images"
+        ),
+        pytest.warns(UserWarning, match="never matches"),
+        proxy.fault("RunPodSandbox", images="nginx", hold=True),
+    ):
+        proxy.kubelet.run_sandbox("web")
+
+
 def test_a_stream_fault(proxy):
     with proxy.fault("GetContainerEvents", stream="Fail", message="cut"), proxy.kubelet.events() as events:
         assert failure(next, events) == ("UNAVAILABLE", "cut")

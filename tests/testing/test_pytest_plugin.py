@@ -1,8 +1,13 @@
 """The plugin as another project meets it: through its entry point, in a pytest of its own."""
 
+import subprocess
+import sys
 import textwrap
 
 import pytest
+
+from criproxy.testing import FakeKubelet
+from tests.waiting import wait_for
 
 
 @pytest.fixture
@@ -82,6 +87,31 @@ def test_a_fault_that_did_nothing_fails_its_test_and_every_fault_is_disarmed(run
         ]
     )
     assert [fault.name for fault in daemon.client.faults.list()] == ["ours"]
+
+
+def test_a_fault_is_named_after_its_test_and_ends_when_pytest_is_killed(pytester, runtime, start_daemon):
+    daemon = start_daemon(runtime.endpoint, "--enable-faults")
+    pytester.makepyfile(
+        """
+        import time, pytest
+
+        @pytest.mark.parametrize("case", ["é a/b"])
+        def test_stuck(criproxy, case):
+            with criproxy.fault("ListImages", hold=True):
+                time.sleep(200)
+        """
+    )
+    command = [sys.executable, "-m", "pytest", f"--criproxy-admin-socket={daemon.admin_socket}"]
+    with FakeKubelet(daemon.endpoint) as kubelet, subprocess.Popen(command) as theirs:
+        try:
+            (fault,) = wait_for(daemon.client.faults.list)
+            call = kubelet.start_call("ListImages")
+            daemon.client.faults.wait(fault.name)
+        finally:
+            theirs.kill()
+        call.result(60)
+    assert fault.name.startswith("0001-test_stuck.")
+    assert daemon.client.faults.list() == []
 
 
 def test_it_starts_before_a_given_runtime_serves_async_tests_and_shows_its_log(run, runtime):

@@ -263,6 +263,9 @@ class ListCallsRequest(_message.Message):
     FAILED_FIELD_NUMBER: _builtins.int
     FAULT_FIELD_NUMBER: _builtins.int
     PODS_FIELD_NUMBER: _builtins.int
+    CONTAINER_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
+    CODE_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     pod: _builtins.str
     after: _builtins.int
@@ -273,6 +276,11 @@ class ListCallsRequest(_message.Message):
     """Only calls that ended with a code other than OK."""
     fault: _builtins.str
     """Only calls that this fault hit."""
+    container: _builtins.str
+    """Globs, as in a policy's `match`."""
+    image: _builtins.str
+    code: _builtins.str
+    """Only calls that ended with this code, such as `OK` or `NotFound`."""
     @_builtins.property
     def methods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -290,14 +298,54 @@ class ListCallsRequest(_message.Message):
         failed: _builtins.bool = ...,
         fault: _builtins.str = ...,
         pods: _abc.Iterable[_builtins.str] | None = ...,
+        container: _builtins.str = ...,
+        image: _builtins.str = ...,
+        code: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "failed", b"failed", "fault", b"fault", "limit", b"limit", "methods", b"methods", "namespace", b"namespace", "pod", b"pod", "pods", b"pods"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "code", b"code", "container", b"container", "failed", b"failed", "fault", b"fault", "image", b"image", "limit", b"limit", "methods", b"methods", "namespace", b"namespace", "pod", b"pod", "pods", b"pods"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListCallsRequest: _TypeAlias = ListCallsRequest  # noqa: Y015
+
+@_typing.final
+class WaitCallsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILTER_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    count: _builtins.int
+    """1 if absent."""
+    timeout_seconds: _builtins.float
+    """30 if absent."""
+    @_builtins.property
+    def filter(self) -> Global___ListCallsRequest:
+        """Its `limit` is ignored."""
+
+    def __init__(
+        self,
+        *,
+        filter: Global___ListCallsRequest | None = ...,
+        count: _builtins.int | None = ...,
+        timeout_seconds: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_count", b"_count", "_timeout_seconds", b"_timeout_seconds", "count", b"count", "filter", b"filter", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_count", b"_count", "_timeout_seconds", b"_timeout_seconds", "count", b"count", "filter", b"filter", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__count: _TypeAlias = _typing.Literal["count"]  # noqa: Y015
+    _WhichOneofArgType__count: _TypeAlias = _typing.Literal["_count", b"_count"]  # noqa: Y015
+    _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
+    _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__count) -> _WhichOneofReturnType__count | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_seconds) -> _WhichOneofReturnType__timeout_seconds | None: ...
+
+Global___WaitCallsRequest: _TypeAlias = WaitCallsRequest  # noqa: Y015
 
 @_typing.final
 class ListCallsResponse(_message.Message):
@@ -354,6 +402,7 @@ class Call(_message.Message):
     CODE_FIELD_NUMBER: _builtins.int
     CONCURRENT_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     method: _builtins.str
     """The short name, or the whole path of a method that criproxy doesn't know."""
@@ -373,6 +422,10 @@ class Call(_message.Message):
     def notes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Remarks by features, such as `fault` with the name of the fault that hit."""
 
+    @_builtins.property
+    def request(self) -> Global___CallRequest:
+        """Absent for a method that has none of these fields."""
+
     def __init__(
         self,
         *,
@@ -387,13 +440,100 @@ class Call(_message.Message):
         code: _builtins.str | None = ...,
         concurrent: _builtins.int = ...,
         notes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        request: Global___CallRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_code", b"_code", "code", b"code", "started_at", b"started_at"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_code", b"_code", "code", b"code", "request", b"request", "started_at", b"started_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_code", b"_code", "code", b"code", "concurrent", b"concurrent", "container", b"container", "duration_seconds", b"duration_seconds", "image", b"image", "method", b"method", "namespace", b"namespace", "notes", b"notes", "pod", b"pod", "sequence", b"sequence", "started_at", b"started_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_code", b"_code", "code", b"code", "concurrent", b"concurrent", "container", b"container", "duration_seconds", b"duration_seconds", "image", b"image", "method", b"method", "namespace", b"namespace", "notes", b"notes", "pod", b"pod", "request", b"request", "sequence", b"sequence", "started_at", b"started_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__code: _TypeAlias = _typing.Literal["code"]  # noqa: Y015
     _WhichOneofArgType__code: _TypeAlias = _typing.Literal["_code", b"_code"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__code) -> _WhichOneofReturnType__code | None: ...
 
 Global___Call: _TypeAlias = Call  # noqa: Y015
+
+@_typing.final
+class CallRequest(_message.Message):
+    """The few fields of a request that the journal keeps. None can hold a secret."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GRACE_PERIOD_SECONDS_FIELD_NUMBER: _builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    MEMORY_LIMIT_BYTES_FIELD_NUMBER: _builtins.int
+    CPU_SHARES_FIELD_NUMBER: _builtins.int
+    CPU_QUOTA_FIELD_NUMBER: _builtins.int
+    CPU_PERIOD_FIELD_NUMBER: _builtins.int
+    CPU_REQUEST_MILLICORES_FIELD_NUMBER: _builtins.int
+    CPU_LIMIT_MILLICORES_FIELD_NUMBER: _builtins.int
+    grace_period_seconds: _builtins.int
+    """StopContainer"""
+    timeout_seconds: _builtins.int
+    """ExecSync"""
+    attempt: _builtins.int
+    """RunPodSandbox and CreateContainer: 0 for the first of that name in its pod."""
+    memory_limit_bytes: _builtins.int
+    """Those two and the resizes, as the kubelet sent them. A zero, which means unset or unchanged, is absent."""
+    cpu_shares: _builtins.int
+    cpu_quota: _builtins.int
+    """-1 is no limit."""
+    cpu_period: _builtins.int
+    cpu_request_millicores: _builtins.int
+    """Worked out from the three above."""
+    cpu_limit_millicores: _builtins.int
+    def __init__(
+        self,
+        *,
+        grace_period_seconds: _builtins.int | None = ...,
+        timeout_seconds: _builtins.int | None = ...,
+        attempt: _builtins.int | None = ...,
+        memory_limit_bytes: _builtins.int | None = ...,
+        cpu_shares: _builtins.int | None = ...,
+        cpu_quota: _builtins.int | None = ...,
+        cpu_period: _builtins.int | None = ...,
+        cpu_request_millicores: _builtins.int | None = ...,
+        cpu_limit_millicores: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_cpu_limit_millicores", b"_cpu_limit_millicores", "_cpu_period", b"_cpu_period", "_cpu_quota", b"_cpu_quota", "_cpu_request_millicores", b"_cpu_request_millicores", "_cpu_shares", b"_cpu_shares", "_grace_period_seconds", b"_grace_period_seconds", "_memory_limit_bytes", b"_memory_limit_bytes", "_timeout_seconds", b"_timeout_seconds", "attempt", b"attempt", "cpu_limit_millicores", b"cpu_limit_millicores", "cpu_period", b"cpu_period", "cpu_quota", b"cpu_quota", "cpu_request_millicores", b"cpu_request_millicores", "cpu_shares", b"cpu_shares", "grace_period_seconds", b"grace_period_seconds", "memory_limit_bytes", b"memory_limit_bytes", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_cpu_limit_millicores", b"_cpu_limit_millicores", "_cpu_period", b"_cpu_period", "_cpu_quota", b"_cpu_quota", "_cpu_request_millicores", b"_cpu_request_millicores", "_cpu_shares", b"_cpu_shares", "_grace_period_seconds", b"_grace_period_seconds", "_memory_limit_bytes", b"_memory_limit_bytes", "_timeout_seconds", b"_timeout_seconds", "attempt", b"attempt", "cpu_limit_millicores", b"cpu_limit_millicores", "cpu_period", b"cpu_period", "cpu_quota", b"cpu_quota", "cpu_request_millicores", b"cpu_request_millicores", "cpu_shares", b"cpu_shares", "grace_period_seconds", b"grace_period_seconds", "memory_limit_bytes", b"memory_limit_bytes", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__attempt: _TypeAlias = _typing.Literal["attempt"]  # noqa: Y015
+    _WhichOneofArgType__attempt: _TypeAlias = _typing.Literal["_attempt", b"_attempt"]  # noqa: Y015
+    _WhichOneofReturnType__cpu_limit_millicores: _TypeAlias = _typing.Literal["cpu_limit_millicores"]  # noqa: Y015
+    _WhichOneofArgType__cpu_limit_millicores: _TypeAlias = _typing.Literal["_cpu_limit_millicores", b"_cpu_limit_millicores"]  # noqa: Y015
+    _WhichOneofReturnType__cpu_period: _TypeAlias = _typing.Literal["cpu_period"]  # noqa: Y015
+    _WhichOneofArgType__cpu_period: _TypeAlias = _typing.Literal["_cpu_period", b"_cpu_period"]  # noqa: Y015
+    _WhichOneofReturnType__cpu_quota: _TypeAlias = _typing.Literal["cpu_quota"]  # noqa: Y015
+    _WhichOneofArgType__cpu_quota: _TypeAlias = _typing.Literal["_cpu_quota", b"_cpu_quota"]  # noqa: Y015
+    _WhichOneofReturnType__cpu_request_millicores: _TypeAlias = _typing.Literal["cpu_request_millicores"]  # noqa: Y015
+    _WhichOneofArgType__cpu_request_millicores: _TypeAlias = _typing.Literal["_cpu_request_millicores", b"_cpu_request_millicores"]  # noqa: Y015
+    _WhichOneofReturnType__cpu_shares: _TypeAlias = _typing.Literal["cpu_shares"]  # noqa: Y015
+    _WhichOneofArgType__cpu_shares: _TypeAlias = _typing.Literal["_cpu_shares", b"_cpu_shares"]  # noqa: Y015
+    _WhichOneofReturnType__grace_period_seconds: _TypeAlias = _typing.Literal["grace_period_seconds"]  # noqa: Y015
+    _WhichOneofArgType__grace_period_seconds: _TypeAlias = _typing.Literal["_grace_period_seconds", b"_grace_period_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__memory_limit_bytes: _TypeAlias = _typing.Literal["memory_limit_bytes"]  # noqa: Y015
+    _WhichOneofArgType__memory_limit_bytes: _TypeAlias = _typing.Literal["_memory_limit_bytes", b"_memory_limit_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
+    _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__attempt) -> _WhichOneofReturnType__attempt | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cpu_limit_millicores) -> _WhichOneofReturnType__cpu_limit_millicores | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cpu_period) -> _WhichOneofReturnType__cpu_period | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cpu_quota) -> _WhichOneofReturnType__cpu_quota | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cpu_request_millicores) -> _WhichOneofReturnType__cpu_request_millicores | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cpu_shares) -> _WhichOneofReturnType__cpu_shares | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__grace_period_seconds) -> _WhichOneofReturnType__grace_period_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_limit_bytes) -> _WhichOneofReturnType__memory_limit_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_seconds) -> _WhichOneofReturnType__timeout_seconds | None: ...
+
+Global___CallRequest: _TypeAlias = CallRequest  # noqa: Y015

@@ -49,6 +49,11 @@ class DaemonStub:
                 request_serializer=criproxy_dot_admin_dot_v1_dot_daemon__pb2.ListCallsRequest.SerializeToString,
                 response_deserializer=criproxy_dot_admin_dot_v1_dot_daemon__pb2.ListCallsResponse.FromString,
                 _registered_method=True)
+        self.WaitCalls = channel.unary_unary(
+                '/criproxy.admin.v1.Daemon/WaitCalls',
+                request_serializer=criproxy_dot_admin_dot_v1_dot_daemon__pb2.WaitCallsRequest.SerializeToString,
+                response_deserializer=criproxy_dot_admin_dot_v1_dot_daemon__pb2.ListCallsResponse.FromString,
+                _registered_method=True)
 
 
 class DaemonServicer:
@@ -74,6 +79,14 @@ class DaemonServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WaitCalls(self, request, context):
+        """Returns the first `count` calls that match, once there are that many. Those in the journal count too.
+        Fails with DeadlineExceeded after the timeout, and then says which calls came closest.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DaemonServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -90,6 +103,11 @@ def add_DaemonServicer_to_server(servicer, server):
             'ListCalls': grpc.unary_unary_rpc_method_handler(
                     servicer.ListCalls,
                     request_deserializer=criproxy_dot_admin_dot_v1_dot_daemon__pb2.ListCallsRequest.FromString,
+                    response_serializer=criproxy_dot_admin_dot_v1_dot_daemon__pb2.ListCallsResponse.SerializeToString,
+            ),
+            'WaitCalls': grpc.unary_unary_rpc_method_handler(
+                    servicer.WaitCalls,
+                    request_deserializer=criproxy_dot_admin_dot_v1_dot_daemon__pb2.WaitCallsRequest.FromString,
                     response_serializer=criproxy_dot_admin_dot_v1_dot_daemon__pb2.ListCallsResponse.SerializeToString,
             ),
     }
@@ -173,6 +191,33 @@ class Daemon:
             target,
             '/criproxy.admin.v1.Daemon/ListCalls',
             criproxy_dot_admin_dot_v1_dot_daemon__pb2.ListCallsRequest.SerializeToString,
+            criproxy_dot_admin_dot_v1_dot_daemon__pb2.ListCallsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WaitCalls(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/criproxy.admin.v1.Daemon/WaitCalls',
+            criproxy_dot_admin_dot_v1_dot_daemon__pb2.WaitCallsRequest.SerializeToString,
             criproxy_dot_admin_dot_v1_dot_daemon__pb2.ListCallsResponse.FromString,
             options,
             channel_credentials,

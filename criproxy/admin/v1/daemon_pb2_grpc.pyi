@@ -36,6 +36,10 @@ class DaemonStub:
     """Reads the policy files now. Fails with InvalidArgument, and changes nothing, if any is bad."""
     ListCalls: _grpc.UnaryUnaryMultiCallable[_daemon_pb2.ListCallsRequest, _daemon_pb2.ListCallsResponse]
     """The journal of recent calls, in order of arrival."""
+    WaitCalls: _grpc.UnaryUnaryMultiCallable[_daemon_pb2.WaitCallsRequest, _daemon_pb2.ListCallsResponse]
+    """Returns the first `count` calls that match, once there are that many. Those in the journal count too.
+    Fails with DeadlineExceeded after the timeout, and then says which calls came closest.
+    """
 
 @_typing.type_check_only
 class DaemonAsyncStub(DaemonStub):
@@ -45,6 +49,10 @@ class DaemonAsyncStub(DaemonStub):
     """Reads the policy files now. Fails with InvalidArgument, and changes nothing, if any is bad."""
     ListCalls: _aio.UnaryUnaryMultiCallable[_daemon_pb2.ListCallsRequest, _daemon_pb2.ListCallsResponse]  # type: ignore[assignment]
     """The journal of recent calls, in order of arrival."""
+    WaitCalls: _aio.UnaryUnaryMultiCallable[_daemon_pb2.WaitCallsRequest, _daemon_pb2.ListCallsResponse]  # type: ignore[assignment]
+    """Returns the first `count` calls that match, once there are that many. Those in the journal count too.
+    Fails with DeadlineExceeded after the timeout, and then says which calls came closest.
+    """
 
 class DaemonServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -69,5 +77,15 @@ class DaemonServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_daemon_pb2.ListCallsResponse, _abc.Awaitable[_daemon_pb2.ListCallsResponse]]:
         """The journal of recent calls, in order of arrival."""
+
+    @_abc_1.abstractmethod
+    def WaitCalls(
+        self,
+        request: _daemon_pb2.WaitCallsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_daemon_pb2.ListCallsResponse, _abc.Awaitable[_daemon_pb2.ListCallsResponse]]:
+        """Returns the first `count` calls that match, once there are that many. Those in the journal count too.
+        Fails with DeadlineExceeded after the timeout, and then says which calls came closest.
+        """
 
 def add_DaemonServicer_to_server(servicer: DaemonServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -34,6 +34,10 @@ class Fault(_message.Message):
     DELAYED_FIELD_NUMBER: _builtins.int
     EXPIRES_IN_SECONDS_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    LEASED_FIELD_NUMBER: _builtins.int
+    MISSES_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
     """Armed, Spent (it has hit `times` calls) or Expired."""
@@ -42,7 +46,9 @@ class Fault(_message.Message):
     effect: _builtins.str
     """For people, such as `delay 2s, fail NotFound`."""
     matched: _builtins.int
-    """Calls that matched while it was armed, hit or not. With `stream`: streams for Fail, otherwise messages."""
+    """Calls that matched while it was armed, hit or not. With `stream`: streams for Fail, otherwise messages.
+    With `reply`, a list matches if one of its items does.
+    """
     hits: _builtins.int
     times: _builtins.int
     """Absent if there is no limit."""
@@ -54,8 +60,18 @@ class Fault(_message.Message):
     """Absent unless it is counting down."""
     seed: _builtins.int
     """The spec's, or else the one that was drawn for it."""
+    id: _builtins.int
+    """Differs each time that a fault is armed."""
+    leased: _builtins.bool
+    """Whether LeaseFaults armed it."""
+    misses: _builtins.str
+    """For people: the calls that came closest to being hit, and the methods that were never called."""
     @_builtins.property
     def methods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What in it can't mean what it says. Only ApplyFaults and LeaseFaults give these."""
+
     def __init__(
         self,
         *,
@@ -71,10 +87,14 @@ class Fault(_message.Message):
         delayed: _builtins.int = ...,
         expires_in_seconds: _builtins.float | None = ...,
         seed: _builtins.int = ...,
+        id: _builtins.int = ...,
+        leased: _builtins.bool = ...,
+        misses: _builtins.str = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_expires_in_seconds", b"_expires_in_seconds", "_times", b"_times", "expires_in_seconds", b"expires_in_seconds", "times", b"times"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires_in_seconds", b"_expires_in_seconds", "_times", b"_times", "delayed", b"delayed", "effect", b"effect", "expires_in_seconds", b"expires_in_seconds", "held", b"held", "hits", b"hits", "matched", b"matched", "methods", b"methods", "name", b"name", "seed", b"seed", "source", b"source", "state", b"state", "times", b"times"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires_in_seconds", b"_expires_in_seconds", "_times", b"_times", "delayed", b"delayed", "effect", b"effect", "expires_in_seconds", b"expires_in_seconds", "held", b"held", "hits", b"hits", "id", b"id", "leased", b"leased", "matched", b"matched", "methods", b"methods", "misses", b"misses", "name", b"name", "seed", b"seed", "source", b"source", "state", b"state", "times", b"times", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__expires_in_seconds: _TypeAlias = _typing.Literal["expires_in_seconds"]  # noqa: Y015
     _WhichOneofArgType__expires_in_seconds: _TypeAlias = _typing.Literal["_expires_in_seconds", b"_expires_in_seconds"]  # noqa: Y015
@@ -266,15 +286,19 @@ class DeleteFaultRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    id: _builtins.int
+    """If given, a fault of that name with another `id` is NotFound."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
+        id: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

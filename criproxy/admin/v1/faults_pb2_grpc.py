@@ -41,6 +41,11 @@ class FaultsStub:
                 request_serializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.ApplyFaultsRequest.SerializeToString,
                 response_deserializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.FaultList.FromString,
                 _registered_method=True)
+        self.LeaseFaults = channel.unary_stream(
+                '/criproxy.admin.v1.Faults/LeaseFaults',
+                request_serializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.ApplyFaultsRequest.SerializeToString,
+                response_deserializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.FaultList.FromString,
+                _registered_method=True)
         self.ListFaults = channel.unary_unary(
                 '/criproxy.admin.v1.Faults/ListFaults',
                 request_serializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.ListFaultsRequest.SerializeToString,
@@ -81,6 +86,14 @@ class FaultsServicer:
     def ApplyFaults(self, request, context):
         """Arms every fault in the text, or none. They are in force when this returns. A name that was applied
         before starts afresh; one that a policy file holds is AlreadyExists.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LeaseFaults(self, request, context):
+        """As ApplyFaults, but the faults are deleted when this call ends, as it does when the client is killed.
+        It sends one message, once they are in force, and stays open until the client cancels it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -132,6 +145,11 @@ def add_FaultsServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'ApplyFaults': grpc.unary_unary_rpc_method_handler(
                     servicer.ApplyFaults,
+                    request_deserializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.ApplyFaultsRequest.FromString,
+                    response_serializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.FaultList.SerializeToString,
+            ),
+            'LeaseFaults': grpc.unary_stream_rpc_method_handler(
+                    servicer.LeaseFaults,
                     request_deserializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.ApplyFaultsRequest.FromString,
                     response_serializer=criproxy_dot_admin_dot_v1_dot_faults__pb2.FaultList.SerializeToString,
             ),
@@ -193,6 +211,33 @@ class Faults:
             request,
             target,
             '/criproxy.admin.v1.Faults/ApplyFaults',
+            criproxy_dot_admin_dot_v1_dot_faults__pb2.ApplyFaultsRequest.SerializeToString,
+            criproxy_dot_admin_dot_v1_dot_faults__pb2.FaultList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LeaseFaults(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/criproxy.admin.v1.Faults/LeaseFaults',
             criproxy_dot_admin_dot_v1_dot_faults__pb2.ApplyFaultsRequest.SerializeToString,
             criproxy_dot_admin_dot_v1_dot_faults__pb2.FaultList.FromString,
             options,

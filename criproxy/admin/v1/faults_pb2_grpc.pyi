@@ -39,6 +39,10 @@ class FaultsStub:
     """Arms every fault in the text, or none. They are in force when this returns. A name that was applied
     before starts afresh; one that a policy file holds is AlreadyExists.
     """
+    LeaseFaults: _grpc.UnaryStreamMultiCallable[_faults_pb2.ApplyFaultsRequest, _faults_pb2.FaultList]
+    """As ApplyFaults, but the faults are deleted when this call ends, as it does when the client is killed.
+    It sends one message, once they are in force, and stays open until the client cancels it.
+    """
     ListFaults: _grpc.UnaryUnaryMultiCallable[_faults_pb2.ListFaultsRequest, _faults_pb2.FaultList]
     GetFault: _grpc.UnaryUnaryMultiCallable[_faults_pb2.GetFaultRequest, _faults_pb2.Fault]
     WaitFault: _grpc.UnaryUnaryMultiCallable[_faults_pb2.WaitFaultRequest, _faults_pb2.Fault]
@@ -62,6 +66,10 @@ class FaultsAsyncStub(FaultsStub):
     ApplyFaults: _aio.UnaryUnaryMultiCallable[_faults_pb2.ApplyFaultsRequest, _faults_pb2.FaultList]  # type: ignore[assignment]
     """Arms every fault in the text, or none. They are in force when this returns. A name that was applied
     before starts afresh; one that a policy file holds is AlreadyExists.
+    """
+    LeaseFaults: _aio.UnaryStreamMultiCallable[_faults_pb2.ApplyFaultsRequest, _faults_pb2.FaultList]  # type: ignore[assignment]
+    """As ApplyFaults, but the faults are deleted when this call ends, as it does when the client is killed.
+    It sends one message, once they are in force, and stays open until the client cancels it.
     """
     ListFaults: _aio.UnaryUnaryMultiCallable[_faults_pb2.ListFaultsRequest, _faults_pb2.FaultList]  # type: ignore[assignment]
     GetFault: _aio.UnaryUnaryMultiCallable[_faults_pb2.GetFaultRequest, _faults_pb2.Fault]  # type: ignore[assignment]
@@ -89,6 +97,16 @@ class FaultsServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_faults_pb2.FaultList, _abc.Awaitable[_faults_pb2.FaultList]]:
         """Arms every fault in the text, or none. They are in force when this returns. A name that was applied
         before starts afresh; one that a policy file holds is AlreadyExists.
+        """
+
+    @_abc_1.abstractmethod
+    def LeaseFaults(
+        self,
+        request: _faults_pb2.ApplyFaultsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_faults_pb2.FaultList], _abc.AsyncIterator[_faults_pb2.FaultList]]:
+        """As ApplyFaults, but the faults are deleted when this call ends, as it does when the client is killed.
+        It sends one message, once they are in force, and stays open until the client cancels it.
         """
 
     @_abc_1.abstractmethod

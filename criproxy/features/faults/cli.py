@@ -1,17 +1,20 @@
 """`criproxy fault`."""
 
-import re
-from collections.abc import Sequence
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from typing import BinaryIO
 
 import click
 
 from criproxy.admin.connection import Connection
-from criproxy.admin.output import daemon_options, print_data, print_table
+from criproxy.admin.output import admin_socket_option, daemon_options, print_data, print_table, timeout_option
 from criproxy.admin.v1.faults_pb2 import Fault
 from criproxy.core.errors import UserError
 from criproxy.core.text import format_seconds, safe
-from criproxy.features.faults.client import Faults
+from criproxy.features.faults.client import Faults, never_fired
 
 #: As for a policy file.
 MAX_FILE_BYTES = 2**20
@@ -22,22 +25,83 @@ def fault() -> None:
     """Arm, await and release faults. The daemon must run with --enable-faults."""
 
 
-@fault.command()
-@click.option(
+_file_option = click.option(
     "-f", "--filename", "file", type=click.File("rb"), required=True, help="YAML or JSON; - is stdin."
 )
+
+
+@fault.command()
+@_file_option
 @daemon_options
 def apply(file: BinaryIO, admin_socket: str, output: str) -> None:
     """Arm the Faults in a file. One that was applied before starts afresh."""
+    name, text = _read(file)
+    with Connection(admin_socket) as connection:
+        faults = Faults(connection).apply(text, filename=name)
+    _warn(warning for item in faults for warning in item.warnings)
+    _report(faults, "armed", output)
+
+
+@fault.command(context_settings={"allow_interspersed_args": False})
+@_file_option
+@admin_socket_option
+@click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
+def run(file: BinaryIO, admin_socket: str, command: tuple[str, ...]) -> None:
+    """Arm the Faults in a file for as long as a command runs, and exit with its status.
+
+    They end with this process too, even if it is killed.
+    """
+    name, text = _read(file)
+    with Connection(admin_socket) as connection, Faults(connection).lease(text, filename=name) as faults:
+        names = [item.name for item in faults]
+        _warn(warning for item in faults for warning in item.warnings)
+        status = _run(command, os.environ | {"CRIPROXY_ADMIN_SOCKET": str(connection.path)})
+    _warn(never_fired(item) for item in faults if not item.hits)
+    ended = {item.name for item in faults}
+    _warn(f"fault {name} was gone before the command ended" for name in names if name not in ended)
+    sys.exit(status)
+
+
+def _run(command: Sequence[str], environment: Mapping[str, str]) -> int:
+    """The exit status, as a shell would give it."""
+    child: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
+
+    def pass_on(number: int, frame: object) -> None:
+        if child is None:
+            early.append(number)
+        # A terminal sends these to the command too, which may take a second one for impatience.
+        elif number not in (signal.SIGINT, signal.SIGQUIT) or not any(map(os.isatty, range(3))):
+            child.send_signal(number)
+
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup, which the command inherits
+            signal.signal(number, pass_on)
+    try:
+        child = subprocess.Popen(command, env=environment, close_fds=False)
+    except OSError as error:
+        click.echo(f"Error: can't run {safe(command[0])}: {error.strerror}", err=True)
+        return 127 if isinstance(error, FileNotFoundError) else 126
+    for missed in early:
+        child.send_signal(missed)
+    status = child.wait()
+    return status if status >= 0 else 128 - status
+
+
+def _read(file: BinaryIO) -> tuple[str, str]:
+    """Its name and its text."""
     name, data = safe(str(getattr(file, "name", "<stdin>"))), file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise UserError(f"{name} is larger than 1 MiB; split it")
     try:
-        text = data.decode()
+        return name, data.decode()
     except UnicodeDecodeError as error:
         raise UserError(f"{name} isn't UTF-8, at byte {error.start}; save it as UTF-8") from None
-    with Connection(admin_socket) as connection:
-        _report(Faults(connection).apply(text, filename=name), "armed", output)
+
+
+def _warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        click.echo(f"Warning: {warning}", err=True)
 
 
 @fault.command("list")
@@ -59,7 +123,7 @@ def list_faults(admin_socket: str, output: str) -> None:
             f"{item.hits}/{item.times}" if item.times else item.hits,
             item.held,
             format_seconds(item.expires_in_seconds) if item.HasField("expires_in_seconds") else "",
-            item.source,
+            "lease" if item.leased else item.source,
         )
         for item in faults
     ]
@@ -67,31 +131,12 @@ def list_faults(admin_socket: str, output: str) -> None:
     print_table(header, rows, "No faults.")
 
 
-def _seconds(context: click.Context, option: click.Parameter, text: str) -> float:
-    if plain := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)s?", text):
-        return float(plain[1])
-    from criproxy.policy.units import parse_duration  # slow to import
-
-    try:
-        return parse_duration(text)
-    except UserError as error:
-        raise click.BadParameter(str(error)) from None
-
-
 @fault.command()
 @click.argument("name")
 @click.option(
     "--hits", type=click.IntRange(0, 2**53), default=1, show_default=True, help="In all, since it was armed."
 )
-@click.option(
-    "--timeout",
-    "timeout_seconds",
-    default="30s",
-    show_default=True,
-    callback=_seconds,
-    metavar="DURATION",
-    help="Such as 90s or 2m. A bare number is seconds.",
-)
+@timeout_option
 @daemon_options
 def wait(name: str, hits: int, timeout_seconds: float, admin_socket: str, output: str) -> None:
     """Wait until a fault has hit. Fails after the timeout, or as soon as it never will."""

@@ -2,10 +2,12 @@
 
 import builtins
 import json
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from criproxy.admin.connection import Connection, explained
+from criproxy.admin.connection import AdminError, Connection, explained
 from criproxy.admin.v1 import faults_pb2 as pb
 from criproxy.admin.v1.faults_pb2_grpc import FaultsStub
 
@@ -20,10 +22,44 @@ class Faults:
 
     def apply(self, faults: str | Mapping[str, Any], *, filename: str = "") -> builtins.list[pb.Fault]:
         """Arm the Faults in YAML or JSON text, or one given as a mapping. `filename` is for errors."""
-        text = faults if isinstance(faults, str) else json.dumps(dict(faults), ensure_ascii=False)
-        request = pb.ApplyFaultsRequest(text=text, filename=filename)
         with explained(self._connection.path):
-            return list(self._stub.ApplyFaults(request, timeout=self._seconds).faults)
+            return list(self._stub.ApplyFaults(_request(faults, filename), timeout=self._seconds).faults)
+
+    @contextmanager
+    def lease(
+        self, faults: str | Mapping[str, Any], *, filename: str = ""
+    ) -> Iterator[builtins.list[pb.Fault]]:
+        """`apply` for a `with` block. The faults end with it, or with this process however that ends.
+
+        After the block, the list holds their last states, less those that something else had removed.
+        """
+        call = self._stub.LeaseFaults(_request(faults, filename))
+        try:
+            # A deadline would end the lease itself.
+            timer = threading.Timer(self._seconds, call.cancel)
+            timer.start()
+            try:
+                with explained(self._connection.path):
+                    states = list(next(call).faults)
+            except AdminError as error:
+                if error.code == "Canceled":
+                    message = f"criproxy at {self._connection.path} didn't answer in time"
+                    raise AdminError("DeadlineExceeded", message) from None
+                raise
+            finally:
+                timer.cancel()
+            armed = states.copy()
+            try:
+                yield states
+            finally:
+                # Cancelling is enough, but takes effect only a moment later.
+                states.clear()
+                for fault in armed:
+                    request = pb.DeleteFaultRequest(name=fault.name, id=fault.id)
+                    with suppress(AdminError), explained(self._connection.path):
+                        states.append(self._stub.DeleteFault(request, timeout=self._seconds))
+        finally:
+            call.cancel()
 
     def list(self) -> builtins.list[pb.Fault]:
         """In name order, spent and expired ones included."""
@@ -37,10 +73,8 @@ class Faults:
     def wait(self, name: str, hits: int = 1, *, timeout_seconds: float = 30.0) -> pb.Fault:
         """Until it has that many hits in all. Raises after the timeout, or as soon as it never will."""
         request = pb.WaitFaultRequest(name=name, hits=hits, timeout_seconds=timeout_seconds)
-        # The daemon keeps the time, since it can say how far the fault got. It also judges a bad timeout.
-        patience_seconds = self._seconds + timeout_seconds if 0 <= timeout_seconds < 1e9 else None
         with explained(self._connection.path):
-            return self._stub.WaitFault(request, timeout=patience_seconds)
+            return self._stub.WaitFault(request, timeout=self._connection.patience(timeout_seconds))
 
     def release(
         self, name: str, count: int | None = None, *, code: str | None = None, message: str | None = None
@@ -62,3 +96,13 @@ class Faults:
         """Delete every fault, those from policy files too. Returns their last states."""
         with explained(self._connection.path):
             return list(self._stub.ResetFaults(pb.ResetFaultsRequest(), timeout=self._seconds).faults)
+
+
+def never_fired(fault: pb.Fault) -> str:
+    matched = f"{fault.matched} calls of {', '.join(fault.methods)} matched it"
+    return ". ".join(filter(None, (f"fault {fault.name} never fired: {matched}", fault.misses)))
+
+
+def _request(faults: str | Mapping[str, Any], filename: str) -> pb.ApplyFaultsRequest:
+    text = faults if isinstance(faults, str) else json.dumps(dict(faults), ensure_ascii=False)
+    return pb.ApplyFaultsRequest(text=text, filename=filename)

@@ -3,6 +3,9 @@
 After a bug, a call might be held by a rule that nobody can release. So each bug removes every fault.
 """
 
+from dataclasses import replace
+from functools import partial
+
 from criproxy.admin.service import Refusal
 from criproxy.admin.v1 import faults_pb2 as pb
 from criproxy.core.subject import Subject
@@ -10,14 +13,29 @@ from criproxy.cri.subjects import id_in, subject_in
 from criproxy.features.base import Context, Feature, Report
 from criproxy.features.faults.injector import Injector
 from criproxy.features.faults.registry import MAX_RULES
+from criproxy.features.faults.replies import Rewriter, RewritingSink, Snapshots
 from criproxy.features.faults.rule import Rule
 from criproxy.features.faults.streams import Tap
-from criproxy.features.faults.subjects import MessageSubjects
+from criproxy.features.faults.subjects import ItemSubjects, MessageSubjects
 from criproxy.notices.bus import FeatureCrashed
 from criproxy.policy.load import PolicySet
-from criproxy.relay.call import Call, Code, Forward, ForwardStream, Metadata, Method, Reply, Shape, Sink
+from criproxy.relay.call import (
+    Call,
+    CallError,
+    Code,
+    Forward,
+    ForwardStream,
+    Metadata,
+    Method,
+    Reply,
+    Shape,
+    Sink,
+)
 
 _NAMES_SHOWN = 10
+_NOT_REACHED = (
+    "matched, but failed or still waits before this fault's turn, in the runtime or at another fault"
+)
 _ADMIN_METHODS = frozenset(pb.DESCRIPTOR.services_by_name["Faults"].methods_by_name)
 
 
@@ -29,6 +47,7 @@ class FaultFeature(Feature):
         self._context = context
         self._injector = Injector(context.notices, self._rules_changed)
         self._message_subjects = MessageSubjects(context.directory, context.pods)
+        self._rewriter = Rewriter(self._injector, ItemSubjects(context.directory, context.pods))
         self._taps: dict[Tap, None] = {}  # oldest first
         self._stopping = False
         self._abandoned = False
@@ -68,6 +87,8 @@ class FaultFeature(Feature):
             warnings.append(f"faults hold calls until they are released: {_some(holding)}")
         if deleted := registry.deleted_from_files:
             warnings.append(f"faults in policy files were deleted, and return at a restart: {_some(deleted)}")
+        if crowded := sorted(rule.name for rule in self._rewriter.snapshots.crowded_out):
+            warnings.append(f"faults had no room to freeze some replies, which passed: {_some(crowded)}")
         if registry.left_out:
             warnings.append(
                 f"faults beyond the limit of {MAX_RULES} aren't armed: {_some(registry.left_out)}"
@@ -83,40 +104,62 @@ class FaultFeature(Feature):
 
     async def unary(self, call: Call, forward: Forward) -> Reply:
         subject, rules = await self._matching(call)
-        await self._act("Before", rules, call, subject)
-        reply = await forward(call)
-        await self._act("After", rules, call, subject)
-        return reply
+        await self._act([rule for rule in rules if not rule.spec.is_after], call, subject)
+        after = [rule for rule in rules if rule.spec.is_after]
+        try:
+            reply = await forward(call)
+        except CallError as error:
+            # What was frozen outlasts its container.
+            frozen = [rule for rule in after if self._rewriter.snapshots.get(rule, call) is not None]
+            if error.code is Code.NOT_FOUND and (body := await self._act(frozen, call, subject)):
+                return Reply(body)
+            raise
+        return replace(reply, body=await self._act(after, call, subject, reply.body))
 
     async def stream(self, call: Call, sink: Sink, forward: ForwardStream) -> Metadata:
         subject, rules = await self._matching(call)
-        await self._act("Before", rules, call, subject)
+        await self._act([rule for rule in rules if not rule.spec.is_after], call, subject)
+        if rewriting := [rule for rule in rules if rule.spec.reply]:
+            sink = RewritingSink(sink, partial(self._act, rewriting, call, subject))
         tap = Tap(self._injector, call, sink, self._message_subjects)
         self._taps[tap] = None
         try:
             trailers = await tap.run(forward)
         finally:
             del self._taps[tap]
-        await self._act("After", rules, call, subject)
+        await self._act([rule for rule in rules if rule.spec.is_after and not rule.spec.reply], call, subject)
         return trailers
 
     async def _matching(self, call: Call) -> tuple[Subject, list[Rule]]:
         """Decided on arrival: after a removal, nobody could say whose ID that was."""
         rules = [rule for rule in self._injector.registry.armed_for(call.method) if rule.spec.stream is None]
         if all(rule.spec.match.is_empty for rule in rules):
-            return self._known_subject(call).brief(), rules
-        subject = await self._context.directory.subject(call)
-        return subject.brief(), [rule for rule in rules if rule.spec.match.matches(subject)]
+            subject = self._known_subject(call)
+        else:
+            subject = await self._context.directory.subject(call)
+        name, brief, matching = call.method.name, subject.brief(), []
+        for rule in rules:
+            rule.saw(call.method)
+            if rule.spec.meets_items(name) or self._rewriter.snapshots.get(rule, call) is not None:
+                matching.append(rule)
+            elif rule.admits(name, subject):
+                matching.append(rule)
+                rule.misses.add(name, brief, _NOT_REACHED)  # until it comes to the rule
+        return brief, matching
 
     def _known_subject(self, call: Call) -> Subject:
         """For the log alone, so not worth a call to the runtime."""
         any_id = id_in(call)
         return self._context.directory.known(any_id) if any_id else subject_in(call)
 
-    async def _act(self, when: str, rules: list[Rule], call: Call, subject: Subject) -> None:
+    async def _act(self, rules: list[Rule], call: Call, subject: Subject, body: bytes = b"") -> bytes:
+        """Returns the reply's body as the rules leave it."""
         for rule in rules:
-            if rule.spec.when == when and (ticket := self._injector.strike(rule, call, subject)):
-                (await ticket).raise_error()
+            if rule.spec.reply:
+                body = await self._rewriter.rewrite(rule, call, subject, body)
+            elif ticket := self._injector.strike(rule, call, subject):
+                await self._injector.outcome(ticket, rule, call, subject)
+        return body
 
     def _hear_of_bug(self, crash: FeatureCrashed) -> None:
         if crash.feature == self.name:
@@ -128,10 +171,12 @@ class FaultFeature(Feature):
     def _abandon(self) -> None:
         self._abandoned = self.enabled
         self._injector.abandon()
+        self._rewriter.snapshots = Snapshots()
         self._context.rewire()
 
     def _rules_changed(self) -> None:
         self._context.rewire()
+        self._rewriter.snapshots.drop_ended()
         for tap in list(self._taps):
             tap.review()
 

@@ -40,14 +40,18 @@ class Injector:
         self._enact(change)
         return change.added
 
+    def warn(self, rule: Rule, warnings: Sequence[str]) -> None:
+        for warning in warnings:
+            self._notices.publish(told.FaultDoubted(fault=rule.name, warning=warning))
+
     def load(self, policies: PolicySet) -> None:
         sources = {fault.name: policies.origin_of(fault) for fault in policies.of(Fault)}
         self._enact(self.registry.load(policies.of(Fault), sources))
         if self.registry.left_out:
             self._notices.publish(told.FaultsLeftOut(count=len(self.registry.left_out)))
 
-    def delete(self, name: str) -> None:
-        self._enact(self.registry.delete(name))
+    def delete(self, name: str, reason: str = "deleted") -> None:
+        self._enact(self.registry.delete(name, reason))
 
     def clear(self, reason: str) -> None:
         self._enact(self.registry.clear(reason))
@@ -87,15 +91,15 @@ class Injector:
         finally:
             del self._barriers[barrier]
         if not barrier.done():
-            raise _short(
-                Code.DEADLINE_EXCEEDED, rule, hits, f"timed out after {format_seconds(timeout_seconds)}"
-            )
+            reasons = (f"timed out after {format_seconds(timeout_seconds)}", rule.why_short())
+            raise _short(Code.DEADLINE_EXCEEDED, rule, hits, ". ".join(filter(None, reasons)))
         if refusal := barrier.result():
             raise refusal
 
     def strike(self, rule: Rule, call: Call, subject: Subject) -> Ticket | None:
         """Offer the rule something that matches it. If that is hit, await the ticket or cancel it."""
         expires_at = rule.expires_at
+        rule.misses.forget(call.method.name, subject)
         if not rule.offer(time.monotonic()):
             return None
         names = call.notes["fault"].split(",") if "fault" in call.notes else []
@@ -112,6 +116,26 @@ class Injector:
             self._on_change()
         self._review_barriers(rule)
         return ticket
+
+    async def outcome(self, ticket: Ticket, rule: Rule, call: Call, subject: Subject) -> Outcome:
+        """Wait out a whole call's delay and hold. Raises CallError if it is to fail."""
+        if not ticket.done():
+            self._notices.publish(
+                told.CallKept(
+                    key=id(ticket),
+                    fault=rule.name,
+                    method=call.method.name,
+                    subject=subject,
+                    held=rule.spec.hold,
+                    answered=rule.spec.is_after,
+                )
+            )
+            try:
+                await ticket
+            finally:
+                self._notices.publish(told.CallLetGo(key=id(ticket)))
+        ticket.result().raise_error()
+        return ticket.result()
 
     def _enact(self, change: Change) -> None:
         for rule, reason in change.removed:

@@ -33,6 +33,42 @@ class FaultHit(Notice):
 
 
 @dataclass(frozen=True, kw_only=True)
+class FaultDoubted(Notice):
+    """It was applied, but can't mean what it says."""
+
+    name = "fault.warning"
+    level = "warning"
+
+    fault: str
+    warning: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallKept(Notice):
+    """A fault has begun to delay or hold a call. A `CallLetGo` with the same key follows, however it ends."""
+
+    name = "fault.call_kept"
+    level = None
+
+    key: int
+    fault: str
+    method: str
+    subject: Subject
+    #: Whether it waits for a release, and not only for a delay to pass.
+    held: bool
+    #: Whether the runtime has answered it already.
+    answered: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallLetGo(Notice):
+    name = "fault.call_let_go"
+    level = None
+
+    key: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class FaultReleased(Notice):
     name = "fault.released"
 

@@ -1,20 +1,24 @@
-"""Fault: a delay, a hold or an error injected into calls, or into the messages of a stream."""
+"""Fault: a delay, a hold, an error or a changed reply, for calls or for the messages of a stream."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, WithJsonSchema, model_validator
 
 from criproxy.core.patterns import Globs
-from criproxy.cri.methods import METHODS, check_method_name
+from criproxy.core.subject import NOBODY
+from criproxy.cri.methods import IMAGE_SERVICE, METHODS, RUNTIME_SERVICE, check_method_name
+from criproxy.features.faults.edits import Edit, edit_of, entries
+from criproxy.features.faults.views import CALL_KEYS, MESSAGE_KEYS, VIEWS
 from criproxy.policy.match import MAX_PATTERN, Match
-from criproxy.policy.model import Document, Invalid, Model
+from criproxy.policy.model import Caution, Document, Invalid, Model, Written
 from criproxy.policy.problems import suggest
 from criproxy.policy.units import Duration, PositiveDuration
 from criproxy.relay.call import Code, Method, Shape
 
 MAX_MESSAGE = 16_384
+MAX_EDITS = 100
 #: The largest whole number that JSON carries exactly.
 MAX_COUNT = 2**53
 
@@ -23,16 +27,10 @@ VITAL_METHODS = frozenset(
     {"Version", "Status", "ListPodSandbox", "ListContainers", "StreamPodSandboxes", "StreamContainers"}
 )
 
-_CODES = {
-    spelling.replace("_", "").lower(): code
-    for code in Code
-    for spelling in (code.name, code.label, str(code.value))
-}
-
 
 def parse_code(text: str) -> Code:
     """An error code in Go's spelling or gRPC's, or by number: `NotFound`, `NOT_FOUND`, `5`."""
-    code = _CODES.get(text.replace("_", "").lower())
+    code = Code.named(text)
     if code is None:
         raise Invalid("not a gRPC code", suggest(text, [code.label for code in Code if code is not Code.OK]))
     if code is Code.OK:
@@ -87,6 +85,21 @@ class FaultMatch(Match):
         "`Version`, `Status` and the lists of sandboxes and containers.",
     )
 
+    @property
+    def named_methods(self) -> list[str]:
+        return [name for name in self.methods if not _is_wild(name)]
+
+    def warnings(self, written: Written) -> Iterator[Caution]:
+        yield from super().warnings(written)
+        for index, pod in enumerate(self.pods or ()):
+            namespace, slash, _ = pod.partition("/")
+            if slash and not _is_wild(namespace) and not Globs(self.namespaces or "*").matches(namespace):
+                yield Caution(
+                    "matches nothing, because `namespaces` rules out its namespace",
+                    "remove one of them",
+                    ("pods", index),
+                )
+
     def covers(self, method: Method) -> bool:
         return method.name in self.methods or self._wildcards.cover(method)
 
@@ -111,6 +124,48 @@ class StreamFault(Model):
     action: Literal["Fail", "Drop", "Duplicate", "Delay"] = Field(
         description="`Fail` ends the stream with `error`. The others act on each later message."
     )
+
+
+class ReplyFault(Model):
+    set: dict[str, Any] = Field(
+        default={},
+        description="New values by field path, such as `status.exitCode: 137`. `null` clears a field. "
+        "On a list, it applies to each matching item.",
+    )
+    omit: bool = Field(
+        default=False,
+        description="Leave the matching items out of a list, or the image out of `ImageStatus`.",
+    )
+    freeze: bool = Field(
+        default=False, description="Repeat the first reply that the fault saw to each request."
+    )
+
+    @model_validator(mode="after")
+    def _does_one_thing(self) -> Self:
+        chosen = [key for key in ("set", "omit", "freeze") if getattr(self, key)]
+        if not chosen:
+            raise Invalid("changes nothing", "add `set` with a field, `omit: true` or `freeze: true`")
+        if len(chosen) > 1:
+            raise Invalid(f"has {' and '.join(chosen)}", "write a Fault for each", at=(chosen[-1],))
+        if len(list(entries(self.set))) > MAX_EDITS:
+            raise Invalid("too many fields", f"give at most {MAX_EDITS}", at=("set",))
+        return self
+
+    def why_not(self, method: Method) -> tuple[str, str] | None:
+        """What keeps it from acting on a method's replies, and the cure."""
+        view = VIEWS.get(method.name)
+        if method.name == "GetContainerEvents":
+            return "`reply` doesn't change events", "use `stream` to drop or delay them"
+        if view is None:
+            return (
+                "this method's reply has no field that criproxy knows",
+                "use `error`, or name another method",
+            )
+        if self.omit and not (view.is_list or method.name == "ImageStatus"):
+            return "`omit` is for lists and ImageStatus", "use `error: {code: NotFound}` for this method"
+        if self.freeze and method.shape is Shape.STREAM:
+            return "a list that is streamed can't be frozen", "use `set` or `omit`"
+        return None
 
 
 class FaultSpec(Model):
@@ -143,18 +198,121 @@ class FaultSpec(Model):
     stream: StreamFault | None = Field(
         default=None, description="Act in the middle of a stream, also of one that is open already."
     )
+    reply: ReplyFault | None = Field(
+        default=None, description="Change the runtime's reply. The fault then acts after the runtime."
+    )
 
     @property
     def waits(self) -> bool:
         return bool(self.delay or self.jitter or self.hold)
 
+    @property
+    def is_after(self) -> bool:
+        return self.when == "After" or self.reply is not None
+
     def covers(self, method: Method) -> bool:
+        if self.reply:
+            return method.name in self.edits
         return self.match.covers(method) and not (self.stream and method.shape is Shape.UNARY)
+
+    def meets_items(self, method: str) -> bool:
+        """Whether `match` is for the items of the reply, and not for the call."""
+        return self.reply is not None and VIEWS[method].is_list
+
+    @cached_property
+    def edits(self) -> dict[str, list[Edit]]:
+        """By each method that `reply` acts on. A path must fit some method, and a named method some path."""
+        assert self.reply is not None
+        known = [
+            each for each in METHODS.values() if self.match.covers(each) and not self.reply.why_not(each)
+        ]
+        edits: dict[str, list[Edit]] = {method.name: [] for method in known}
+        if not edits:
+            raise Invalid("selects no method that this `reply` suits", "name one", at=("match", "methods"))
+        misfits: dict[str, Invalid] = {}
+        for at, value in entries(self.reply.set):
+            errors = []
+            for name, fitting in edits.items():
+                try:
+                    fitting.append(edit_of(VIEWS[name], ".".join(map(str, at)), value))
+                except Invalid as error:
+                    whose = f"an item of {name}" if VIEWS[name].is_list else f"the reply to {name}"
+                    errors.append(Invalid(f"{whose} {error.message}", error.cure, at=("reply", "set", *at)))
+                    misfits.setdefault(name, errors[-1])
+            if len(errors) == len(edits):
+                # The method that has the field, or a near one, has the most to say.
+                raise min(errors, key=lambda each: ("no field" in each.message, "mean" not in each.cure))
+        for name in self.match.named_methods:
+            if self.reply.set and not edits[name]:
+                raise misfits[name]
+        return {name: fitting for name, fitting in edits.items() if fitting or not self.reply.set}
+
+    def warnings(self, written: Written) -> Iterator[Caution]:
+        if self.probability == 0:
+            yield Caution("the fault never fires", "raise it above 0", ("probability",))
+        if self.reply and self.reply.freeze and self.times == 1:
+            yield Caution("the first hit only keeps the reply, so none is repeated", "raise it", ("times",))
+        if self.reply and written.get("when") == "Before":
+            yield Caution(
+                "has no effect, because a reply is changed after the runtime acts", "remove it", ("when",)
+            )
+        for index, pattern in enumerate(self.match.methods):
+            if problem := self._why_never_selected(pattern):
+                at = ("match", "methods", index) if "methods" in (written.get("match") or ()) else ("match",)
+                yield Caution(*problem, at)
+
+    def _why_never_selected(self, pattern: str) -> tuple[str, str] | None:
+        wild = _Wildcards([pattern]) if _is_wild(pattern) else None
+        selected = [each for each in METHODS.values() if (wild.cover(each) if wild else each.name == pattern)]
+        if not selected and pattern.startswith((f"/{RUNTIME_SERVICE}/", f"/{IMAGE_SERVICE}/")):
+            nearest = suggest(pattern.rpartition("/")[2], METHODS)
+            cure = nearest if "mean" in nearest else "check its spelling, unless it is newer than criproxy"
+            return "is no method of the CRI that criproxy knows", cure
+        names = [each.name for each in selected if self.covers(each)]
+        if not names and (selected or self.reply):
+            return f"selects no method that this `{'reply' if self.reply else 'stream'}` suits", "remove it"
+        keys = self.match.unmet(NOBODY)
+        lacking = {
+            name: [key for key in keys if key not in self._keys_of(name)] for name in names or [pattern]
+        }
+        name = min(lacking, key=lambda name: len(lacking[name]))
+        if not lacking[name]:
+            return None
+        listed = " and ".join(f"`{key}`" for key in lacking[name])
+        cure = f"remove {listed}, or name another method"
+        if name in VIEWS and VIEWS[name].is_list and not self.reply:
+            cure = f"remove {listed}, or use `reply` to act on the list's items"
+        elif name in MESSAGE_KEYS:
+            cure = f"remove {listed}, or use `stream` to act on single events"
+        elif told := self._keys_of(name):
+            cure = f"match {name} by {', '.join(told)}, or name another method"
+        return f"never matches, because a call of {name} says nothing that {listed} could match", cure
+
+    def _keys_of(self, method: str) -> tuple[str, ...]:
+        if self.meets_items(method):
+            return VIEWS[method].item_keys
+        return (MESSAGE_KEYS if self.stream else CALL_KEYS).get(method, ())
 
     @model_validator(mode="after")
     def _does_something(self) -> Self:
-        if not (self.waits or self.error or self.stream):
-            raise Invalid("the fault does nothing", "add delay, hold, error or stream")
+        if not (self.waits or self.error or self.stream or self.reply):
+            raise Invalid("the fault does nothing", "add delay, hold, error, reply or stream")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_a_reply(self) -> Self:
+        if self.reply is None:
+            return self
+        if self.error or self.stream:
+            other = "error" if self.error else "stream"
+            raise Invalid("can't go with `reply`", "write a Fault for each", at=(other,))
+        if self.match.methods == ("*",):
+            raise Invalid("needs to know which replies", "list them in match.methods", at=("reply",))
+        for index, name in enumerate(self.match.methods):
+            method = METHODS.get(name) or Method(name, name, Shape.UNKNOWN)
+            if not _is_wild(name) and (problem := self.reply.why_not(method)):
+                raise Invalid(*problem, at=("match", "methods", index))
+        _ = self.edits
         return self
 
     @model_validator(mode="after")
@@ -175,7 +333,7 @@ class FaultSpec(Model):
 
 
 class Fault(Document):
-    """Delays, holds or fails calls, for tests. Needs `--enable-faults`."""
+    """Delays, holds or fails calls, or changes their replies, for tests. Needs `--enable-faults`."""
 
     kind: Literal["Fault"] = Field(default="Fault", description="The kind of policy.")
     spec: FaultSpec = Field(description="Which calls are hit, and how.")

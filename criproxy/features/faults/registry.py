@@ -93,8 +93,8 @@ class Registry:
         self._sort()
         return change
 
-    def delete(self, name: str) -> Change:
-        return Change(removed=[(self._rules.pop(self.get(name).name), "deleted")])
+    def delete(self, name: str, reason: str = "deleted") -> Change:
+        return Change(removed=[(self._rules.pop(self.get(name).name), reason)])
 
     def clear(self, reason: str) -> Change:
         rules, self._rules = self._rules, {}

@@ -4,9 +4,12 @@ import enum
 import random
 from dataclasses import dataclass
 
-from criproxy.core.text import format_seconds
+from criproxy.core.subject import Subject
+from criproxy.core.text import format_seconds, safe
+from criproxy.cri.misses import Misses
+from criproxy.features.faults.edits import entries
 from criproxy.features.faults.policy import Fault, FaultError, FaultSpec, parse_code
-from criproxy.relay.call import CallError, Code
+from criproxy.relay.call import CallError, Code, Method, Shape
 
 #: The source of a fault that no policy file holds.
 API = "api"
@@ -27,6 +30,8 @@ class Outcome:
     error: tuple[Code, str] | None = None
     #: How many times a message is sent.
     copies: int = 1
+    #: Whether the fault's `reply` applies.
+    rewrites: bool = False
 
     def raise_error(self) -> None:
         if self.error:
@@ -46,6 +51,11 @@ class Rule:
         self.spec = spec = fault.spec
         self.source = source
         self.state = State.ARMED
+        #: Tells it from an earlier or later fault of the same name. JSON carries it exactly.
+        self.id = random.getrandbits(52) + 1
+        #: Whether it ends when the client that armed it goes.
+        self.leased = False
+        self.misses = Misses()
         #: Calls, streams or messages that it was offered while armed.
         self.matched = 0
         self.hits = 0
@@ -59,6 +69,26 @@ class Rule:
     @property
     def armed(self) -> bool:
         return self.state is State.ARMED
+
+    def saw(self, method: Method) -> None:
+        # Unknown methods can be any number.
+        is_unnamed = method.shape is Shape.UNKNOWN and method.name not in self.spec.match.methods
+        self.misses.called.add("" if is_unnamed else method.name)
+
+    def admits(self, method: str, subject: Subject) -> bool:
+        """Whether the subject matches. If not, it is kept in mind for `why_short`."""
+        match = self.spec.match
+        if keys := match.unmet(subject):
+            patterns = {key: () if key == "selector" else getattr(match, key) for key in keys}
+            self.misses.kept_out(method, subject, patterns)
+        return not keys
+
+    def why_short(self) -> str:
+        """For people: why it has no more hits than it has. Empty if the counts say it all."""
+        if self.spec.stream and self.misses.called and not (self.matched or self.misses):
+            return "A stream was open, but had too few messages"
+        methods = self.spec.match.named_methods
+        return self.misses.explain(methods, "since the fault was armed", any_matched=bool(self.matched))
 
     def offer(self, now: float) -> bool:
         """Count something that matches, and say whether it is hit."""
@@ -93,7 +123,9 @@ def _outcome(fault: Fault) -> Outcome:
     if fault.spec.error or action == "Fail":
         error = fault.spec.error or FaultError()
         return failure(fault.name, parse_code(error.code), error.message)
-    return Outcome(copies=0 if action == "Drop" else 2 if action == "Duplicate" else 1)
+    return Outcome(
+        copies=0 if action == "Drop" else 2 if action == "Duplicate" else 1, rewrites=bool(fault.spec.reply)
+    )
 
 
 def describe(spec: FaultSpec) -> str:
@@ -109,6 +141,11 @@ def describe(spec: FaultSpec) -> str:
         steps.append(f"fail {(spec.error or FaultError()).code}")
     elif action and action != "Delay":
         steps.append(action.lower())
+    if reply := spec.reply:
+        fields = " ".join(str(at[-1]) for at, _ in entries(reply.set))
+        return ", ".join(
+            [*steps, "omit" if reply.omit else "freeze" if reply.freeze else f"set {safe(fields, 80)}"]
+        )
     if spec.stream is None:
         return ", ".join(steps) + (" after the runtime acts" if spec.when == "After" else "")
     passed = spec.stream.after_messages

@@ -1,11 +1,11 @@
 """The Faults service."""
 
 import asyncio
-import math
 import time
+from collections.abc import AsyncIterator
 
 from criproxy import features
-from criproxy.admin.service import Service
+from criproxy.admin.service import Refusal, Service, wait_seconds
 from criproxy.admin.v1 import faults_pb2 as pb
 from criproxy.core.errors import UserError
 from criproxy.core.text import safe
@@ -13,9 +13,10 @@ from criproxy.features.faults.feature import FaultFeature
 from criproxy.features.faults.injector import Injector
 from criproxy.features.faults.policy import MAX_MESSAGE, Fault, FaultError, parse_code
 from criproxy.features.faults.rule import UNTOUCHED, Outcome, Rule, State, describe, failure
+from criproxy.policy.documents import read_documents
 from criproxy.policy.load import Source
-
-DEFAULT_WAIT_SECONDS = 30.0
+from criproxy.policy.problems import MAX_PROBLEMS
+from criproxy.relay.call import Code
 
 
 class FaultsService(Service):
@@ -25,10 +26,30 @@ class FaultsService(Service):
         self._feature = feature
 
     async def ApplyFaults(self, request: pb.ApplyFaultsRequest) -> pb.FaultList:
-        _ = self._feature.injector  # may refuse; and again below, as a shutdown may have begun
-        faults = await asyncio.to_thread(_read, safe(request.filename, 256) or "text", request.text)
+        return (await self._apply(request, leased=False))[1]
+
+    async def LeaseFaults(self, request: pb.ApplyFaultsRequest) -> AsyncIterator[pb.FaultList]:
+        rules, armed = await self._apply(request, leased=True)
         injector = self._feature.injector
-        return pb.FaultList(faults=[_message(injector, rule) for rule in injector.apply(faults)])
+        try:
+            yield armed
+            await asyncio.Future()
+        finally:
+            for rule in rules:
+                if rule.state is not State.REMOVED:
+                    injector.delete(rule.name, "left by the client that armed it")
+
+    async def _apply(self, request: pb.ApplyFaultsRequest, leased: bool) -> tuple[list[Rule], pb.FaultList]:
+        _ = self._feature.injector  # may refuse; and again below, as a shutdown may have begun
+        faults, warnings = await asyncio.to_thread(_read, safe(request.filename, 256) or "text", request.text)
+        injector = self._feature.injector
+        rules, armed = injector.apply(faults), pb.FaultList()
+        for rule in rules:
+            rule.leased = leased
+            injector.warn(rule, warnings[rule.name])
+            armed.faults.append(_message(injector, rule))
+            armed.faults[-1].warnings.extend(warnings[rule.name])
+        return rules, armed
 
     async def ListFaults(self, request: pb.ListFaultsRequest) -> pb.FaultList:
         return _listing(self._feature.injector) if self._feature.enabled else pb.FaultList()
@@ -39,9 +60,7 @@ class FaultsService(Service):
 
     async def WaitFault(self, request: pb.WaitFaultRequest) -> pb.Fault:
         injector = self._feature.injector
-        seconds = request.timeout_seconds if request.HasField("timeout_seconds") else DEFAULT_WAIT_SECONDS
-        if not 0 <= seconds < math.inf:
-            raise UserError(f"a timeout is 0 or more seconds, and finite; not {seconds}")
+        seconds = wait_seconds(request)
         rule = injector.registry.get(request.name)
         await injector.wait(rule, request.hits if request.HasField("hits") else 1, seconds)
         return _message(injector, rule)
@@ -55,6 +74,8 @@ class FaultsService(Service):
     async def DeleteFault(self, request: pb.DeleteFaultRequest) -> pb.Fault:
         injector = self._feature.injector
         before = _message(injector, injector.registry.get(request.name))
+        if request.id not in (0, before.id):
+            raise Refusal(Code.NOT_FOUND, f"fault {before.name} was replaced by another of that name")
         injector.delete(request.name)
         return before
 
@@ -65,7 +86,8 @@ class FaultsService(Service):
         return before
 
 
-def _read(filename: str, text: str) -> tuple[Fault, ...]:
+def _read(filename: str, text: str) -> tuple[tuple[Fault, ...], dict[str, list[str]]]:
+    """The faults, and their warnings by name."""
     policies = features.loader().parse([Source(filename, text.encode())])
     for document in policies:
         if not isinstance(document, Fault):
@@ -75,7 +97,11 @@ def _read(filename: str, text: str) -> tuple[Fault, ...]:
             )
     if not policies.of(Fault):
         raise UserError(f"{filename} holds no Fault")
-    return policies.of(Fault)
+    warnings: dict[str, list[str]] = {fault.name: [] for fault in policies}
+    for raw in read_documents(filename, text.encode()) if policies.warnings else ():
+        fault = raw.validate(Fault)
+        warnings[fault.name] = [str(problem) for problem in raw.warnings(fault)[:MAX_PROBLEMS]]
+    return policies.of(Fault), warnings
 
 
 def _asked_for(request: pb.ReleaseFaultRequest, rule: Rule) -> Outcome | None:
@@ -112,6 +138,9 @@ def _message(injector: Injector, rule: Rule) -> pb.Fault:
         held=injector.room.held(rule),
         delayed=injector.room.delayed(rule),
         seed=rule.seed,
+        id=rule.id,
+        leased=rule.leased,
+        misses=rule.why_short(),
     )
     if rule.expires_at is not None and rule.state is not State.EXPIRED:
         fault.expires_in_seconds = round(max(rule.expires_at - time.monotonic(), 0), 3)

@@ -73,6 +73,8 @@ class Tap:
         """Follow a change of the rules. One that fails a stream after 0 messages needn't wait for any."""
         rules = [rule for rule in self._injector.registry.armed_for(self._call.method) if rule.spec.stream]
         new = [rule for rule in rules if rule not in self._seen]
+        for rule in new:
+            rule.saw(self._call.method)
         self._seen = {rule: self._seen.get(rule, 0) for rule in rules}
         self._tried.intersection_update(rules)
         self._cut_if_due([rule for rule in new if rule.spec.match.is_empty], NOBODY)
@@ -86,7 +88,7 @@ class Tap:
         if not (self._seen or self._last_in_lane):
             return await self._deliver(message, {})
         subject = self._subject_of(self._call.method, message)
-        matching = [rule for rule in self._seen if rule.spec.match.matches(subject)]
+        matching = [rule for rule in self._seen if rule.admits(self._call.method.name, subject)]
         hits = self._strike_message(matching, subject)
         if self._ahead_of(subject) or any(rule.spec.waits or rule.outcome.error for rule in hits):
             while self._aside >= MAX_SET_ASIDE or self._aside_bytes >= MAX_SET_ASIDE_BYTES:

@@ -1,15 +1,20 @@
-"""Whom a stream's message is about. Only container events say."""
+"""Whom a stream's message or a list's item is about."""
 
 import json
+from contextlib import suppress
 from dataclasses import replace
+
+from google.protobuf.message import Message
 
 from criproxy.core.pods import PodWatch
 from criproxy.core.recent import Recent
 from criproxy.core.subject import NOBODY, Pod, Subject
-from criproxy.cri.client import decode
+from criproxy.cri.client import LookupFailed, decode
 from criproxy.cri.directory import Directory
+from criproxy.cri.images import spellings
 from criproxy.cri.subjects import images_of, pod_of
 from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.policy.match import Match
 from criproxy.relay.call import Method
 
 #: Past this the oldest are forgotten.
@@ -18,7 +23,7 @@ MAX_LABEL_BYTES = 8 * 2**20
 
 
 class MessageSubjects:
-    """Without I/O, so that finding out never reorders or slows a stream."""
+    """Only container events say. It does no I/O, so that finding out never reorders or slows a stream."""
 
     def __init__(self, directory: Directory, pods: PodWatch) -> None:
         self._directory = directory
@@ -57,3 +62,32 @@ class MessageSubjects:
         self._label_bytes += len(text)
         while self._label_bytes > MAX_LABEL_BYTES or len(self._labels) > MAX_REMEMBERED:
             self._label_bytes -= len(self._labels.pop(next(iter(self._labels))))
+
+
+class ItemSubjects:
+    def __init__(self, directory: Directory, pods: PodWatch) -> None:
+        self._directory = directory
+        self._pods = pods
+
+    async def find(self, item: Message, match: Match) -> Subject:
+        """The runtime is asked only for what `match` needs and the item doesn't say."""
+        if isinstance(item, cri.Image):
+            return Subject(images=spellings(*item.repo_tags, *item.repo_digests, item.id))
+        if isinstance(item, cri.PodSandbox | cri.PodSandboxStats):
+            pod = pod_of(item if isinstance(item, cri.PodSandbox) else item.attributes)
+            return Subject(pod and self._pods.refreshed(pod))
+        said = NOBODY
+        with suppress(LookupFailed):
+            if isinstance(item, cri.PodSandboxMetrics):
+                return await self._directory.sandbox(item.pod_sandbox_id)
+            assert isinstance(item, cri.Container | cri.ContainerStats)
+            container = item if isinstance(item, cri.Container) else item.attributes
+            namespace, name, uid = (
+                container.labels.get(f"io.kubernetes.pod.{part}", "") for part in ("namespace", "name", "uid")
+            )
+            named = Subject(Pod(namespace, name, uid) if name else None, container.metadata.name or None)
+            if not match.selector:  # the pod's labels are unknown, which isn't to say that it has none
+                said = named
+            if said.pod is None or (match.images and match.unmet(said) == ["images"]):
+                return await self._directory.container(container.id)
+        return said

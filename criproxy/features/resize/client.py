@@ -15,7 +15,7 @@ class Resizes:
         self,
         *,
         namespace: str = "",
-        pod: Patterns = (),
+        pod: Patterns = "",
         pods: Patterns = (),
         declined: bool = False,
         limit: int = 0,

@@ -1,18 +1,23 @@
 """Whatever has a bug, no call stays held, and each gets the runtime's answer or a fault's own error."""
 
 import asyncio
+import re
 
 import pytest
 
 from criproxy.admin.v1 import faults_pb2 as pb
+from criproxy.cri.methods import METHODS
+from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.policy.load import Source
-from criproxy.relay.call import CallError
+from criproxy.relay.call import Call, CallError
+from tests.features.events.rig import Recorder
 from tests.features.faults.documents import document, text
 from tests.features.node import Node, left_out
 from tests.policy.samples import parse
 from tests.sweep import VirtualLoop, sweep
 
 PACKAGE = "criproxy.features.faults"
+VALIDATORS = r"\.(policy|views|edits):(?!Edit\.)"
 EVENTS = "GetContainerEvents"
 
 # A bug may strike between the making of a coroutine and its start.
@@ -104,6 +109,37 @@ async def stream(node, bug):
     await node.admin("ResetFaults", pb.ResetFaultsRequest())
 
 
+async def replies(node, bug):
+    async def parts(call, sink):
+        await sink.send(await node.call("ListContainers", direct=True))
+        return ()
+
+    _, container = await node.run_pod("web", direct=True)
+    await node.run_pod("other", direct=True)
+    values = {"state": "CONTAINER_EXITED", "exitCode": 137}
+    lies = text(
+        document("dead", "ContainerStatus", "ListContainers", match={"pods": ["web"]}, reply={"set": values}),
+        document("gone", "StreamContainers", match={"pods": ["other"]}, reply={"omit": True}),
+        document("still", "ContainerStats", reply={"freeze": True}, delay="1ms"),
+        document("vain", "ListImages", match={"pods": ["web"]}, hold=True),
+    )
+    await node.admin(
+        "ApplyFaults", pb.ApplyFaultsRequest(text=text(document("typo", "Version", reply={"set": {"x": 1}})))
+    )
+    lease = node.start(node.admin("LeaseFaults", pb.ApplyFaultsRequest(text=lies), []))
+    await settle()
+    for method in ("ContainerStats", "ContainerStats", "ListImages", "ContainerStatus"):
+        body = await node.call(method, cri.IdRequest(id=container))
+    status = cri.ContainerStatusResponse.FromString(body).status
+    # The whole lie, or the truth.
+    assert (status.state, status.exit_code) in [(2, 137)] + [(1, 0)] * bool(bug.strikes)
+    assert len(cri.AnyList.FromString(await node.call("ListContainers")).items) == 2
+    with node.guard("faults", "StreamContainers"):
+        await node.features["faults"].stream(Call(METHODS["StreamContainers"], b""), Recorder(False), parts)
+    await node.admin("WaitFault", pb.WaitFaultRequest(name="vain", timeout_seconds=1))
+    lease.cancel()
+
+
 def scenario_of(story):
     async def scenario(bug):
         async with Node("faults", "events") as node:
@@ -111,7 +147,7 @@ def scenario_of(story):
                 await story(node, bug)
                 await settle()
             # The loader answers a bug in a validator by refusing the policy.
-            assert bool(node.crashes) == bool(bug.strikes) or ".policy:" in bug.function
+            assert bool(node.crashes) == bool(bug.strikes) or re.search(VALIDATORS, bug.function)
             assert "events" not in [crash.feature for crash in node.crashes]
             facts = node.features["faults"].report().facts
             assert (facts["armed"], facts["waiting"], node.journal.in_flight) == ([], 0, 0)
@@ -124,7 +160,7 @@ def scenario_of(story):
 
 def test_a_bug_in_any_function_stays_inside_the_feature():
     swept = set()
-    for story in (calls, stream):
+    for story in (calls, stream, replies):
         swept |= sweep(scenario_of(story), PACKAGE, loop_factory=VirtualLoop, skip=swept)
     only_after_a_bug = {"FaultFeature._hear_of_bug", "FaultFeature._abandon"}
     only_after_a_bug |= {f"{owner}.abandon" for owner in ("Injector", "Registry", "WaitingRoom")}

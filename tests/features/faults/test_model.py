@@ -77,11 +77,11 @@ def test_mistakes_are_located_and_explained(methods, spec, said):
     assert said in str(caught.value)
 
 
-def test_the_ten_scenarios_load_together_survive_a_dump_and_are_each_tested_on_a_node():
+def test_the_scenarios_load_together_survive_a_dump_and_are_each_tested_on_a_node():
     folder = ROOT / "policies" / "faults"
     faults = load(folder).of(Fault)
     assert [item.name for item in faults] == sorted(path.stem for path in folder.iterdir())
-    assert len(faults) == 10
+    assert len(faults) == 15
     node_tests = "".join(path.read_text() for path in ROOT.glob("tests/real/test_faults*.py"))
     for item in faults:
         assert parse([Source("dump", item.model_dump_json().encode())]).of(Fault) == (item,)
