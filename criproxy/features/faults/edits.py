@@ -75,7 +75,7 @@ def entries(values: Mapping[str, Any], at: FieldPath = ()) -> Iterator[tuple[Fie
 def edit_of(view: View, path: str, value: Any) -> Edit:
     """Raises Invalid if the reply has no such field, or the value doesn't suit it."""
     if len(path) > MAX_TEXT:
-        raise Invalid("the path is too long", f"keep it to {MAX_TEXT} characters")
+        raise Invalid("has no field with so long a path", f"keep it to {MAX_TEXT} characters")
     parts = re.sub(r"\[([0-9]{1,6})\]", r".\1", path).split(".")
     message: Any = view.kind.DESCRIPTOR
     if view.is_list:
@@ -89,7 +89,10 @@ def edit_of(view: View, path: str, value: Any) -> Edit:
     while True:
         name, *parts = parts
         if (field := _find(message, name)) is None:
-            raise Invalid(f"has no field {name[:MAX_VALUE]!r}", _nearest(message, name, through, path))
+            raise Invalid(
+                f"has no field {name[:MAX_VALUE]!r} that criproxy knows",
+                _nearest(message, name, through, path),
+            )
         message = field.message_type
         if message and message.GetOptions().map_entry and parts:
             text = None if value is None else _scalar(message.fields_by_name["value"], value)
@@ -144,14 +147,14 @@ def _value(field: Any, value: Any) -> Any:
     if not field.is_repeated:
         return _scalar(field, value)
     if not isinstance(value, list):
-        raise Invalid(f"has a list in {field.json_name}", "write [a, b]")
+        raise Invalid("has a list there", "write [a, b]")
     return [_scalar(field, item) for item in value]
 
 
 def _scalar(field: Any, value: Any) -> Any:
     """A file's scalars arrive as text, so the field's type decides what `137` is."""
     if not isinstance(value, str | int | float):
-        raise Invalid(f"has one value in {field.json_name}", "write it without brackets or braces")
+        raise Invalid("has one value there", "write it without brackets or braces")
     text = str(value)
     if len(text) > MAX_TEXT:
         raise Invalid("can't take so long a value", f"keep it to {MAX_TEXT} characters")
@@ -162,7 +165,7 @@ def _scalar(field: Any, value: Any) -> Any:
     text = text.strip()
     if field.type == FieldDescriptor.TYPE_BOOL:
         if text.lower() not in ("true", "false"):
-            raise Invalid(f"has a boolean in {field.json_name}", "write true or false")
+            raise Invalid("has a boolean there", "write true or false")
         return text.lower() == "true"
     if text == "now" and field.name.endswith(("_at", "timestamp")):
         return _NOW
@@ -183,15 +186,13 @@ def _number(field: Any, text: str) -> int:
     allowed = _RANGES[field.type]
     if re.fullmatch("[-+]?[0-9]{1,30}", text):
         number = int(text)
-    elif allowed.stop > 2**32 and re.fullmatch("[0-9.]+ *[A-Za-z]+", text):
+    elif allowed.stop > 2**32 and re.fullmatch(r"[0-9.]+( *[A-Za-z]+|[eE]\+?[0-9]+)", text):
         try:
             number = parse_bytes(text)
         except Invalid as error:
-            raise Invalid(f"has a whole number in {field.json_name}", error.cure) from None
+            raise Invalid("has a whole number there", error.cure) from None
     else:
-        raise Invalid(f"has a whole number in {field.json_name}", "write it in digits")
+        raise Invalid("has a whole number there", "write it in digits")
     if number not in allowed:
-        raise Invalid(
-            f"has no room for that in {field.json_name}", f"keep it from {allowed[0]} to {allowed[-1]}"
-        )
+        raise Invalid("has no room for that there", f"keep it from {allowed[0]} to {allowed[-1]}")
     return number

@@ -135,8 +135,8 @@ def test_a_reply_goes_with_no_error():
         (
             "ContainerStats",
             {},
-            {"stats.memory.workingSetBytes.value": 5, "memory.rssBytes": "1.5Ki"},
-            {"stats": {"memory": {"working_set_bytes": {"value": 5}, "rss_bytes": {"value": 1536}}}},
+            {"stats.memory.workingSetBytes.value": "5e9", "memory.rssBytes": "1.5Ki"},
+            {"stats": {"memory": {"working_set_bytes": {"value": 5 * 10**9}, "rss_bytes": {"value": 1536}}}},
         ),
         (
             "Status",
