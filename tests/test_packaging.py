@@ -8,6 +8,7 @@ import venv
 import zipfile
 from contextlib import contextmanager
 from importlib import metadata
+from importlib.util import cache_from_source
 from pathlib import Path
 
 import grpc
@@ -15,6 +16,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from criproxy.core.endpoints import is_live
+from criproxy.installer.procedures import compile_modules
 from tests.waiting import wait_for
 
 CHECKOUT = Path(__file__).parents[1]
@@ -99,6 +101,13 @@ def test_a_git_url_gives_the_same_files(repository, wheel, tmp_path):
     source = f"git+{repository.as_uri()}"
     run(*PIP, "wheel", "--no-index", "--no-deps", "--no-build-isolation", source, cwd=tmp_path)
     assert contents(tmp_path / wheel.name) == contents(wheel)
+
+
+def test_install_leaves_bytecode_for_the_modules_that_load_late_too(criproxy):
+    (package,) = criproxy.parents[1].glob("lib/*/site-packages/criproxy")
+    compile_modules(criproxy.with_name("python"))
+    missing = {path.name for path in package.rglob("*.py") if not os.path.exists(cache_from_source(path))}
+    assert missing <= {"__main__.py", "pytest_plugin.py"}
 
 
 def test_the_demo_runs_to_its_end(criproxy, tmp_path):

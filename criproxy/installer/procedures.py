@@ -24,10 +24,12 @@ from criproxy.service.bypass import BYPASS_SOCKET, RUN_FOLDER
 
 _RELAY_FOLDERS = "/usr/lib/systemd:/lib/systemd"  # where failover.sh looks
 _CONNECTED = "03"  # a socket's state in /proc/net/unix
-_DAEMON_MODULES = (
-    *("criproxy.cli.main", "criproxy.cli.serve", "criproxy.daemon", "uvloop"),
-    *("criproxy.features.resize.cel.program", "criproxy.kube.client"),
-)
+_IMPORT_EVERYTHING = """
+import criproxy, importlib, pkgutil, uvloop
+for module in pkgutil.walk_packages(criproxy.__path__, "criproxy."):
+    if not module.name.endswith((".__main__", ".pytest_plugin")):
+        importlib.import_module(module.name)
+"""
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ class Installer:
                 f"{culprit} replaces the service's command, so this installation wouldn't run; "
                 "remove its ExecStart=, and put your flags in /etc/criproxy/criproxy.env"
             )
-        _compile(self.python)
+        compile_modules(self.python)
         passed, output = systemctl.run_like(service, f"{starts[-1].value} --check")
         if not passed:
             raise UserError(f"criproxy {__version__} failed its check, so nothing was changed:\n{output}")
@@ -211,10 +213,10 @@ def _stop_everything(setup: Setup) -> None:
     files.remove_empty_folders(setup.listen.parent, up_to=RUN_FOLDER)
 
 
-def _compile(python: Path) -> None:
+def compile_modules(python: Path) -> None:
     """Some installers leave no bytecode, and the sandbox can't write it. Every start would take seconds."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
-    command = [str(python), "-P", "-c", f"import {', '.join(_DAEMON_MODULES)}"]
+    command = [str(python), "-P", "-c", _IMPORT_EVERYTHING]
     subprocess.run(command, env=environment, capture_output=True, check=False)  # the check reports faults
 
 

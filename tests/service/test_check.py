@@ -66,6 +66,13 @@ def test_it_runs_beside_a_daemon_and_covers_every_document_that_one_writes(runti
     assert contents(daemon.state_dir.parent) == before
 
 
+def test_it_fails_on_files_that_a_start_would_get_past_with_the_last_good_set(runtime, start_daemon, cli):
+    daemon = start_daemon(runtime.endpoint, policies=POLICY)
+    daemon.stop()
+    daemon.write_policy("kind: [")
+    assert "policy.yaml:1" in cli(*daemon.command[3:], "--check", code=1).stderr
+
+
 async def test_it_makes_no_file(folder, check):
     assert check() == []
     assert contents(folder) == {}

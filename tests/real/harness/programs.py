@@ -41,7 +41,7 @@ def why_unavailable(containerd=DEFAULT_CONTAINERD):
         return "a real node needs writable cgroup v1 hierarchies under /sys/fs/cgroup"
     missing = [name for name in NEEDED if not find_program(name)]
     unpacked = programs_folder() / f"containerd-{containerd}" / "bin" / "containerd"
-    if containerd != SYSTEM_CONTAINERD and not unpacked.exists():
+    if not missing and containerd != SYSTEM_CONTAINERD and not unpacked.exists():
         missing.append(f"containerd {containerd}")
     if missing:
         return f"a real node needs {', '.join(missing)}, which tools/install-node-programs gets on Debian"
