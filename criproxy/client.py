@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Self, TypedDict, Unpack
 
-from criproxy.admin.connection import AdminError, Connection, Endpoint, explained
+from criproxy.admin.connection import AdminError, Connection, Endpoint
 from criproxy.admin.v1 import daemon_pb2 as pb
 from criproxy.admin.v1.daemon_pb2_grpc import DaemonStub
 from criproxy.admin.v1.events_pb2 import Event
@@ -49,8 +49,7 @@ class Client:
 
     def reload(self) -> pb.Policies:
         """Read the policy files now. If any is bad, this raises and nothing changes."""
-        with explained(self._connection.path):
-            return self._stub.Reload(pb.ReloadRequest(), timeout=self._connection.timeout_seconds)
+        return self._connection.call(self._stub.Reload, pb.ReloadRequest())
 
     def calls(
         self,
@@ -81,8 +80,7 @@ class Client:
             image=image,
             code=code,
         )
-        with explained(self._connection.path):
-            return list(self._stub.ListCalls(request, timeout=self._connection.timeout_seconds).calls)
+        return list(self._connection.call(self._stub.ListCalls, request).calls)
 
     def wait_calls(
         self,
@@ -99,10 +97,7 @@ class Client:
         request = pb.WaitCallsRequest(
             filter=_filter(methods, **filters), count=count, timeout_seconds=timeout_seconds
         )
-        with explained(self._connection.path):
-            return list(
-                self._stub.WaitCalls(request, timeout=self._connection.patience(timeout_seconds)).calls
-            )
+        return list(self._connection.call(self._stub.WaitCalls, request, timeout_seconds).calls)
 
     def close(self) -> None:
         self._connection.channel.close()

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 import grpc
 
@@ -15,6 +15,8 @@ from criproxy.core.errors import UserError
 from criproxy.relay.options import CHANNEL_OPTIONS, FROM_GRPC
 
 Endpoint = str | os.PathLike[str]
+Q = TypeVar("Q")
+R = TypeVar("R")
 
 
 class AdminError(UserError):
@@ -62,13 +64,14 @@ class Connection:
         self.timeout_seconds = timeout_seconds
         self.channel = grpc.insecure_channel(grpc_target(self.path), CHANNEL_OPTIONS)
 
-    def status(self) -> Status:
+    def call(self, method: "grpc.UnaryUnaryMultiCallable[Q, R]", request: Q, wait_seconds: float = 0.0) -> R:
+        """The daemon keeps the time of a wait, since it can say how far it got, and judges a bad one."""
+        seconds = self.timeout_seconds + wait_seconds if 0 <= wait_seconds < 1e9 else None
         with explained(self.path):
-            return DaemonStub(self.channel).GetStatus(GetStatusRequest(), timeout=self.timeout_seconds)
+            return method(request, timeout=seconds)
 
-    def patience(self, wait_seconds: float) -> float | None:
-        """The deadline for a wait. The daemon keeps its time, since it can say how far it got."""
-        return self.timeout_seconds + wait_seconds if 0 <= wait_seconds < 1e9 else None
+    def status(self) -> Status:
+        return self.call(DaemonStub(self.channel).GetStatus, GetStatusRequest())
 
     def __enter__(self) -> Self:
         return self

@@ -1,6 +1,6 @@
 """Reads whom a call is about from its request, without I/O."""
 
-from collections.abc import Callable
+from google.protobuf.message import Message
 
 from criproxy.core.subject import NOBODY, Pod, Subject
 from criproxy.cri.client import decode
@@ -18,6 +18,13 @@ CONTAINER_ID_METHODS = frozenset(
 )
 _ID_METHODS = SANDBOX_ID_METHODS | CONTAINER_ID_METHODS
 _MAX_ID_LENGTH = 256
+_NAMING: dict[str, type[Message]] = {
+    "RunPodSandbox": cri.RunPodSandboxRequest,
+    "CreateContainer": cri.CreateContainerRequest,
+    "PullImage": cri.PullImageRequest,
+    "ImageStatus": cri.ImageStatusRequest,
+    "RemoveImage": cri.ImageStatusRequest,
+}
 
 # The kubelet adds these to a sandbox. They aren't among the pod's labels.
 _KUBELET_LABELS = frozenset(
@@ -56,37 +63,16 @@ def id_in(call: Call) -> str | None:
 
 def subject_in(call: Call) -> Subject:
     """What the request itself says."""
-    read = _READERS.get(call.method.name)
-    return read(call.request) if read else NOBODY
-
-
-def _run_sandbox(data: bytes) -> Subject:
-    request = decode(cri.RunPodSandboxRequest, data)
-    return NOBODY if request is None else Subject(pod_of(request.config))
-
-
-def _create_container(data: bytes) -> Subject:
-    if (request := decode(cri.CreateContainerRequest, data)) is None:
+    if (kind := _NAMING.get(call.method.name)) is None:
         return NOBODY
-    config = request.config
-    return Subject(pod_of(request.sandbox_config), config.metadata.name or None, images_of(config.image))
-
-
-def _pull(data: bytes) -> Subject:
-    if (request := decode(cri.PullImageRequest, data)) is None:
-        return NOBODY
-    return Subject(pod_of(request.sandbox_config), images=images_of(request.image))
-
-
-def _image(data: bytes) -> Subject:
-    request = decode(cri.ImageStatusRequest, data)
-    return NOBODY if request is None else Subject(images=images_of(request.image))
-
-
-_READERS: dict[str, Callable[[bytes], Subject]] = {
-    "RunPodSandbox": _run_sandbox,
-    "CreateContainer": _create_container,
-    "PullImage": _pull,
-    "ImageStatus": _image,
-    "RemoveImage": _image,
-}
+    match request := decode(kind, call.request):
+        case cri.RunPodSandboxRequest():
+            return Subject(pod_of(request.config))
+        case cri.CreateContainerRequest():
+            name, image = request.config.metadata.name, request.config.image
+            return Subject(pod_of(request.sandbox_config), name or None, images_of(image))
+        case cri.PullImageRequest():
+            return Subject(pod_of(request.sandbox_config), images=images_of(request.image))
+        case cri.ImageStatusRequest():
+            return Subject(images=images_of(request.image))
+    return NOBODY

@@ -18,12 +18,10 @@ class Faults:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._stub = FaultsStub(connection.channel)
-        self._seconds = connection.timeout_seconds
 
     def apply(self, faults: str | Mapping[str, Any], *, filename: str = "") -> builtins.list[pb.Fault]:
         """Arm the Faults in YAML or JSON text, or one given as a mapping. `filename` is for errors."""
-        with explained(self._connection.path):
-            return list(self._stub.ApplyFaults(_request(faults, filename), timeout=self._seconds).faults)
+        return list(self._connection.call(self._stub.ApplyFaults, _request(faults, filename)).faults)
 
     @contextmanager
     def lease(
@@ -36,7 +34,7 @@ class Faults:
         call = self._stub.LeaseFaults(_request(faults, filename))
         try:
             # A deadline would end the lease itself.
-            timer = threading.Timer(self._seconds, call.cancel)
+            timer = threading.Timer(self._connection.timeout_seconds, call.cancel)
             timer.start()
             try:
                 with explained(self._connection.path):
@@ -56,25 +54,22 @@ class Faults:
                 states.clear()
                 for fault in armed:
                     request = pb.DeleteFaultRequest(name=fault.name, id=fault.id)
-                    with suppress(AdminError), explained(self._connection.path):
-                        states.append(self._stub.DeleteFault(request, timeout=self._seconds))
+                    with suppress(AdminError):
+                        states.append(self._connection.call(self._stub.DeleteFault, request))
         finally:
             call.cancel()
 
     def list(self) -> builtins.list[pb.Fault]:
         """In name order, spent and expired ones included."""
-        with explained(self._connection.path):
-            return list(self._stub.ListFaults(pb.ListFaultsRequest(), timeout=self._seconds).faults)
+        return list(self._connection.call(self._stub.ListFaults, pb.ListFaultsRequest()).faults)
 
     def get(self, name: str) -> pb.Fault:
-        with explained(self._connection.path):
-            return self._stub.GetFault(pb.GetFaultRequest(name=name), timeout=self._seconds)
+        return self._connection.call(self._stub.GetFault, pb.GetFaultRequest(name=name))
 
     def wait(self, name: str, hits: int = 1, *, timeout_seconds: float = 30.0) -> pb.Fault:
         """Until it has that many hits in all. Raises after the timeout, or as soon as it never will."""
         request = pb.WaitFaultRequest(name=name, hits=hits, timeout_seconds=timeout_seconds)
-        with explained(self._connection.path):
-            return self._stub.WaitFault(request, timeout=self._connection.patience(timeout_seconds))
+        return self._connection.call(self._stub.WaitFault, request, timeout_seconds)
 
     def release(
         self, name: str, count: int | None = None, *, code: str | None = None, message: str | None = None
@@ -84,18 +79,15 @@ class Faults:
         A code or a message fails them. The code `OK` spares them the fault's own error.
         """
         request = pb.ReleaseFaultRequest(name=name, count=count, code=code, message=message)
-        with explained(self._connection.path):
-            return self._stub.ReleaseFault(request, timeout=self._seconds).released
+        return self._connection.call(self._stub.ReleaseFault, request).released
 
     def delete(self, name: str) -> pb.Fault:
         """What it delays or holds goes on untouched. Returns its last state."""
-        with explained(self._connection.path):
-            return self._stub.DeleteFault(pb.DeleteFaultRequest(name=name), timeout=self._seconds)
+        return self._connection.call(self._stub.DeleteFault, pb.DeleteFaultRequest(name=name))
 
     def reset(self) -> builtins.list[pb.Fault]:
         """Delete every fault, those from policy files too. Returns their last states."""
-        with explained(self._connection.path):
-            return list(self._stub.ResetFaults(pb.ResetFaultsRequest(), timeout=self._seconds).faults)
+        return list(self._connection.call(self._stub.ResetFaults, pb.ResetFaultsRequest()).faults)
 
 
 def never_fired(fault: pb.Fault) -> str:

@@ -17,9 +17,7 @@ class Pulls:
 
     def list(self, *, recent: bool = False) -> PullList:
         """The pulls at the runtime, then those that wait. With `recent`, those that have ended come first."""
-        with explained(self._connection.path):
-            request = pb.ListPullsRequest(recent=recent)
-            return [*self._stub.ListPulls(request, timeout=self._connection.timeout_seconds).pulls]
+        return [*self._connection.call(self._stub.ListPulls, pb.ListPullsRequest(recent=recent)).pulls]
 
     def watch(self) -> Generator[PullList]:
         """The list now, then several times a second while there are pulls. One that ends shows once more."""
@@ -27,9 +25,7 @@ class Pulls:
 
     def cancel(self, pull_id: str) -> pb.Pull:
         """Fail every call that waits for the pull. The kubelet will ask again after its back-off."""
-        with explained(self._connection.path):
-            request = pb.CancelPullRequest(id=pull_id)
-            return self._stub.CancelPull(request, timeout=self._connection.timeout_seconds)
+        return self._connection.call(self._stub.CancelPull, pb.CancelPullRequest(id=pull_id))
 
     def pull(
         self, images: str | Iterable[str], *, serial: bool = False, if_not_present: bool = False

@@ -1,6 +1,6 @@
 """`Client.resizes`."""
 
-from criproxy.admin.connection import Connection, explained
+from criproxy.admin.connection import Connection
 from criproxy.admin.v1 import resizes_pb2 as pb
 from criproxy.admin.v1.resizes_pb2_grpc import ResizesStub
 from criproxy.core.patterns import Patterns, as_list
@@ -24,5 +24,4 @@ class Resizes:
         request = pb.ListResizesRequest(
             namespace=namespace, pods=as_list(pod, pods), declined=declined, limit=limit
         )
-        with explained(self._connection.path):
-            return [*self._stub.ListResizes(request, timeout=self._connection.timeout_seconds).resizes]
+        return [*self._connection.call(self._stub.ListResizes, request).resizes]
