@@ -13,11 +13,14 @@ __all__ = [
     "Accept",
     "Container",
     "Decline",
+    "Node",
     "Outcome",
     "Pod",
+    "Pressure",
     "Resize",
     "ResizePlugin",
     "Size",
+    "Target",
     "Usage",
 ]
 
@@ -31,6 +34,29 @@ class Size:
     cpu_request: float | None = None
     cpu_limit: float | None = None
     memory_limit: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target(Size):
+    """What the whole patch asks for. Every value is None if the call is judged alone."""
+
+    memory_request: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pressure:
+    """The percentage of the last ten seconds in which some task waited. None if the kernel doesn't tell."""
+
+    cpu: float | None = None
+    memory: float | None = None
+    io: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    #: None unless the API server has told.
+    labels: Mapping[str, str] | None = None
+    pressure: Pressure = Pressure()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +75,9 @@ class Pod:
     labels: Mapping[str, str] = field(default_factory=dict)
     #: Empty unless the policy has `needs: [annotations]`. They may hold secrets.
     annotations: Mapping[str, str] = field(default_factory=dict, repr=False)
+    #: Both are None unless the API server has told. The class is Guaranteed, Burstable or BestEffort.
+    qos_class: str | None = None
+    priority: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +88,7 @@ class Container:
 
 @dataclass(frozen=True, kw_only=True)
 class Resize:
-    """One call of the kubelet's. It changes memory and CPU in separate calls."""
+    """One call that the kubelet makes, or will make for this patch. Memory and CPU have a call each."""
 
     #: The name of the ResizePolicy that asks.
     policy: str = ""
@@ -69,6 +98,10 @@ class Resize:
     old: Size = Size()
     new: Size = Size()
     usage: Usage = Usage()
+    target: Target = Target()
+    #: In seconds, since any container of the pod was resized. `math.inf` if none was, and None if unknown.
+    since_last_resize: float | None = None
+    node: Node = Node()
 
 
 @dataclass(frozen=True)
@@ -105,4 +138,4 @@ class ResizePlugin:
         raise NotImplementedError
 
     def learn(self, resize: Resize, outcome: Outcome) -> None:
-        """Optional. Hears what became of a resize that `judge` answered. Nobody waits for it."""
+        """Optional. Hears what became of a call that the kubelet really made. Nobody waits for it."""

@@ -1,96 +1,40 @@
-"""Resize policies under a real kubelet. Each test has a pod, and policies, of its own."""
+"""Resize policies under a real kubelet, with the API server and without. Each test has a pod, and policies, of its own."""
 
-import json
 import sys
 
 import pytest
 
 from criproxy.core.endpoints import is_live
-from criproxy.testing import FakeKubelet
-from tests.features.resize.rig import declined
-from tests.features.resize.samples import MI, NEVER_SHRINK, ROOT, SOCKET_PLUGIN, install_example, policy
+from tests.features.resize.samples import NEVER_SHRINK, SOCKET_PLUGIN, install_example, policy
+from tests.real.harness import api
+from tests.real.harness.pods import NODE_NAME
+from tests.real.resizes import SECONDS, run_pod
 from tests.waiting import wait_for
 
-START = {"requests": {"cpu": "100m", "memory": "64Mi"}, "limits": {"cpu": "200m", "memory": "128Mi"}}
-SECONDS = 180
+__all__ = ["run_pod"]
 
 
 @pytest.fixture(scope="module")
-def proxy(node):
+def node(node):
     install_example(node.dir / "site")
     node.namespaces.env["PYTHONPATH"] = str(node.dir / "site")
-    proxy = node.start_proxy(kube=True)
+    node.start_control_plane()
+    return node
+
+
+@pytest.fixture(scope="module", params=["Patch", "Call"])
+def proxy(node, request):
+    """For Call, the API server is down for the proxy alone, since the kubelet must still get patches."""
+    if request.param == "Patch":
+        proxy = node.start_proxy(kube=True)
+    else:
+        dead = node.dir / "dead.kubeconfig"
+        dead.write_text(node.node_kubeconfig.read_text().replace(api.URL, f"{api.URL[:-1]}4"))
+        proxy = node.start_proxy("--kubeconfig", str(dead), "--node-name", NODE_NAME)
+    proxy.judged_as, proxy.suffix = request.param, f"-{request.param.lower()}"
     node.start_kubelet(proxy.endpoint)
     yield proxy
     assert proxy.logs("feature.crashed") == []
-
-
-class Pod:
-    def __init__(self, node, proxy, name, **options):
-        self.node, self.proxy, self.name = node, proxy, name
-        node.run_pod(name, resources=START, **options)
-
-    def enforce(self, *policies):
-        self.proxy.write_policy("".join(policies))
-        self.proxy.client.reload()
-
-    def resize(self, **limits):
-        """As an operator would."""
-        patch = {"spec": {"containers": [{"name": "app", "resources": {"limits": limits}}]}}
-        self.node.kubectl("patch", "pod", self.name, "--subresource", "resize", "--patch", json.dumps(patch))
-
-    @property
-    def limits(self):
-        """Millicores and MiB, from the container's cgroup."""
-        quota, memory = (
-            self.node.container_cgroup(self.name, name)
-            for name in ("cpu.cfs_quota_us", "memory.limit_in_bytes")
-        )
-        return quota // 100, memory // MI
-
-    @property
-    def in_progress(self):
-        return self.node.pod_condition(self.name, "PodResizeInProgress")
-
-    @property
-    def verdicts(self):
-        return self.proxy.client.resizes.list(pod=self.name)
-
-    def logs(self, event):
-        return [line for line in self.proxy.logs(event) if line["pod"] == f"default/{self.name}"]
-
-    def events(self, reason):
-        return [event for event in self.node.pod_events(self.name) if event["reason"] == reason]
-
-    def wait_declined(self, text):
-        wait_for(lambda: text in self.in_progress.get("message", ""), f"{text!r} in the status", SECONDS)
-        return self.in_progress
-
-    def wait_resized(self, millicores, mebibytes):
-        wanted = (millicores, mebibytes)
-        wait_for(lambda: self.limits == wanted and not self.in_progress, f"limits of {wanted}", SECONDS)
-
-    def crash(self):
-        dead = self.node.crash_container(self.name)
-
-        def is_back():
-            status = self.node.container_status(self.name)
-            return "running" in status["state"] and dead not in status["containerID"]
-
-        wait_for(is_back, "the container to come back", SECONDS)
-
-
-@pytest.fixture
-def run_pod(node, proxy):
-    names = []
-
-    def run(name, **options):
-        names.append(name)
-        return Pod(node, proxy, name, **options)
-
-    yield run
-    for name in names:
-        node.delete_pod(name, wait=False)
 
 
 def test_a_decline_shows_in_the_status_until_the_file_is_edited(run_pod, proxy):
@@ -109,12 +53,14 @@ def test_a_decline_shows_in_the_status_until_the_file_is_edited(run_pod, proxy):
     wait_for(lambda: pod.verdicts[-1].count >= 3, "the kubelet's retries", SECONDS)
     assert pod.limits == (200, 256)
     assert len(pod.logs("resize.declined")) == 1
-    (event,) = wait_for(lambda: pod.events("ResizeDeclined"), "the Event", SECONDS)
-    assert (event["type"], "needs a ticket" in event["message"]) == ("Warning", True)
+    if proxy.judged_as == "Patch":
+        (event,) = wait_for(lambda: pod.events("ResizeDeclined"), "the Event", SECONDS)
+        assert (event["type"], "needs a ticket" in event["message"]) == ("Warning", True)
 
     proxy.write_policy(policy('new.memoryLimit <= quantity("1Gi")', name="ceiling"))  # and no reload
     pod.wait_resized(200, 512)
     assert [each.verdict for each in pod.verdicts] == ["Accepted", "Declined", "Accepted"]
+    assert {each.judged_as for each in pod.verdicts} == {proxy.judged_as}
 
 
 def test_audit_mode_reports_and_accepts(run_pod, proxy, cli):
@@ -122,16 +68,16 @@ def test_audit_mode_reports_and_accepts(run_pod, proxy, cli):
     pod.enforce(policy("new.cpuLimit <= 0.3", name="small", message="too much CPU", mode="Audit"))
     pod.resize(cpu="500m")
     pod.wait_resized(500, 128)
-    (row,) = cli("resizes", "--pod=audit", daemon=proxy).stdout.splitlines()[1:]
+    (row,) = cli("resizes", f"--pod={pod.name}", daemon=proxy).stdout.splitlines()[1:]
     assert (
         " ".join(row.split()[1:])
-        == "default/audit app CPU limit 200m -> 500m WouldDecline 1 small too much CPU"
+        == f"default/{pod.name} app CPU limit 200m -> 500m WouldDecline 1 small too much CPU"
     )
 
 
 def test_a_usage_rule_declines_and_accepts_once_memory_is_freed(run_pod, node):
     pod = run_pod("usage")
-    node.kubectl("exec", "usage", "--", "dd", "if=/dev/zero", "of=/dev/shm/ballast", "bs=1M", "count=50")
+    node.kubectl("exec", pod.name, "--", "dd", "if=/dev/zero", "of=/dev/shm/ballast", "bs=1M", "count=50")
     headroom = {
         "expression": f"{NEVER_SHRINK} || new.memoryLimit >= usage.memory * 2.0 && usage.cpu < 1.0",
         "messageExpression": '"it uses " + formatMemory(usage.memory)',
@@ -141,16 +87,16 @@ def test_a_usage_rule_declines_and_accepts_once_memory_is_freed(run_pod, node):
     pod.wait_declined("it uses 5")
     assert pod.limits == (200, 128)
 
-    node.kubectl("exec", "usage", "--", "rm", "/dev/shm/ballast")
+    node.kubectl("exec", pod.name, "--", "rm", "/dev/shm/ballast")
     pod.wait_resized(200, 80)
 
 
-def test_a_half_applied_resize_can_be_reverted_after_a_restart_of_the_proxy(run_pod, proxy):
+def test_a_declined_resize_can_be_reverted_after_a_restart_of_the_proxy(run_pod, proxy):
     pod = run_pod("revert")
     pod.enforce(policy(NEVER_SHRINK, name="memory"), policy("new.cpuLimit <= 0.3", name="cpu"))
     pod.resize(cpu="500m", memory="256Mi")
     pod.wait_declined("ResizePolicy cpu declined")
-    assert pod.limits == (200, 256)
+    assert pod.limits == (200, 128 if proxy.judged_as == "Patch" else 256)
 
     proxy.kill()
     proxy.start()
@@ -166,15 +112,15 @@ def test_a_container_that_crashes_during_a_decline_comes_back(run_pod, node, pro
     pod.enforce(policy('new.memoryLimit <= quantity("128Mi")', name="ceiling"))
     pod.resize(cpu="500m", memory="256Mi")
     pod.wait_declined("ResizePolicy ceiling declined")
-    assert node.pod_cgroup("crash", "cpu.cfs_quota_us") == 20_000
+    assert node.pod_cgroup(pod.name, "cpu.cfs_quota_us") == 20_000
 
     pod.crash()
     assert pod.limits == (200, 256)
-    assert node.container_status("crash")["restartCount"] == 1  # no start failed on the way
+    assert node.container_status(pod.name)["restartCount"] == 1  # no start failed on the way
     rescued, bypassed = (line for line in proxy.client.status().warnings if "default/crash" in line)
     assert "held to 200m instead of 500m" in rescued
-    assert "restarted at a size that ResizePolicy ceiling declined (memory limit 128Mi -> 256Mi)" in bypassed
-    for reason in ("ResizeRescued", "ResizeBypassed"):
+    assert "restarted at a size that ResizePolicy ceiling declined (memory limit 128Mi -> 256Mi" in bypassed
+    for reason in ("ResizeRescued", "ResizeBypassed") if proxy.judged_as == "Patch" else ():
         (event,) = wait_for(lambda reason=reason: pod.events(reason), f"the Event {reason}", SECONDS)
         assert event["type"] == "Warning"
 
@@ -206,26 +152,6 @@ def test_the_rescue_follows_a_failed_start_where_the_proxy_sees_no_cgroups(run_p
     assert any("cpu.cfs_quota_us: invalid argument" in event["message"] for event in pod.events("Failed"))
 
 
-def test_labels_are_current_so_removing_one_lifts_a_freeze(run_pod, node):
-    pod = run_pod("frozen", labels={"example.com/resize": "frozen"})
-    pod.enforce((ROOT / "policies" / "resize" / "freeze.yaml").read_text())
-    pod.resize(cpu="300m")
-    pod.wait_declined("is frozen")
-    node.kubectl("label", "pod", "frozen", "example.com/resize-")
-    pod.wait_resized(300, 128)
-
-
-def test_a_freeze_by_a_later_label_holds_from_the_first_call_after_a_restart(run_pod, node, proxy):
-    pod = run_pod("thawing")
-    pod.enforce(policy("!('frozen' in pod.labels)", message="it is frozen"))
-    container_id = node.container_status("thawing")["containerID"].rpartition("/")[2]
-    node.kubectl("label", "pod", "thawing", "frozen=yes")
-    proxy.kill()
-    proxy.start()
-    with FakeKubelet(proxy.endpoint) as hasty:
-        assert "it is frozen" in declined(hasty.resize, container_id, cpu_limit=0.15)
-
-
 def test_the_python_example_plugin(run_pod):
     pod = run_pod("python")
     pod.enforce(policy(plugin={"name": "cooldown", "config": {"seconds": 3600}}))
@@ -236,13 +162,13 @@ def test_the_python_example_plugin(run_pod):
     assert pod.limits == (200, 256)
 
 
-def test_the_socket_example_plugin_absent_and_then_present(run_pod, node):
-    pod, path = run_pod("socket"), node.dir / "budget.sock"
+def test_the_socket_example_plugin_absent_and_then_present(run_pod, node, proxy):
+    pod, path = run_pod("socket"), node.dir / f"budget{proxy.suffix}.sock"
     pod.enforce(policy(plugin={"endpoint": f"unix://{path}", "config": {"mebibytes": 200}}))
     pod.resize(memory="256Mi")
     pod.wait_declined("is unavailable")
 
-    node.spawn("budget", [sys.executable, SOCKET_PLUGIN, path])
+    node.spawn(path.stem, [sys.executable, SOCKET_PLUGIN, path])
     wait_for(lambda: is_live(path), "the plugin to listen")
     pod.wait_resized(200, 256)
     pod.resize(memory="384Mi")

@@ -161,6 +161,8 @@ class Resize(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     FINDINGS_FIELD_NUMBER: _builtins.int
     RUNTIME_CODE_FIELD_NUMBER: _builtins.int
+    JUDGED_AS_FIELD_NUMBER: _builtins.int
+    WHY_BY_CALL_FIELD_NUMBER: _builtins.int
     count: _builtins.int
     """How often the kubelet asked and got this verdict."""
     namespace: _builtins.str
@@ -180,6 +182,10 @@ class Resize(_message.Message):
     """That policy's reason, or why no policy was asked."""
     runtime_code: _builtins.str
     """The runtime's latest answer, such as OK or Unimplemented. Empty if the call wasn't forwarded."""
+    judged_as: _builtins.str
+    """Patch if all the calls of the patch were judged together, or Call if this one was judged alone."""
+    why_by_call: _builtins.str
+    """Why it was judged alone."""
     @_builtins.property
     def first_at(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -209,10 +215,12 @@ class Resize(_message.Message):
         reason: _builtins.str = ...,
         findings: _abc.Iterable[Global___ResizeFinding] | None = ...,
         runtime_code: _builtins.str = ...,
+        judged_as: _builtins.str = ...,
+        why_by_call: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["first_at", b"first_at", "last_at", b"last_at", "new", b"new", "old", b"old"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "container", b"container", "count", b"count", "findings", b"findings", "first_at", b"first_at", "last_at", b"last_at", "namespace", b"namespace", "new", b"new", "old", b"old", "pod", b"pod", "pod_uid", b"pod_uid", "policy", b"policy", "reason", b"reason", "runtime_code", b"runtime_code", "scope", b"scope", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "container", b"container", "count", b"count", "findings", b"findings", "first_at", b"first_at", "judged_as", b"judged_as", "last_at", b"last_at", "namespace", b"namespace", "new", b"new", "old", b"old", "pod", b"pod", "pod_uid", b"pod_uid", "policy", b"policy", "reason", b"reason", "runtime_code", b"runtime_code", "scope", b"scope", "verdict", b"verdict", "why_by_call", b"why_by_call"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

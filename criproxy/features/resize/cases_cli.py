@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from criproxy import features
+from criproxy.admin.output import output_option, print_data
 from criproxy.core.errors import UserError
 from criproxy.core.text import safe
 from criproxy.features.resize.cases import Case, Result, read_cases, run_case
@@ -26,6 +27,18 @@ class Suite:
     cases: list[tuple[int, Case]]
 
 
+@dataclass(frozen=True)
+class Run:
+    file: Path
+    line: int
+    case: Case
+    results: list[Result]
+
+    @property
+    def passed(self) -> bool:
+        return all(result.passed for result in self.results)
+
+
 @click.command()
 @click.argument(
     "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path)
@@ -36,7 +49,8 @@ class Suite:
     help="Run every case against this file or folder instead.",
 )
 @click.option("-v", "--verbose", is_flag=True, help="List the cases that pass too.")
-def test(paths: tuple[Path, ...], policies: Path | None, verbose: bool) -> None:
+@output_option
+def test(paths: tuple[Path, ...], policies: Path | None, verbose: bool, output: str) -> None:
     """Run resize policies against test cases, and exit with 1 if any differs.
 
     A PATH is a cases file, a policy file, or a folder, which is searched with its subfolders. The cases in
@@ -48,10 +62,17 @@ def test(paths: tuple[Path, ...], policies: Path | None, verbose: bool) -> None:
         suites.append(
             Suite(file, features.loader().load(policies or _policies_for(file)), read_cases(source))
         )
-    total = sum(len(suite.cases) for suite in suites)
-    failed = sum(asyncio.run(_run(suite, verbose)) for suite in suites)
-    cases = f"{total} {'case' if total == 1 else 'cases'}"
-    click.echo(f"FAILED: {failed} of {cases}" if failed else f"OK: {cases} passed")
+    runs = [run for suite in suites for run in asyncio.run(_run(suite))]
+    total, failed = len(runs), sum(not run.passed for run in runs)
+    if output == "table":
+        for run in runs:
+            _show(run, verbose)
+        cases = f"{total} {'case' if total == 1 else 'cases'}"
+        click.echo(f"FAILED: {failed} of {cases}" if failed else f"OK: {cases} passed")
+    else:
+        print_data(
+            {"passed": total - failed, "failed": failed, "cases": [_data(run) for run in runs]}, output
+        )
     if failed:
         raise SystemExit(1)
 
@@ -88,34 +109,66 @@ def _raise(error: BaseException) -> None:
     raise error
 
 
-async def _run(suite: Suite, verbose: bool) -> int:
-    """Returns how many cases failed."""
+async def _run(suite: Suite) -> list[Run]:
     if not suite.policies.of(ResizePolicy):
         raise UserError(f"{suite.file} has no ResizePolicy to test; put one beside it, or use --policies")
-    plugins, failed = Plugins(_raise), 0
+    plugins, runs = Plugins(_raise), []
     judge = Judge(plugins, _raise)
     judge.configure(suite.policies.of(ResizePolicy))
     try:
         for line, case in suite.cases:
             await plugins.started()
-            result = await run_case(judge, case)
-            title = safe(f"{suite.file}:{line}: {case.name}")
-            if not result.meets(case):
-                failed += 1
-                click.echo(f"{click.style('FAIL', fg='red')} {title}\n{_difference(case, result)}")
-            elif verbose:
-                click.echo(f"ok   {title}")
+            runs.append(Run(suite.file, line, case, await run_case(judge, case)))
     finally:
         await plugins.close()
-    return failed
+    return runs
 
 
-def _difference(case: Case, result: Result) -> str:
-    expected = case.expect + (f" by {case.policy}" if case.policy else "")
-    expected += f', saying "{case.message}"' if case.message else ""
+def _show(run: Run, verbose: bool) -> None:
+    title = safe(f"{run.file}:{run.line}: {run.case.name}")
+    # What follows the first difference starts from another size than its author meant.
+    for number, result in enumerate(run.results, 1):
+        if not result.passed:
+            which = f" (resize {number} of {len(run.results)})" if run.case.resizes else ""
+            click.echo(f"{click.style('FAIL', fg='red')} {title}{which}\n{_difference(result)}")
+            return
+    if verbose:
+        click.echo(f"ok   {title}")
+
+
+def _difference(result: Result) -> str:
+    wanted = result.resize
+    expected = wanted.expect + (f" by {wanted.policy}" if wanted.policy else "")
+    expected += f', saying "{wanted.message}"' if wanted.message else ""
     got = f"{result.verdict}: {result.message}" if result.message else result.verdict
-    changes = "; then ".join(resize.change for resize in case.calls())
     if not result.judged:
-        got += ", because no policy matches" if changes else ", because nothing changes"
-    lines = {"resize": changes or "none", "expected": expected, "got": got}
+        got += ", because no policy matches" if result.changes else ", because nothing changes"
+    lines = {"resize": "; then ".join(result.changes) or "none", "expected": expected, "got": got}
     return "\n".join(f"     {label + ':':<10}{safe(text)}" for label, text in lines.items())
+
+
+def _data(run: Run) -> dict[str, object]:
+    resizes = [
+        {
+            "passed": each.passed,
+            "changes": each.changes,
+            "expected": {
+                "verdict": each.resize.expect,
+                "policy": each.resize.policy,
+                "message": each.resize.message,
+            },
+            "got": {
+                "verdict": str(each.verdict),
+                "policy": each.policy or None,
+                "message": each.message or None,
+            },
+        }
+        for each in run.results
+    ]
+    return {
+        "file": str(run.file),
+        "line": run.line,
+        "name": run.case.name,
+        "passed": run.passed,
+        "resizes": resizes,
+    }

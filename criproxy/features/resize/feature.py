@@ -16,6 +16,7 @@ from criproxy.cri.subjects import id_in, pod_of
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.base import Context, Feature, Report
 from criproxy.features.resize import cgroups
+from criproxy.features.resize.cluster import Cluster
 from criproxy.features.resize.fallback import Fallback
 from criproxy.features.resize.gate import Gate
 from criproxy.features.resize.judge import Judge
@@ -46,7 +47,8 @@ class ResizeFeature(Feature):
         self._plugins = Plugins(self._report_bug)
         self._judge = Judge(self._plugins, self._report_bug)
         self._restarts = Restarts(context.notices, self._ledger, clock, cgroup_root)
-        gate = Gate(context, self._judge, self._plugins, self._ledger, clock)
+        self._cluster = Cluster(context)
+        gate = Gate(context, self._judge, self._plugins, self._ledger, self._cluster, clock)
         self.history, self._fallback = gate.history, Fallback(context, self._judge)
         self._handlers: dict[str, Callable[[Call, Forward], Awaitable[Reply]]] = {
             "UpdateContainerResources": gate.update,
@@ -69,6 +71,7 @@ class ResizeFeature(Feature):
     def configure(self, policies: PolicySet) -> None:
         self._policy_count = len(policies.of(ResizePolicy))
         self._judge.configure(policies.of(ResizePolicy))
+        self._cluster.configure(policies.of(ResizePolicy))
         self._context.notices.publish(
             ResizePoliciesChanged(policies=[each.name for each in policies.of(ResizePolicy)])
         )

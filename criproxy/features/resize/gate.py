@@ -1,24 +1,30 @@
-"""Judges the two update calls, forwards those that are accepted, and records what came of them."""
+"""Has the two update calls judged, forwards those that are accepted, and records what came of them.
+
+The verdict goes into `call.verdicts` as soon as there is one, so that it stands after a bug in what follows.
+"""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
+from contextlib import closing
 from weakref import WeakValueDictionary
 
 from criproxy.cri.client import decode
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.base import Context
 from criproxy.features.resize import reports
+from criproxy.features.resize.cluster import Cluster
+from criproxy.features.resize.decide import Decider, Ruling
 from criproxy.features.resize.history import Entry, History
-from criproxy.features.resize.inputs import Inputs
-from criproxy.features.resize.judge import Judge, undecidable
+from criproxy.features.resize.judge import Judge
 from criproxy.features.resize.ledger import Ledger
 from criproxy.features.resize.lookups import Lookups
 from criproxy.features.resize.plugins.pool import Plugins
-from criproxy.features.resize.records import MAX_NAME, PodRecord
+from criproxy.features.resize.records import MAX_NAME, AcceptedPatch, PodRecord
 from criproxy.features.resize.resolve import Case, Resolver
 from criproxy.features.resize.sizes import is_resize
-from criproxy.features.resize.verdicts import Decision, Finding, Verdict
+from criproxy.features.resize.verdicts import Finding, Verdict
 from criproxy.plugin import Outcome
 from criproxy.relay.call import Call, CallError, Code, Forward, Reply
 
@@ -28,15 +34,21 @@ _CODES = {Verdict.DECLINED: Code.FAILED_PRECONDITION, Verdict.FAILED: Code.INTER
 
 class Gate:
     def __init__(
-        self, context: Context, judge: Judge, plugins: Plugins, ledger: Ledger, clock: Callable[[], float]
+        self,
+        context: Context,
+        judge: Judge,
+        plugins: Plugins,
+        ledger: Ledger,
+        cluster: Cluster,
+        clock: Callable[[], float],
     ) -> None:
         self.history = History()
         self._context = context
-        self._judge = judge
         self._plugins = plugins
         self._ledger = ledger
         self._clock = clock
-        self._resolver = Resolver(context, ledger, judge)
+        self._resolver = Resolver(context, ledger, judge, cluster)
+        self._decider = Decider(context, judge, ledger, cluster, clock)
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def update(self, call: Call, forward: Forward) -> Reply:
@@ -47,77 +59,80 @@ class Gate:
         # Two updates of one container, judged at once against the same old size, could each pass a step rule.
         async with self._turns.setdefault(any_id, asyncio.Lock()):
             started = time.monotonic()
-            case = await (self._resolver.pod if for_pod else self._resolver.container)(any_id, update)
+            give_up_at = math.inf if call.deadline is None else (started + call.deadline) / 2
+            resolve = self._resolver.pod if for_pod else self._resolver.container
+            case = await resolve(any_id, update, give_up_at)
             if case.failure and case.failure.code is Code.NOT_FOUND:
                 return await forward(call)
-            if not case.step.fields or not case.policies:
-                call.verdicts["resize"] = None
             if not case.step.fields:
+                call.verdicts["resize"] = None
                 if update.cpu_quota:
                     self._end_hold(case)
                 return await forward(call)
-            if not case.policies:
+            if not case.policies and not case.pod_policies:
+                call.verdicts["resize"] = None
                 return await self._forward(call, forward, case)
-            lookups = Lookups(
-                self._context.runtime, case.sandbox_id, case.container_id, case.patience_seconds
-            )
-            inputs = Inputs(case.resize, lookups.fetch, case.why_no_old_size)
-            try:
-                decision = await self._decide(case, inputs)
-                # From here on a bug can cost the message its detail, and no more.
-                call.verdicts["resize"] = (
-                    CallError(_CODES[no.verdict], f"ResizePolicy {no.policy} declined: {no.reason}")
-                    if (no := decision.decline)
-                    else None
-                )
-            finally:
-                inputs.close()
-            if decision.decline and case.failure and case.failure.code is Code.UNAVAILABLE:
+            with closing(Lookups(self._context.runtime, case.sandbox_id, case.patience_seconds)) as lookups:
+                ruling = await self._decider.decide(case, lookups)
+                call.verdicts["resize"] = None
+                if decline := ruling.deciding.decision.decline:
+                    brief = f"ResizePolicy {decline.policy} declined the resize: {decline.reason}"
+                    call.verdicts["resize"] = CallError(_CODES[decline.verdict], brief)
+            if decline and case.failure and case.failure.code is Code.UNAVAILABLE:
                 # What forwarding would say, without the chance that the runtime is back just in time.
                 raise CallError(case.failure.code, case.failure.message)
-            entry = self.history.record(inputs.resize, decision, self._clock())
-            reports.announce(self._context.notices, entry, decision, time.monotonic() - started)
-            call.notes["resize"] = entry.verdict.value
-            return await self._carry_out(call, forward, case, inputs, decision, entry)
+            return await self._carry_out(call, forward, case, ruling, self._report(call, ruling, started))
 
-    async def _decide(self, case: Case, inputs: Inputs) -> Decision:
-        record = self._ledger.get(case.sandbox_id)
-        if record and (exemption := record.exemption(case.step, self._clock())):
-            return Decision(exemption=exemption)
-        if case.subject is None:
-            return undecidable(case.policies, f"whose resize it is can't be told; {case.why_no_old_size}")
-        return await self._judge.decide(case.policies, inputs)
+    def _report(self, call: Call, ruling: Ruling, started: float) -> Entry | None:
+        """A decline is listed under the call that it is for, so that one patch makes one entry."""
+        judged = ruling.deciding
+        if not judged.policies:
+            return None
+        entry = self.history.record(judged.inputs.resize, judged.decision, self._clock(), ruling.why_by_call)
+        reports.announce(self._context.notices, entry, judged.decision, time.monotonic() - started)
+        call.notes["resize"] = entry.verdict.value
+        return entry
 
     async def _carry_out(
-        self, call: Call, forward: Forward, case: Case, inputs: Inputs, decision: Decision, entry: Entry
+        self, call: Call, forward: Forward, case: Case, ruling: Ruling, entry: Entry | None
     ) -> Reply:
-        outcome = Outcome("Failed", "the kubelet stopped waiting")
+        outcome, code, own = Outcome("Failed", "the kubelet stopped waiting"), "", ruling.own
         try:
-            if decline := decision.decline:
-                outcome = Outcome("Declined", decline.message(inputs.resize))
-                await self._remember_decline(case, decline, wait=entry.count == 1)
+            if decline := ruling.deciding.decision.decline:
+                outcome = Outcome("Declined", decline.message(ruling.deciding.inputs.resize))
+                await self._remember_decline(case, ruling, decline, wait=bool(entry and entry.count == 1))
                 raise CallError(_CODES[decline.verdict], outcome.message)
+            if ruling.patch and (record := self._record(case)):
+                record.patch = AcceptedPatch.of(ruling.patch, self._clock())
             try:
-                reply = await self._forward(call, forward, case)
+                reply = await self._forward(call, forward, case, judged_by_call=bool(ruling.why_by_call))
             except CallError as error:
-                entry.runtime_code = error.code.label
+                code = error.code.label
                 outcome = Outcome("Applied") if _goes_ahead(case, error) else Outcome("Failed", error.message)
                 raise
-            entry.runtime_code, outcome = Code.OK.label, Outcome("Applied")
+            code, outcome = Code.OK.label, Outcome("Applied")
+            if not ruling.why_by_call or any(
+                "sinceLastResize" in each.spec.variables for each in own.policies
+            ):
+                await self._ledger.durable()
             return reply
         finally:
+            if entry and code:
+                entry.runtime_code = code
             if outcome.result == "Applied":
-                self.history.settle(inputs.resize)
-            self._plugins.tell(case.policies, decision, inputs, outcome)
+                self.history.settle(own.inputs.resize)
+            self._plugins.tell(own.policies, own.decision, own.inputs, outcome)
 
-    async def _remember_decline(self, case: Case, decline: Finding, *, wait: bool) -> None:
+    async def _remember_decline(self, case: Case, ruling: Ruling, decline: Finding, *, wait: bool) -> None:
         if record := self._record(case):
-            record.declined(case.step, decline.policy, self._clock())
+            record.declined(case.step, decline.policy, self._clock(), ruling.patch)
             self._ledger.keep(case.sandbox_id)
             if wait:
                 await self._ledger.durable()
 
-    async def _forward(self, call: Call, forward: Forward, case: Case) -> Reply:
+    async def _forward(
+        self, call: Call, forward: Forward, case: Case, *, judged_by_call: bool = False
+    ) -> Reply:
         applied = False
         try:
             reply = await forward(call)
@@ -128,7 +143,10 @@ class Gate:
             raise
         finally:
             if (applied or self._ledger.get(case.sandbox_id)) and (record := self._record(case)):
-                (record.applied if applied else record.failed)(case.step, self._clock())
+                if applied:
+                    record.applied(case.step, self._clock(), judged_by_call=judged_by_call)
+                else:
+                    record.failed(case.step, self._clock())
                 self._ledger.keep(case.sandbox_id)
 
     def _end_hold(self, case: Case) -> None:
@@ -143,10 +161,7 @@ class Gate:
             return None
         record = self._ledger.open(case.sandbox_id, case.subject.pod if case.subject else None)
         if case.container_id is not None:
-            container = record.container(case.step.target)
-            if container.id != case.container_id:
-                container.images = ()
-            container.id, container.size = case.container_id, case.step.old.over(container.size)
+            record.saw(case.step.target, case.container_id, case.step.old)
         return record
 
 

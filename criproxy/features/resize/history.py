@@ -3,11 +3,13 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 
-from criproxy.features.resize.verdicts import Decision, Finding, Resize, Verdict
+from criproxy.core.text import safe
+from criproxy.features.resize.verdicts import MAX_REASON, Decision, Finding, Resize, Verdict
 
 MAX_ENTRIES = 500
 #: Of each entry, so that hundreds of policies in Audit mode can't multiply the memory.
 MAX_REMARKS = 16
+MAX_IMAGES = 2
 
 
 @dataclass(eq=False, slots=True)
@@ -19,12 +21,17 @@ class Entry:
     first_chief: Finding | None
     last_at: float = 0.0
     count: int = 0
-    #: These three are from the latest repeat.
+    #: These four are from the latest repeat.
     chief: Finding | None = None
     remarks: tuple[Finding, ...] = ()
     exemption: str = ""
+    why_by_call: str = ""
     #: Empty if the call wasn't forwarded.
     runtime_code: str = ""
+
+    @property
+    def judged_as(self) -> str:
+        return "Call" if self.why_by_call else "Patch"
 
 
 class History:
@@ -36,15 +43,17 @@ class History:
     def __iter__(self) -> Iterator[Entry]:
         return iter(self._entries)
 
-    def record(self, resize: Resize, decision: Decision, now: float) -> Entry:
+    def record(self, resize: Resize, decision: Decision, now: float, why_by_call: str = "") -> Entry:
         """The entry's `count` is 1 if the verdict is news."""
-        resize = replace(resize, subject=resize.subject.brief())
+        subject = replace(resize.subject, images=resize.subject.images[:MAX_IMAGES])
+        resize = replace(resize, subject=subject.brief())
         remarks, decline = decision.remarks, decision.decline
         causes = tuple((each.policy, each.verdict, each.rule) for each in ([decline] if decline else remarks))
         key = (_whose(resize), resize.old, resize.new, hash(causes))
         entry = self._repeatable.setdefault(key, Entry(resize, decision.verdict, now, decision.chief))
         entry.count, entry.last_at = entry.count + 1, now
         entry.chief, entry.exemption = decision.chief, decision.exemption
+        entry.why_by_call = safe(why_by_call, MAX_REASON)
         entry.remarks = (*remarks[:-1][: MAX_REMARKS - 1], *remarks[-1:])
         self._entries.pop(entry, None)
         self._entries[entry] = key

@@ -1,30 +1,50 @@
-"""What the policies know about one resize. Usage and annotations are fetched on demand, and once."""
+"""What the policies know about one resize. What costs a look-up is fetched on demand."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from criproxy.core.subject import Pod
-from criproxy.features.resize.cel.variables import SIZE_FIELDS
+from criproxy.features.resize.cel.variables import PRESSURES, SIZE_FIELDS
+from criproxy.features.resize.sizes import Size, Target
 from criproxy.features.resize.verdicts import Broken, Resize
 
 if TYPE_CHECKING:
     from criproxy.features.resize.cel.program import Bindings
 
-ON_DEMAND = ("pod.annotations", "usage.memory", "usage.cpu")
+ON_DEMAND = ("pod.annotations", "usage.memory", "usage.cpu", *PRESSURES)
 
-#: Takes one of ON_DEMAND. Returns None if there is no such value, and raises Broken if it can't tell.
-Fetch = Callable[[str], Awaitable[Any]]
+#: Takes one of ON_DEMAND. Raises Broken if it can't tell.
+Fetch = Callable[[str], Awaitable[object]]
+
+
+def target_values(target: Target | None) -> dict[str, object]:
+    return (
+        {**_size_values("target", target.size), "target.memoryRequest": target.memory_request}
+        if target
+        else {}
+    )
+
+
+def _size_values(name: str, size: Size) -> dict[str, object]:
+    return {f"{name}.{SIZE_FIELDS[field]}": value for field, value in size.known().items()}
 
 
 class Inputs:
-    def __init__(self, resize: Resize, fetch: Fetch, why_no_old_size: str = "") -> None:
+    def __init__(
+        self,
+        resize: Resize,
+        fetch: Fetch,
+        values: Mapping[str, object],
+        why_unknown: Mapping[str, str],
+        image_trouble: str = "",
+    ) -> None:
+        """`values` has the variables that `resize` doesn't give. `why_unknown` is by a name's first part."""
         self.resize = resize
+        #: Why `match.images` can't be trusted to rule a policy out.
+        self.image_trouble = image_trouble
         self._fetch = fetch
-        self._why_no_old_size = why_no_old_size
-        self._fetching: dict[str, asyncio.Future[Any]] = {}
         self._bindings: Bindings | None = None
-        self._troubles: dict[str, str] = {}
+        self._troubles = dict(why_unknown)
         pod, subject = resize.subject.pod or Pod("", "", ""), resize.subject
         self.values: dict[str, Any] = {
             "pod.name": pod.name,
@@ -33,9 +53,10 @@ class Inputs:
             "pod.labels": dict(pod.labels),
             "container.name": subject.container or "",
             "container.image": subject.image or "",
+            **_size_values("old", resize.old),
+            **_size_values("new", resize.new),
+            **{name: value for name, value in values.items() if value is not None},
         }
-        for name, size in (("old", resize.old), ("new", resize.new)):
-            self.values |= {f"{name}.{SIZE_FIELDS[field]}": value for field, value in size.known().items()}
 
     @property
     def bindings(self) -> "Bindings":
@@ -51,28 +72,12 @@ class Inputs:
 
     async def obtain(self, name: str) -> None:
         """Afterwards it is in `values`, or `why_unknown` has the reason."""
-        if not self.is_pending(name):
-            return
-        if name not in self._fetching:
-            self._fetching[name] = asyncio.ensure_future(self._fetch_one(name))
-        # One policy's time-out must not end a look-up that a more patient one will want.
-        await asyncio.shield(self._fetching[name])
+        if self.is_pending(name):
+            try:
+                self.values[name], self._bindings = await self._fetch(name), None
+            except Broken as error:
+                self._troubles[name] = str(error)
 
     def why_unknown(self, name: str) -> str:
-        cause = self._troubles.get(name, "") if name in ON_DEMAND else self._why_no_old_size
+        cause = self._troubles.get(name) or self._troubles.get(name.partition(".")[0])
         return f"{name} is unknown" + (f", because {cause}" if cause else "")
-
-    def close(self) -> None:
-        for fetching in self._fetching.values():
-            fetching.cancel()
-
-    async def _fetch_one(self, name: str) -> None:
-        try:
-            value = await self._fetch(name)
-        except Broken as error:
-            self._troubles[name] = str(error)
-            return
-        if value is None:
-            self._troubles[name] = "the runtime reports none"
-        else:
-            self.values[name], self._bindings = value, None

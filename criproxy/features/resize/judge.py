@@ -48,6 +48,8 @@ class Judge:
         """A bug in asking one policy is that policy's failure, unless it has objected by then."""
         spec, finding = policy.spec, None
         try:
+            if inputs.image_trouble and spec.match.images and not spec.match.matches(inputs.resize.subject):
+                raise Broken(f"its image's names are unknown, because {inputs.image_trouble}")
             if spec.all_rules and spec.all_rules.holds(inputs.bindings):
                 return _acceptance(policy.name)
             objection = Verdict.WOULD_DECLINE if spec.mode == "Audit" else Verdict.DECLINED

@@ -26,7 +26,7 @@ def _decode(data: Any) -> dict[str, PodRecord]:
 
 
 def _encode(record: PodRecord) -> Any:
-    return _FORMAT.dump_python(record, mode="json", exclude_defaults=True)
+    return _FORMAT.dump_python(record, mode="json", exclude_defaults=True, by_alias=True)
 
 
 class Ledger:
@@ -64,9 +64,10 @@ class Ledger:
         return record
 
     def succeed(self, sandbox_id: str, pod: Pod | None) -> PodRecord:
-        """For a new sandbox. The pod's cgroup outlives the old one, and so does what a decline did to it."""
+        """For a new sandbox. The pod's cgroup outlives the old one, and so does its past."""
         for earlier_id, record in self._pods.items():
-            if record.ever_declined and pod is not None and (record.name, record.uid) == _identity(pod):
+            has_past = record.ever_declined or record.timing.last_at
+            if has_past and pod is not None and (record.name, record.uid) == _identity(pod):
                 self._drop(earlier_id)
                 self._pods[sandbox_id] = record
                 break

@@ -60,6 +60,12 @@ def register(registry: CollectorRegistry, notices: Notices) -> None:
         ["scope", "verdict"],
         registry=registry,
     )
+    ways = Counter(
+        "criproxy_resize_judged_total",
+        "Calls that a policy matched, by how they were judged: with their whole patch, or as a call alone.",
+        ["judged_as"],
+        registry=registry,
+    )
     duration = Histogram(
         "criproxy_resize_decision_duration_seconds",
         "Time taken to reach a verdict, look-ups and plugins included.",
@@ -78,6 +84,7 @@ def register(registry: CollectorRegistry, notices: Notices) -> None:
     def judged(notice: ResizeJudged) -> None:
         verdicts.count(notice)
         resizes.labels(notice.scope.lower(), _label(notice.verdict)).inc()
+        ways.labels(notice.judged_as.lower()).inc()
         duration.observe(notice.seconds)
 
     notices.subscribe(ResizePoliciesChanged, verdicts.follow)

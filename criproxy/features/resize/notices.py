@@ -16,6 +16,9 @@ class ResizeVerdict(FeedNotice):
     change: str
     policy: str | None = None
     reason: str | None = None
+    #: Patch, or Call with the reason why the patch wasn't known.
+    judged_as: str | None = None
+    why_by_call: str | None = None
 
     def summary(self) -> str:
         return "; ".join(filter(None, (self.change, ": ".join(filter(None, (self.policy, self.reason))))))
@@ -80,6 +83,7 @@ class ResizeJudged(Notice):
     #: The name and verdict of each policy that was asked.
     policies: Sequence[tuple[str, str]]
     seconds: float
+    judged_as: str
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -92,7 +92,7 @@ class Plugin(Model):
     )
     config: FreeForm = Field(default={}, description="Handed to the plugin.")
     needs: tuple[Literal["usage", "annotations"], ...] = Field(
-        default=(), description="What is fetched for the plugin, besides the pod, its labels and the sizes."
+        default=(), description="What is fetched for the plugin, besides the pod, the node and the sizes."
     )
 
     @model_validator(mode="after")
@@ -138,14 +138,29 @@ class ResizeSpec(Model):
     def match_but_image(self) -> Match:
         return self._match_without("images")
 
+    @cached_property
+    def pod_match(self) -> Match:
+        return self._match_without("images", "containers")
+
+    @cached_property
+    def name_match(self) -> Match:
+        return self._match_without("images", "containers", "selector")
+
     def _match_without(self, *keys: str) -> Match:
         return Match.model_construct(**{key: value for key, value in self.match if key not in keys})
 
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        """Those that its rules and their messages read."""
+        programs = [program for each in self.validations for program in (each.rule, each.reason) if program]
+        return frozenset(name for program in programs for name in program.reads)
+
+    def needs(self, variable: str) -> bool:
+        return self.plugin is not None or variable in self.variables
+
     @property
     def needs_labels(self) -> bool:
-        """Whether a pod's labels can change its verdict."""
-        in_rules = any("pod.labels" in validation.rule.reads for validation in self.validations)
-        return in_rules or self.plugin is not None or self.match.selector is not None
+        return self.needs("pod.labels") or self.match.selector is not None
 
     @model_validator(mode="after")
     def _decides_one_way(self) -> Self:

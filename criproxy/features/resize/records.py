@@ -4,14 +4,21 @@ These classes are the format of `resizes.json` in the state folder: a field can 
 none can be renamed or change its meaning within a version.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Self
 
-from criproxy.features.resize.rollback import POD, ROUND_GAP_SECONDS, Rollback, Step
-from criproxy.features.resize.sizes import UNKNOWN, Amount, Size, as_written, changed_fields
+from pydantic import Field
+
+from criproxy.features.resize.patch import Patch
+from criproxy.features.resize.rollback import CALL_GAP_SECONDS, POD, Rollback, Step
+from criproxy.features.resize.sizes import UNKNOWN, Amount, Size, Target, as_written, changed_fields, is_near
+from criproxy.features.resize.timing import Timing
 
 MAX_CONTAINERS = 128
 MAX_NAME = 253
 MAX_IMAGE = 1024
+#: What is left of an accepted patch after this long is judged afresh.
+PATCH_SECONDS = 300.0
 
 GOING_BACK = "it goes back to the size held before a partly declined resize"
 ROLLBACK = "it is the kubelet's rollback of the pod's last change"
@@ -51,6 +58,43 @@ class ContainerRecord:
     earlier_cpu_limit: Amount | None = None
     quota_refused: bool = False
 
+    @property
+    def size_asked(self) -> Size:
+        return replace(self.size, cpu_limit=self.hold.asked) if self.hold else self.size
+
+
+@dataclass(slots=True)
+class AcceptedPatch:
+    accepted_at: float
+    #: By container and for the POD: all that the spec asks for, and the values that will change.
+    targets: dict[str, Target]
+    changes: dict[str, Size]
+    #: Whether a container has changed or, if none will, the pod.
+    has_begun: bool = False
+
+    @classmethod
+    def of(cls, patch: Patch, now: float) -> Self:
+        changes = {
+            name: Size(**{field: change.new[field] for field in change.fields.values()})
+            for name, change in patch.changes.items()
+        }
+        return cls(now, dict(patch.targets), changes)
+
+    def covers(self, step: Step, now: float) -> bool:
+        if abs(now - self.accepted_at) > PATCH_SECONDS:
+            return False
+        if step.target == POD:  # see Patch.find
+            return bool(self.first_of(step))
+        wanted = self.changes.get(step.target, UNKNOWN)
+        return all(step.new[name] == wanted[name] for name in step.fields.values())
+
+    def first_of(self, step: Step) -> str:
+        """The key of the first of the step's changes that is the patch's, if one is."""
+        wanted = self.changes.get(step.target, UNKNOWN)
+        return next(
+            (key for key, name in step.fields.items() if is_near(name, step.new[name], wanted[name])), ""
+        )
+
 
 @dataclass(slots=True)
 class PodRecord:
@@ -64,12 +108,20 @@ class PodRecord:
     #: Never reset: lifting a decline doesn't always bring the pod's cgroup up to date.
     ever_declined: bool = False
     containers: dict[str, ContainerRecord] = field(default_factory=dict)
-    rounds: Rollback = field(default_factory=Rollback)
+    rollback: Annotated[Rollback, Field(alias="rounds")] = field(default_factory=Rollback)
+    timing: Timing = field(default_factory=Timing)
+    patch: AcceptedPatch | None = None
 
     def container(self, name: str) -> ContainerRecord:
         if name not in self.containers and len(self.containers) >= MAX_CONTAINERS:
             del self.containers[next(iter(self.containers))]
         return self.containers.setdefault(name, ContainerRecord())
+
+    def saw(self, name: str, container_id: str, size: Size) -> None:
+        container = self.container(name)
+        if container.id != container_id:
+            container.images = ()
+        container.id, container.size = container_id, size.over(container.size)
 
     def pod_step(self, stated: Size) -> Step:
         written = [self.size, self.previous_size or UNKNOWN]
@@ -79,14 +131,38 @@ class PodRecord:
         """Why no policy may decline this, if there is a reason."""
         if self._is_rollback(step, now):
             return ROLLBACK
-        return GOING_BACK if self.rounds.leads_back(step) else ""
+        return GOING_BACK if self.rollback.leads_back(step) else ""
 
-    def applied(self, step: Step, now: float) -> None:
+    def applied(self, step: Step, now: float, *, judged_by_call: bool = False) -> None:
         if self._is_rollback(step, now):
-            self.rounds.rolled_back()
+            self.rollback.rolled_back()
             self.size, self.previous_size = step.new, None
             return
-        self.rounds.applied(step, now)
+        patch = self.patch if self.patch and self.patch.covers(step, now) else None
+        # A pod's cgroup may grow although its containers' resize is then declined.
+        counts = step.target != POD or (patch is not None and patch.changes.keys() == {POD})
+        if not self.rollback.leads_back(step):
+            self.timing.applied(step, now, counts=counts, judged_by_call=judged_by_call)
+        self.rollback.applied(step, now)
+        self._resize(step, now)
+        if patch:
+            patch.has_begun |= counts
+            self._follow(patch, step)
+        elif counts:
+            self.patch = None
+
+    def _follow(self, patch: AcceptedPatch, step: Step) -> None:
+        if step.target != POD:
+            # The pod grew before its container did, even if we declined that call and were ignored.
+            for name, value in patch.changes.get(POD, UNKNOWN).known().items():
+                if (name == "memory_limit") == step.is_memory_pass and value > (self.size[name] or value):
+                    self.size = replace(self.size, **{name: value})
+        containers = [(self.container(name).size, new) for name, new in patch.changes.items() if name != POD]
+        if all(new.over(size) == size for size, new in containers):
+            # It is whole, so the next call begins another resize, however soon it comes.
+            self.rollback.trail, self.timing.touched = [], []
+
+    def _resize(self, step: Step, now: float) -> None:
         if step.target == POD:
             self.size, self.previous_size, self.resized_at = step.new, step.old, now
             return
@@ -100,16 +176,22 @@ class PodRecord:
         if step.old.cpu_limit != step.new.cpu_limit:
             container.hold, container.quota_refused = None, False
 
-    def declined(self, step: Step, policy: str, now: float) -> None:
+    def declined(self, step: Step, policy: str, now: float, patch: Patch | None = None) -> None:
         self.ever_declined = True
-        self.rounds.refused(step, now)
+        self.rollback.refused(step, now)
         if step.target != POD:
             self.previous_size = None
-            self.container(step.target).declined = Declined(policy, step.old, step.new)
+        for change in patch.changes.values() if patch else [step]:
+            if change.target != POD:
+                self.container(change.target).declined = Declined(policy, change.old, change.new)
+        if self.patch and not self.patch.has_begun:
+            self.patch = None
 
     def failed(self, step: Step, now: float) -> None:
         """The runtime's error cuts a resize short just as a decline does."""
-        self.rounds.strayed(step, now)
+        self.rollback.strayed(step, now)
+        if self.patch and not self.patch.has_begun:
+            self.patch = None
 
     def created(
         self, name: str, container_id: str, size: Size, hold: Hold | None, now: float
@@ -122,12 +204,12 @@ class PodRecord:
         declined, container.declined = container.declined, None
         if declined and declined.is_reached_by(size):
             container.bypassed = declined
-            self.rounds.strayed(Step(name, declined.old, size), now)
+            self.rollback.strayed(Step(name, declined.old, size), now)
             return declined
         if container.bypassed and not container.bypassed.is_reached_by(size):
             container.bypassed = None
         return None
 
     def _is_rollback(self, step: Step, now: float) -> bool:
-        soon = abs(now - self.resized_at) <= ROUND_GAP_SECONDS
+        soon = abs(now - self.resized_at) <= CALL_GAP_SECONDS
         return step.target == POD and soon and step.new == self.previous_size

@@ -1,6 +1,7 @@
 """Verdicts as notices: a log line when one is news, and a count for each retry."""
 
 import hashlib
+from dataclasses import replace
 
 from criproxy.features.resize.history import Entry
 from criproxy.features.resize.notices import (
@@ -25,10 +26,19 @@ _EVENT_REASONS = {
 def announce(notices: Notices, entry: Entry, decision: Decision, seconds: float) -> None:
     resize, chief = entry.resize, entry.first_chief
     said = [(finding.policy, finding.verdict) for finding in decision.findings]
-    notices.publish(ResizeJudged(scope=resize.scope, verdict=entry.verdict, policies=said, seconds=seconds))
+    notices.publish(
+        ResizeJudged(
+            scope=resize.scope,
+            verdict=entry.verdict,
+            policies=said,
+            seconds=seconds,
+            judged_as=entry.judged_as,
+        )
+    )
     if entry.count == 1:
+        why = entry.why_by_call or None
         for finding in decision.remarks:
-            notices.publish(_notice(resize, finding))
+            notices.publish(replace(_notice(resize, finding), judged_as=entry.judged_as, why_by_call=why))
         if entry.verdict is Verdict.ACCEPTED:
             notices.publish(
                 ResizeAccepted(
@@ -36,10 +46,12 @@ def announce(notices: Notices, entry: Entry, decision: Decision, seconds: float)
                     scope=resize.scope,
                     change=resize.change,
                     reason=entry.exemption or None,
+                    judged_as=entry.judged_as,
+                    why_by_call=why,
                 )
             )
     if resize.subject.pod and chief and chief.verdict in _EVENT_REASONS:
-        cause = (resize.target, resize.change, chief.policy, chief.verdict.value, chief.rule)
+        cause = (resize.whom, resize.change, chief.policy, chief.verdict.value, chief.rule)
         notices.publish(
             ClusterEvent(
                 pod=resize.subject.pod,

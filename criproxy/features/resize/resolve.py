@@ -1,38 +1,45 @@
 """Finds out whom an update is for and what it changes. The runtime is asked only if a policy may care."""
 
 import asyncio
+import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from criproxy.core.subject import NOBODY, Subject
 from criproxy.cri.client import LookupFailed
-from criproxy.cri.images import is_image_id
-from criproxy.cri.subjects import images_of
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.base import Context
+from criproxy.features.resize import images
+from criproxy.features.resize.cluster import Cluster
 from criproxy.features.resize.judge import Judge
 from criproxy.features.resize.ledger import Ledger
 from criproxy.features.resize.policy import ResizePolicy, Scope
 from criproxy.features.resize.records import MAX_NAME, PodRecord
 from criproxy.features.resize.rollback import Step
-from criproxy.features.resize.sizes import UNKNOWN, size_after, stated_size, whole_size
+from criproxy.features.resize.sizes import UNKNOWN, size_after, stated_size, takes_quota, whole_size
 from criproxy.features.resize.verdicts import Resize
 from criproxy.relay.call import Code
 
 
 @dataclass(slots=True)
 class Case:
-    """Filled in as far as the resolver gets."""
+    """One call, filled in as far as the resolver gets."""
 
     scope: Scope
     step: Step
     #: Those that match; or, while the subject is unknown, all that might.
     policies: Sequence[ResizePolicy]
+    #: No wait for the API server goes past this, on the `time.monotonic` clock.
+    give_up_at: float = math.inf
+    #: Those that may match another call of the same patch. Empty without the API server.
+    pod_policies: Sequence[ResizePolicy] = ()
     subject: Subject | None = None
     #: Empty if unknown.
     sandbox_id: str = ""
     container_id: str | None = None
+    takes_quota: bool = True
+    #: Why the subject may lack some names of its image.
+    image_trouble: str = ""
     #: What stopped the resolver.
     failure: LookupFailed | None = None
 
@@ -42,7 +49,7 @@ class Case:
 
     @property
     def patience_seconds(self) -> float:
-        return max([policy.spec.timeout for policy in self.policies])
+        return max([policy.spec.timeout for policy in (*self.policies, *self.pod_policies)])
 
     @property
     def why_no_old_size(self) -> str:
@@ -54,81 +61,89 @@ class Case:
 
 
 class Resolver:
-    def __init__(self, context: Context, ledger: Ledger, judge: Judge) -> None:
+    def __init__(self, context: Context, ledger: Ledger, judge: Judge, cluster: Cluster) -> None:
         self._runtime = context.runtime
         self._directory = context.directory
+        self._pods = context.pods
         self._ledger = ledger
         self._judge = judge
-        self._labels_settled = asyncio.Event()
-        if context.settings.kubeconfig:
-            context.pods.on_change(lambda _: self._labels_settled.set())
-        else:
-            self._labels_settled.set()
+        self._cluster = cluster
 
-    async def container(self, container_id: str, update: cri.LinuxContainerResources) -> Case:
+    async def container(
+        self, container_id: str, update: cri.LinuxContainerResources, give_up_at: float
+    ) -> Case:
         stated = stated_size(update)
-        case = Case("Container", Step("?", UNKNOWN, stated), self._judge.policies["Container"])
-        case.container_id, images = container_id, tuple[str, ...]()
+        case = Case("Container", Step("?", UNKNOWN, stated), self._judge.policies["Container"], give_up_at)
+        case.container_id = container_id
         if found := self._ledger.find_container(container_id):
             case.sandbox_id, name, record = found
             case.step = Step(name, record.size, stated.over(record.size))
-            images = record.images
-        await self._look_up(case, container_id, update, images)
+        await self._look_up(case, container_id, update)
         return case
 
-    async def pod(self, sandbox_id: str, update: cri.LinuxContainerResources) -> Case:
+    async def pod(self, sandbox_id: str, update: cri.LinuxContainerResources, give_up_at: float) -> Case:
         record = self._ledger.get(sandbox_id) or PodRecord()
-        case = Case("Pod", record.pod_step(stated_size(update)), self._judge.policies["Pod"])
+        case = Case("Pod", record.pod_step(stated_size(update)), self._judge.policies["Pod"], give_up_at)
         case.sandbox_id = sandbox_id
         if case.step.fields:
             await self._look_up(case, sandbox_id, update)
         return case
 
-    async def _look_up(
-        self, case: Case, any_id: str, update: cri.LinuxContainerResources, images: tuple[str, ...] = ()
-    ) -> None:
-        if not case.policies:
+    async def _look_up(self, case: Case, any_id: str, update: cri.LinuxContainerResources) -> None:
+        if self._cluster.is_linked:
+            case.pod_policies = [*self._judge.policies["Container"], *self._judge.policies["Pod"]]
+        if not case.policies and not case.pod_policies:
             return
-        await self._wait_for_labels(case)
+        find = self._directory.sandbox if case.scope == "Pod" else self._directory.container
         try:
-            async with asyncio.timeout(case.patience_seconds) as limit:
-                if case.scope == "Pod":
-                    case.subject = await self._directory.sandbox(any_id)
-                else:
-                    case.subject = await self._identify(any_id, images)
-                case.policies = self._judge.matching(case.scope, case.subject)
-                if not case.policies:
-                    return
-                limit.reschedule(asyncio.get_running_loop().time() + case.patience_seconds)
+            async with asyncio.timeout(case.patience_seconds):
+                subject = await find(any_id)
+            case.subject = subject = await self._with_current_labels(case, subject)
+            case.policies = [each for each in case.policies if each.spec.match_but_image.matches(subject)]
+            case.pod_policies = [each for each in case.pod_policies if each.spec.pod_match.matches(subject)]
+            if case.policies and case.scope == "Container":
+                await self._name_image(case, subject, any_id)
+            if not case.policies and not case.pod_policies:
+                return
+            async with asyncio.timeout(case.patience_seconds):
                 if case.scope == "Pod":
                     # Only so that a sandbox that is gone, or a runtime that is down, gets no decline.
                     await self._runtime.sandbox_status(any_id)
                 else:
-                    await self._read_container(case, case.subject, any_id, update)
+                    await self._read_container(case, subject, any_id, update)
         except LookupFailed as error:
             case.failure = error
         except TimeoutError:
             case.failure = LookupFailed(Code.DEADLINE_EXCEEDED, "timed out")
 
-    async def _identify(self, container_id: str, images: tuple[str, ...]) -> Subject:
-        """The image is the same whether or not this process saw the container's creation."""
-        subject = await self._directory.container(container_id)
-        if not images and subject.image and is_image_id(subject.image):
-            with suppress(LookupFailed):
-                status = await self._runtime.container_status(container_id)
-                images = images_of(cri.ImageSpec(image=subject.image), status.image)
-        return replace(subject, images=images) if images else subject
+    async def _with_current_labels(self, case: Case, subject: Subject) -> Subject:
+        if self._cluster.is_settled or subject.pod is None:
+            return subject
+        if possible := [each for each in case.pod_policies if each.spec.name_match.matches(subject)]:
+            await self._cluster.settle(possible, case.give_up_at)
+        return replace(subject, pod=self._pods.refreshed(subject.pod))
 
-    async def _wait_for_labels(self, case: Case) -> None:
-        """The kubelet retries as soon as a restarted proxy listens, which is before the pods are listed.
-
-        A sandbox's old labels could then lift a decline. An API server that is down is waited for only once.
-        """
-        if self._labels_settled.is_set() or not any(policy.spec.needs_labels for policy in case.policies):
-            return
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._labels_settled.wait(), case.patience_seconds)
-        self._labels_settled.set()
+    async def _name_image(self, case: Case, subject: Subject, container_id: str) -> None:
+        """And drop the policies for other images, unless a name may be missing."""
+        record = self._ledger.find_container(container_id)
+        spec = self._pods.spec(subject.pod) if subject.pod else None
+        names = images.as_in_pod(subject.container or "", record[2] if record else None, spec)
+        if not names and any(
+            each.spec.match.images or each.spec.needs("container.image") for each in case.policies
+        ):
+            try:
+                async with asyncio.timeout(case.patience_seconds):
+                    names = await images.at_runtime(self._runtime, container_id)
+                case.image_trouble = "" if names else "the runtime knows it by its ID alone"
+            except (LookupFailed, TimeoutError) as error:
+                case.image_trouble = (
+                    f"the runtime answered {error}" if str(error) else "the runtime timed out"
+                )
+        case.subject = subject = replace(subject, images=names or subject.images)
+        if not case.image_trouble:
+            case.policies = [
+                p for p in case.policies if not p.spec.match.images or p.spec.match.matches(subject)
+            ]
 
     async def _read_container(
         self, case: Case, subject: Subject, container_id: str, update: cri.LinuxContainerResources
@@ -140,6 +155,7 @@ class Resolver:
         if status.resources.HasField("linux"):
             current = status.resources.linux
             case.step = Step(name, whole_size(current), size_after(current, update))
+            case.takes_quota = takes_quota(current) or takes_quota(update)
         if not case.sandbox_id and case.step.fields:
             for listed in await self._runtime.containers(cri.ContainerFilter(id=container_id)):
                 if listed.id.startswith(container_id):

@@ -12,10 +12,10 @@ from pathlib import Path
 from criproxy.core.subject import Subject
 from criproxy.core.text import safe
 from criproxy.cri.client import decode
-from criproxy.cri.images import is_image_id
 from criproxy.cri.subjects import id_in, images_of, pod_of
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.resize import cgroups
+from criproxy.features.resize.images import is_name
 from criproxy.features.resize.ledger import Ledger
 from criproxy.features.resize.notices import ContainerRescued, RestartedAtDeclinedSize
 from criproxy.features.resize.records import MAX_IMAGE, MAX_NAME, Declined, Hold, PodRecord
@@ -95,7 +95,7 @@ class Restarts:
         size = whole_size(request.config.linux.resources)
         bypassed = record.created(name, new_id, size, hold, self._clock())
         # Where the kubelet gave only an ID, the runtime knows more than we do.
-        named = subject.image and not is_image_id(subject.image)
+        named = is_name(request.config.image.user_specified_image or request.config.image.image)
         record.container(name).images = tuple(each[:MAX_IMAGE] for each in subject.images) if named else ()
         self._ledger.keep(request.pod_sandbox_id)
         if hold:

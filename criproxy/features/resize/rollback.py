@@ -1,10 +1,10 @@
 """Tells when a pod's resize is half applied, so that the way back can stay open.
 
-The kubelet applies one resize as a round of calls: memory for the pod and each container, then CPU for
-each, and it stops at the first error. It never says where a round begins, so we take the longest run of
+The kubelet applies one resize as a series of calls: memory for the pod and each container, then CPU for
+each, and it stops at the first error. It never says where a resize begins, so we take the longest run of
 calls that could be one: soon after each other, in that order, and with nothing touched twice.
 
-When a call is refused, what the round has changed so far may go back, for as long as it takes. The way
+When a call is refused, what the resize has changed so far may go back, for as long as it takes. The way
 closes when the refused call goes through after all, or one of those values moves on to a third.
 """
 
@@ -13,8 +13,8 @@ from itertools import takewhile
 
 from criproxy.features.resize.sizes import Amount, Size, changed_fields
 
-#: The calls of a round are milliseconds apart, unless a plugin is slow or the proxy restarts between them.
-ROUND_GAP_SECONDS = 30.0
+#: The calls of a resize are milliseconds apart, unless a plugin is slow or the proxy restarts between them.
+CALL_GAP_SECONDS = 30.0
 MAX_EARLIER_VALUES = 4
 #: In place of a container's name, which can't be empty.
 POD = ""
@@ -61,7 +61,7 @@ class Footprint:
 
 @dataclass(slots=True)
 class Rollback:
-    #: The latest steps, as many as could be one round.
+    #: The latest steps, as many as could be one resize.
     trail: list[Footprint] = field(default_factory=list)
     #: In Unix seconds, because it must outlive the process.
     last_step_at: float = 0.0
@@ -76,14 +76,14 @@ class Rollback:
         if self.leads_back(step):
             self._went_back(step)
         elif not step.touches.isdisjoint((*self.refused_keys, *self.way_back)):
-            # The same round may yet be refused further on, and then all of this counts again.
+            # The same resize may yet be refused further on, and then all of this counts again.
             left_behind = _joined(self.way_back, left_behind)
             self.way_back, self.refused_keys = {}, []
         footprint = Footprint(sorted(step.touches), step.is_memory_pass, left_behind)
-        self.trail, self.last_step_at = [*self._round_before(step, now), footprint], now
+        self.trail, self.last_step_at = [*self._resize_so_far(step, now), footprint], now
 
     def refused(self, step: Step, now: float) -> None:
-        done = self._round_before(step, now)
+        done = self._resize_so_far(step, now)
         self.way_back = _joined(self.way_back, *(footprint.left_behind for footprint in done))
         self.refused_keys = sorted(step.touches) if self.way_back else []
         self.trail, self.last_step_at = [], 0.0
@@ -97,12 +97,12 @@ class Rollback:
         """The last step is undone. That opens no way back, because a user's quick undo looks the same."""
         self.trail = self.trail[:-1]
 
-    def _round_before(self, step: Step, now: float) -> list[Footprint]:
+    def _resize_so_far(self, step: Step, now: float) -> list[Footprint]:
         def fits(earlier: Footprint) -> bool:
             in_order = earlier.is_memory_pass or not step.is_memory_pass
             return in_order and step.touches.isdisjoint(earlier.touched)
 
-        if abs(now - self.last_step_at) > ROUND_GAP_SECONDS:
+        if abs(now - self.last_step_at) > CALL_GAP_SECONDS:
             return []
         return list(takewhile(fits, reversed(self.trail)))[::-1]
 

@@ -48,4 +48,6 @@ def _message(entry: Entry) -> pb.Resize:
             for each in entry.remarks
         ],
         runtime_code=entry.runtime_code,
+        judged_as=entry.judged_as,
+        why_by_call=entry.why_by_call,
     )

@@ -13,6 +13,7 @@ from criproxy.policy.quantities import format_cpu, format_memory
 
 DEFAULT_PERIOD_MICROSECONDS = 100_000
 _MIN_SHARES, _MAX_SHARES = 2, 262_144
+_MIN_MILLICORES = 10
 #: cgroup v1 has no word for "no limit", and shows a number just under 2**63.
 _NO_MEMORY_LIMIT = 2**62
 
@@ -41,6 +42,14 @@ class Size:
     def over(self, other: "Size") -> "Size":
         """With what is unknown filled in from `other`."""
         return Size(**other.known() | self.known())
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """What a pod's spec asks for. The runtime is never told the memory request."""
+
+    size: Size
+    memory_request: float = 0.0
 
 
 UNKNOWN = Size()
@@ -72,6 +81,26 @@ def cores_of_quota(quota: int, period: int) -> float:
 def _cores_of_shares(shares: int) -> float:
     """The kubelet rounds down (100m is 102 shares), so rounding up finds the request again exactly."""
     return 0.0 if shares <= _MIN_SHARES else -(-shares * 1000 // 1024) / 1000
+
+
+def as_sent(cpu_request: float, cpu_limit: float, memory_limit: float) -> Size:
+    """Amounts from a pod's spec, where 0 is not set, as they come out of the kubelet's cgroup values."""
+    shares = min(math.ceil(round(cpu_request * 1000, 6)) * 1024 // 1000, _MAX_SHARES)
+    cores = max(math.ceil(round(cpu_limit * 1000, 6)), _MIN_MILLICORES) / 1000 if cpu_limit else math.inf
+    memory = float(math.ceil(memory_limit)) if 0 < memory_limit < _NO_MEMORY_LIMIT else math.inf
+    return Size(_cores_of_shares(shares), cores, memory)
+
+
+def is_near(field: str, one: float | None, other: float | None) -> bool:
+    """For a pod's totals, which the kubelet rounds after adding, and we before."""
+    if one is None or other is None:
+        return False
+    return math.isclose(one, other, rel_tol=0, abs_tol=1 if field == "memory_limit" else 0.0045)
+
+
+def takes_quota(resources: LinuxContainerResources) -> bool:
+    """A kubelet that enforces no CPU limit sends no period, or a quota of -1."""
+    return resources.cpu_quota > 0 or (resources.cpu_quota == 0 and resources.cpu_period > 0)
 
 
 def is_resize(update: LinuxContainerResources) -> bool:

@@ -25,7 +25,7 @@ class Resize:
         return describe_change(self.old, self.new)
 
     @property
-    def target(self) -> str:
+    def whom(self) -> str:
         return "the pod" if self.scope == "Pod" else f"container {safe(self.subject.container or '?', 80)}"
 
 
@@ -63,7 +63,7 @@ class Finding:
 
     def message(self, resize: Resize) -> str:
         verb = _VERBS[self.verdict]
-        return f"ResizePolicy {self.policy} {verb} resizing {resize.target} ({resize.change}): {self.reason}"
+        return f"ResizePolicy {self.policy} {verb} resizing {resize.whom} ({resize.change}): {self.reason}"
 
 
 _VERBS = {

@@ -24,43 +24,53 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x63riproxy/plugin/v1/plugin.proto\x12\x12\x63riproxy.plugin.v1\"\x82\x01\n\x04Size\x12\x18\n\x0b\x63pu_request\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\tcpu_limit\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x19\n\x0cmemory_limit\x18\x03 \x01(\x01H\x02\x88\x01\x01\x42\x0e\n\x0c_cpu_requestB\x0c\n\n_cpu_limitB\x0f\n\r_memory_limit\"A\n\x05Usage\x12\x10\n\x03\x63pu\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x06memory\x18\x02 \x01(\x01H\x01\x88\x01\x01\x42\x06\n\x04_cpuB\t\n\x07_memory\"\x8a\x02\n\x03Pod\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x0b\n\x03uid\x18\x03 \x01(\t\x12\x33\n\x06labels\x18\x04 \x03(\x0b\x32#.criproxy.plugin.v1.Pod.LabelsEntry\x12=\n\x0b\x61nnotations\x18\x05 \x03(\x0b\x32(.criproxy.plugin.v1.Pod.AnnotationsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"(\n\tContainer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05image\x18\x02 \x01(\t\"\xe8\x01\n\x06Resize\x12\x0e\n\x06policy\x18\x01 \x01(\t\x12$\n\x03pod\x18\x02 \x01(\x0b\x32\x17.criproxy.plugin.v1.Pod\x12\x30\n\tcontainer\x18\x03 \x01(\x0b\x32\x1d.criproxy.plugin.v1.Container\x12%\n\x03old\x18\x04 \x01(\x0b\x32\x18.criproxy.plugin.v1.Size\x12%\n\x03new\x18\x05 \x01(\x0b\x32\x18.criproxy.plugin.v1.Size\x12(\n\x05usage\x18\x06 \x01(\x0b\x32\x19.criproxy.plugin.v1.Usage\"O\n\x0cJudgeRequest\x12*\n\x06resize\x18\x01 \x01(\x0b\x32\x1a.criproxy.plugin.v1.Resize\x12\x13\n\x0b\x63onfig_json\x18\x02 \x01(\t\"\x98\x01\n\rJudgeResponse\x12:\n\x07verdict\x18\x01 \x01(\x0e\x32).criproxy.plugin.v1.JudgeResponse.Verdict\x12\x0e\n\x06reason\x18\x02 \x01(\t\";\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\n\n\x06\x41\x43\x43\x45PT\x10\x01\x12\x0b\n\x07\x44\x45\x43LINE\x10\x02\"\xe2\x01\n\x0cLearnRequest\x12*\n\x06resize\x18\x01 \x01(\x0b\x32\x1a.criproxy.plugin.v1.Resize\x12\x13\n\x0b\x63onfig_json\x18\x02 \x01(\t\x12\x37\n\x06result\x18\x03 \x01(\x0e\x32\'.criproxy.plugin.v1.LearnRequest.Result\x12\x0f\n\x07message\x18\x04 \x01(\t\"G\n\x06Result\x12\x16\n\x12RESULT_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x41PPLIED\x10\x01\x12\x0c\n\x08\x44\x45\x43LINED\x10\x02\x12\n\n\x06\x46\x41ILED\x10\x03\"\x0f\n\rLearnResponse2\xaa\x01\n\x0cResizePlugin\x12L\n\x05Judge\x12 .criproxy.plugin.v1.JudgeRequest\x1a!.criproxy.plugin.v1.JudgeResponse\x12L\n\x05Learn\x12 .criproxy.plugin.v1.LearnRequest\x1a!.criproxy.plugin.v1.LearnResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x63riproxy/plugin/v1/plugin.proto\x12\x12\x63riproxy.plugin.v1\"\x82\x01\n\x04Size\x12\x18\n\x0b\x63pu_request\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\tcpu_limit\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x19\n\x0cmemory_limit\x18\x03 \x01(\x01H\x02\x88\x01\x01\x42\x0e\n\x0c_cpu_requestB\x0c\n\n_cpu_limitB\x0f\n\r_memory_limit\"\xb4\x01\n\x06Target\x12\x18\n\x0b\x63pu_request\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\tcpu_limit\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x19\n\x0cmemory_limit\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x1b\n\x0ememory_request\x18\x04 \x01(\x01H\x03\x88\x01\x01\x42\x0e\n\x0c_cpu_requestB\x0c\n\n_cpu_limitB\x0f\n\r_memory_limitB\x11\n\x0f_memory_request\"\\\n\x08Pressure\x12\x10\n\x03\x63pu\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x06memory\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x0f\n\x02io\x18\x03 \x01(\x01H\x02\x88\x01\x01\x42\x06\n\x04_cpuB\t\n\x07_memoryB\x05\n\x03_io\"\xb1\x01\n\x04Node\x12\x34\n\x06labels\x18\x01 \x03(\x0b\x32$.criproxy.plugin.v1.Node.LabelsEntry\x12\x14\n\x0clabels_known\x18\x02 \x01(\x08\x12.\n\x08pressure\x18\x03 \x01(\x0b\x32\x1c.criproxy.plugin.v1.Pressure\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"A\n\x05Usage\x12\x10\n\x03\x63pu\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x06memory\x18\x02 \x01(\x01H\x01\x88\x01\x01\x42\x06\n\x04_cpuB\t\n\x07_memory\"\xd4\x02\n\x03Pod\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x0b\n\x03uid\x18\x03 \x01(\t\x12\x33\n\x06labels\x18\x04 \x03(\x0b\x32#.criproxy.plugin.v1.Pod.LabelsEntry\x12=\n\x0b\x61nnotations\x18\x05 \x03(\x0b\x32(.criproxy.plugin.v1.Pod.AnnotationsEntry\x12\x16\n\tqos_class\x18\x06 \x01(\tH\x00\x88\x01\x01\x12\x15\n\x08priority\x18\x07 \x01(\x05H\x01\x88\x01\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0c\n\n_qos_classB\x0b\n\t_priority\"(\n\tContainer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05image\x18\x02 \x01(\t\"\xf2\x02\n\x06Resize\x12\x0e\n\x06policy\x18\x01 \x01(\t\x12$\n\x03pod\x18\x02 \x01(\x0b\x32\x17.criproxy.plugin.v1.Pod\x12\x30\n\tcontainer\x18\x03 \x01(\x0b\x32\x1d.criproxy.plugin.v1.Container\x12%\n\x03old\x18\x04 \x01(\x0b\x32\x18.criproxy.plugin.v1.Size\x12%\n\x03new\x18\x05 \x01(\x0b\x32\x18.criproxy.plugin.v1.Size\x12(\n\x05usage\x18\x06 \x01(\x0b\x32\x19.criproxy.plugin.v1.Usage\x12*\n\x06target\x18\x07 \x01(\x0b\x32\x1a.criproxy.plugin.v1.Target\x12\x1e\n\x11since_last_resize\x18\x08 \x01(\x01H\x00\x88\x01\x01\x12&\n\x04node\x18\t \x01(\x0b\x32\x18.criproxy.plugin.v1.NodeB\x14\n\x12_since_last_resize\"O\n\x0cJudgeRequest\x12*\n\x06resize\x18\x01 \x01(\x0b\x32\x1a.criproxy.plugin.v1.Resize\x12\x13\n\x0b\x63onfig_json\x18\x02 \x01(\t\"\x98\x01\n\rJudgeResponse\x12:\n\x07verdict\x18\x01 \x01(\x0e\x32).criproxy.plugin.v1.JudgeResponse.Verdict\x12\x0e\n\x06reason\x18\x02 \x01(\t\";\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\n\n\x06\x41\x43\x43\x45PT\x10\x01\x12\x0b\n\x07\x44\x45\x43LINE\x10\x02\"\xe2\x01\n\x0cLearnRequest\x12*\n\x06resize\x18\x01 \x01(\x0b\x32\x1a.criproxy.plugin.v1.Resize\x12\x13\n\x0b\x63onfig_json\x18\x02 \x01(\t\x12\x37\n\x06result\x18\x03 \x01(\x0e\x32\'.criproxy.plugin.v1.LearnRequest.Result\x12\x0f\n\x07message\x18\x04 \x01(\t\"G\n\x06Result\x12\x16\n\x12RESULT_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x41PPLIED\x10\x01\x12\x0c\n\x08\x44\x45\x43LINED\x10\x02\x12\n\n\x06\x46\x41ILED\x10\x03\"\x0f\n\rLearnResponse2\xaa\x01\n\x0cResizePlugin\x12L\n\x05Judge\x12 .criproxy.plugin.v1.JudgeRequest\x1a!.criproxy.plugin.v1.JudgeResponse\x12L\n\x05Learn\x12 .criproxy.plugin.v1.LearnRequest\x1a!.criproxy.plugin.v1.LearnResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'criproxy.plugin.v1.plugin_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_NODE_LABELSENTRY']._loaded_options = None
+  _globals['_NODE_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_POD_LABELSENTRY']._loaded_options = None
   _globals['_POD_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_POD_ANNOTATIONSENTRY']._loaded_options = None
   _globals['_POD_ANNOTATIONSENTRY']._serialized_options = b'8\001'
   _globals['_SIZE']._serialized_start=56
   _globals['_SIZE']._serialized_end=186
-  _globals['_USAGE']._serialized_start=188
-  _globals['_USAGE']._serialized_end=253
-  _globals['_POD']._serialized_start=256
-  _globals['_POD']._serialized_end=522
-  _globals['_POD_LABELSENTRY']._serialized_start=425
-  _globals['_POD_LABELSENTRY']._serialized_end=470
-  _globals['_POD_ANNOTATIONSENTRY']._serialized_start=472
-  _globals['_POD_ANNOTATIONSENTRY']._serialized_end=522
-  _globals['_CONTAINER']._serialized_start=524
-  _globals['_CONTAINER']._serialized_end=564
-  _globals['_RESIZE']._serialized_start=567
-  _globals['_RESIZE']._serialized_end=799
-  _globals['_JUDGEREQUEST']._serialized_start=801
-  _globals['_JUDGEREQUEST']._serialized_end=880
-  _globals['_JUDGERESPONSE']._serialized_start=883
-  _globals['_JUDGERESPONSE']._serialized_end=1035
-  _globals['_JUDGERESPONSE_VERDICT']._serialized_start=976
-  _globals['_JUDGERESPONSE_VERDICT']._serialized_end=1035
-  _globals['_LEARNREQUEST']._serialized_start=1038
-  _globals['_LEARNREQUEST']._serialized_end=1264
-  _globals['_LEARNREQUEST_RESULT']._serialized_start=1193
-  _globals['_LEARNREQUEST_RESULT']._serialized_end=1264
-  _globals['_LEARNRESPONSE']._serialized_start=1266
-  _globals['_LEARNRESPONSE']._serialized_end=1281
-  _globals['_RESIZEPLUGIN']._serialized_start=1284
-  _globals['_RESIZEPLUGIN']._serialized_end=1454
+  _globals['_TARGET']._serialized_start=189
+  _globals['_TARGET']._serialized_end=369
+  _globals['_PRESSURE']._serialized_start=371
+  _globals['_PRESSURE']._serialized_end=463
+  _globals['_NODE']._serialized_start=466
+  _globals['_NODE']._serialized_end=643
+  _globals['_NODE_LABELSENTRY']._serialized_start=598
+  _globals['_NODE_LABELSENTRY']._serialized_end=643
+  _globals['_USAGE']._serialized_start=645
+  _globals['_USAGE']._serialized_end=710
+  _globals['_POD']._serialized_start=713
+  _globals['_POD']._serialized_end=1053
+  _globals['_POD_LABELSENTRY']._serialized_start=598
+  _globals['_POD_LABELSENTRY']._serialized_end=643
+  _globals['_POD_ANNOTATIONSENTRY']._serialized_start=976
+  _globals['_POD_ANNOTATIONSENTRY']._serialized_end=1026
+  _globals['_CONTAINER']._serialized_start=1055
+  _globals['_CONTAINER']._serialized_end=1095
+  _globals['_RESIZE']._serialized_start=1098
+  _globals['_RESIZE']._serialized_end=1468
+  _globals['_JUDGEREQUEST']._serialized_start=1470
+  _globals['_JUDGEREQUEST']._serialized_end=1549
+  _globals['_JUDGERESPONSE']._serialized_start=1552
+  _globals['_JUDGERESPONSE']._serialized_end=1704
+  _globals['_JUDGERESPONSE_VERDICT']._serialized_start=1645
+  _globals['_JUDGERESPONSE_VERDICT']._serialized_end=1704
+  _globals['_LEARNREQUEST']._serialized_start=1707
+  _globals['_LEARNREQUEST']._serialized_end=1933
+  _globals['_LEARNREQUEST_RESULT']._serialized_start=1862
+  _globals['_LEARNREQUEST_RESULT']._serialized_end=1933
+  _globals['_LEARNRESPONSE']._serialized_start=1935
+  _globals['_LEARNRESPONSE']._serialized_end=1950
+  _globals['_RESIZEPLUGIN']._serialized_start=1953
+  _globals['_RESIZEPLUGIN']._serialized_end=2123
 # @@protoc_insertion_point(module_scope)

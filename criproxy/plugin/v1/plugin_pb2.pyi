@@ -60,6 +60,137 @@ class Size(_message.Message):
 Global___Size: _TypeAlias = Size  # noqa: Y015
 
 @_typing.final
+class Target(_message.Message):
+    """What the whole patch asks for. Every value is absent if the call is judged alone."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CPU_REQUEST_FIELD_NUMBER: _builtins.int
+    CPU_LIMIT_FIELD_NUMBER: _builtins.int
+    MEMORY_LIMIT_FIELD_NUMBER: _builtins.int
+    MEMORY_REQUEST_FIELD_NUMBER: _builtins.int
+    cpu_request: _builtins.float
+    cpu_limit: _builtins.float
+    memory_limit: _builtins.float
+    memory_request: _builtins.float
+    def __init__(
+        self,
+        *,
+        cpu_request: _builtins.float | None = ...,
+        cpu_limit: _builtins.float | None = ...,
+        memory_limit: _builtins.float | None = ...,
+        memory_request: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_limit", b"_cpu_limit", "_cpu_request", b"_cpu_request", "_memory_limit", b"_memory_limit", "_memory_request", b"_memory_request", "cpu_limit", b"cpu_limit", "cpu_request", b"cpu_request", "memory_limit", b"memory_limit", "memory_request", b"memory_request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_limit", b"_cpu_limit", "_cpu_request", b"_cpu_request", "_memory_limit", b"_memory_limit", "_memory_request", b"_memory_request", "cpu_limit", b"cpu_limit", "cpu_request", b"cpu_request", "memory_limit", b"memory_limit", "memory_request", b"memory_request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__cpu_limit: _TypeAlias = _typing.Literal["cpu_limit"]  # noqa: Y015
+    _WhichOneofArgType__cpu_limit: _TypeAlias = _typing.Literal["_cpu_limit", b"_cpu_limit"]  # noqa: Y015
+    _WhichOneofReturnType__cpu_request: _TypeAlias = _typing.Literal["cpu_request"]  # noqa: Y015
+    _WhichOneofArgType__cpu_request: _TypeAlias = _typing.Literal["_cpu_request", b"_cpu_request"]  # noqa: Y015
+    _WhichOneofReturnType__memory_limit: _TypeAlias = _typing.Literal["memory_limit"]  # noqa: Y015
+    _WhichOneofArgType__memory_limit: _TypeAlias = _typing.Literal["_memory_limit", b"_memory_limit"]  # noqa: Y015
+    _WhichOneofReturnType__memory_request: _TypeAlias = _typing.Literal["memory_request"]  # noqa: Y015
+    _WhichOneofArgType__memory_request: _TypeAlias = _typing.Literal["_memory_request", b"_memory_request"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cpu_limit) -> _WhichOneofReturnType__cpu_limit | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cpu_request) -> _WhichOneofReturnType__cpu_request | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_limit) -> _WhichOneofReturnType__memory_limit | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_request) -> _WhichOneofReturnType__memory_request | None: ...
+
+Global___Target: _TypeAlias = Target  # noqa: Y015
+
+@_typing.final
+class Pressure(_message.Message):
+    """The percentage of the last ten seconds in which some task waited. Absent if the kernel doesn't tell."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CPU_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    IO_FIELD_NUMBER: _builtins.int
+    cpu: _builtins.float
+    memory: _builtins.float
+    io: _builtins.float
+    def __init__(
+        self,
+        *,
+        cpu: _builtins.float | None = ...,
+        memory: _builtins.float | None = ...,
+        io: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu", b"_cpu", "_io", b"_io", "_memory", b"_memory", "cpu", b"cpu", "io", b"io", "memory", b"memory"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu", b"_cpu", "_io", b"_io", "_memory", b"_memory", "cpu", b"cpu", "io", b"io", "memory", b"memory"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__cpu: _TypeAlias = _typing.Literal["cpu"]  # noqa: Y015
+    _WhichOneofArgType__cpu: _TypeAlias = _typing.Literal["_cpu", b"_cpu"]  # noqa: Y015
+    _WhichOneofReturnType__io: _TypeAlias = _typing.Literal["io"]  # noqa: Y015
+    _WhichOneofArgType__io: _TypeAlias = _typing.Literal["_io", b"_io"]  # noqa: Y015
+    _WhichOneofReturnType__memory: _TypeAlias = _typing.Literal["memory"]  # noqa: Y015
+    _WhichOneofArgType__memory: _TypeAlias = _typing.Literal["_memory", b"_memory"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cpu) -> _WhichOneofReturnType__cpu | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__io) -> _WhichOneofReturnType__io | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory) -> _WhichOneofReturnType__memory | None: ...
+
+Global___Pressure: _TypeAlias = Pressure  # noqa: Y015
+
+@_typing.final
+class Node(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    LABELS_FIELD_NUMBER: _builtins.int
+    LABELS_KNOWN_FIELD_NUMBER: _builtins.int
+    PRESSURE_FIELD_NUMBER: _builtins.int
+    labels_known: _builtins.bool
+    """False unless the API server has told them."""
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def pressure(self) -> Global___Pressure: ...
+    def __init__(
+        self,
+        *,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        labels_known: _builtins.bool = ...,
+        pressure: Global___Pressure | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pressure", b"pressure"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels", "labels_known", b"labels_known", "pressure", b"pressure"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Node: _TypeAlias = Node  # noqa: Y015
+
+@_typing.final
 class Usage(_message.Message):
     """In cores, and in bytes of working set. A value that is unknown is absent."""
 
@@ -139,9 +270,14 @@ class Pod(_message.Message):
     UID_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     ANNOTATIONS_FIELD_NUMBER: _builtins.int
+    QOS_CLASS_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     namespace: _builtins.str
     uid: _builtins.str
+    qos_class: _builtins.str
+    """Both are absent unless the API server has told. The class is Guaranteed, Burstable or BestEffort."""
+    priority: _builtins.int
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -156,12 +292,21 @@ class Pod(_message.Message):
         uid: _builtins.str = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         annotations: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        qos_class: _builtins.str | None = ...,
+        priority: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "_qos_class", b"_qos_class", "priority", b"priority", "qos_class", b"qos_class"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "labels", b"labels", "name", b"name", "namespace", b"namespace", "uid", b"uid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "_qos_class", b"_qos_class", "annotations", b"annotations", "labels", b"labels", "name", b"name", "namespace", b"namespace", "priority", b"priority", "qos_class", b"qos_class", "uid", b"uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
+    _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
+    _WhichOneofReturnType__qos_class: _TypeAlias = _typing.Literal["qos_class"]  # noqa: Y015
+    _WhichOneofArgType__qos_class: _TypeAlias = _typing.Literal["_qos_class", b"_qos_class"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__priority) -> _WhichOneofReturnType__priority | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__qos_class) -> _WhichOneofReturnType__qos_class | None: ...
 
 Global___Pod: _TypeAlias = Pod  # noqa: Y015
 
@@ -189,6 +334,8 @@ Global___Container: _TypeAlias = Container  # noqa: Y015
 
 @_typing.final
 class Resize(_message.Message):
+    """One call that the kubelet makes, or will make for this patch."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     POLICY_FIELD_NUMBER: _builtins.int
@@ -197,8 +344,13 @@ class Resize(_message.Message):
     OLD_FIELD_NUMBER: _builtins.int
     NEW_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    SINCE_LAST_RESIZE_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
     policy: _builtins.str
     """The name of the ResizePolicy that asks."""
+    since_last_resize: _builtins.float
+    """In seconds, since any container of the pod was resized. Infinity if none was, and absent if unknown."""
     @_builtins.property
     def pod(self) -> Global___Pod: ...
     @_builtins.property
@@ -213,6 +365,10 @@ class Resize(_message.Message):
     def usage(self) -> Global___Usage:
         """Empty unless the policy has `needs: [usage]`."""
 
+    @_builtins.property
+    def target(self) -> Global___Target: ...
+    @_builtins.property
+    def node(self) -> Global___Node: ...
     def __init__(
         self,
         *,
@@ -222,12 +378,17 @@ class Resize(_message.Message):
         old: Global___Size | None = ...,
         new: Global___Size | None = ...,
         usage: Global___Usage | None = ...,
+        target: Global___Target | None = ...,
+        since_last_resize: _builtins.float | None = ...,
+        node: Global___Node | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["container", b"container", "new", b"new", "old", b"old", "pod", b"pod", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_since_last_resize", b"_since_last_resize", "container", b"container", "new", b"new", "node", b"node", "old", b"old", "pod", b"pod", "since_last_resize", b"since_last_resize", "target", b"target", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["container", b"container", "new", b"new", "old", b"old", "pod", b"pod", "policy", b"policy", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_since_last_resize", b"_since_last_resize", "container", b"container", "new", b"new", "node", b"node", "old", b"old", "pod", b"pod", "policy", b"policy", "since_last_resize", b"since_last_resize", "target", b"target", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__since_last_resize: _TypeAlias = _typing.Literal["since_last_resize"]  # noqa: Y015
+    _WhichOneofArgType__since_last_resize: _TypeAlias = _typing.Literal["_since_last_resize", b"_since_last_resize"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__since_last_resize) -> _WhichOneofReturnType__since_last_resize | None: ...
 
 Global___Resize: _TypeAlias = Resize  # noqa: Y015
 

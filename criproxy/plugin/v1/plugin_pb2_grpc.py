@@ -58,7 +58,7 @@ class ResizePluginServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Learn(self, request, context):
-        """Optional. Tells what became of a resize that Judge answered. Errors are ignored.
+        """Optional. Tells what became of a call that the kubelet really made. Errors are ignored.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -38,7 +38,7 @@ class ResizePluginStub:
     policy's failurePolicy decides. The deadline is the policy's timeout.
     """
     Learn: _grpc.UnaryUnaryMultiCallable[_plugin_pb2.LearnRequest, _plugin_pb2.LearnResponse]
-    """Optional. Tells what became of a resize that Judge answered. Errors are ignored."""
+    """Optional. Tells what became of a call that the kubelet really made. Errors are ignored."""
 
 @_typing.type_check_only
 class ResizePluginAsyncStub(ResizePluginStub):
@@ -48,7 +48,7 @@ class ResizePluginAsyncStub(ResizePluginStub):
     policy's failurePolicy decides. The deadline is the policy's timeout.
     """
     Learn: _aio.UnaryUnaryMultiCallable[_plugin_pb2.LearnRequest, _plugin_pb2.LearnResponse]  # type: ignore[assignment]
-    """Optional. Tells what became of a resize that Judge answered. Errors are ignored."""
+    """Optional. Tells what became of a call that the kubelet really made. Errors are ignored."""
 
 class ResizePluginServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -67,6 +67,6 @@ class ResizePluginServicer(metaclass=_abc_1.ABCMeta):
         request: _plugin_pb2.LearnRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_plugin_pb2.LearnResponse, _abc.Awaitable[_plugin_pb2.LearnResponse]]:
-        """Optional. Tells what became of a resize that Judge answered. Errors are ignored."""
+        """Optional. Tells what became of a call that the kubelet really made. Errors are ignored."""
 
 def add_ResizePluginServicer_to_server(servicer: ResizePluginServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,5 +1,7 @@
 """`criproxy policy test`, and the examples that ship."""
 
+import json
+
 import pytest
 from click.testing import CliRunner
 
@@ -39,7 +41,7 @@ def test_each_example_passes_its_cases(file):
 
 
 def test_the_examples_load_together():
-    assert len(load(SHIPPED).of(ResizePolicy)) == 7
+    assert len(load(SHIPPED).of(ResizePolicy)) == 11
 
 
 def test_a_difference_is_readable_and_exits_non_zero(suite, cli):
@@ -80,6 +82,52 @@ def test_a_case_is_split_as_the_kubelet_splits_it(suite):
     assert run("-v", ".") == (0, "ok   a.cases.yaml:1: ratio\nOK: 1 case passed\n")
 
 
+def test_a_sequence_goes_on_from_the_last_size_that_was_accepted(suite):
+    resizes = [
+        "{new: {cpuLimit: 2}, expect: Accepted}",
+        "{after: 30s, new: {cpuLimit: 3}, expect: Declined}",
+        "{after: 30s, new: {cpuLimit: 4}, expect: Declined}",
+    ]
+    rule = policy("sinceLastResize >= duration('1m')")
+    suite(f"name: a, old: {{cpuLimit: 1}}, resizes: [{', '.join(resizes)}]", policies=rule)
+    code, output = run(".")
+    assert (code, output.splitlines()[:2]) == (
+        1,
+        ["FAIL a.cases.yaml:1: a (resize 3 of 3)", "     resize:   CPU limit 2 -> 4"],
+    )
+
+
+def test_a_case_gives_every_variable(suite):
+    rules = policy(
+        "[target.cpuRequest, target.cpuLimit, target.memoryRequest] == [0.0, 2.0, quantity('1Gi')]",
+        "target.memoryLimit == new.memoryLimit && sinceLastResize == duration('90s')",
+        "pod.qosClass == 'Burstable' && pod.priority == -5 && node.labels == {'pool': 'gpu'}",
+        "[node.pressure.cpu, node.pressure.memory, node.pressure.io] == [1.0, 2.5, 0.0]",
+    )
+    suite(
+        f"{GROW}, expect: Accepted, target: {{cpuLimit: 2, memoryRequest: 1Gi}}, sinceLastResize: 1m30s, "
+        "pod: {qosClass: Burstable, priority: -5}, "
+        "node: {labels: {pool: gpu}, pressure: {cpu: 1, memory: 2.5, io: 0}}",
+        policies=rules,
+    )
+    assert run(".") == (0, "OK: 1 case passed\n")
+
+
+def test_json_for_ci(suite):
+    suite(f"{GROW}, expect: Declined", f"{GROW}, expect: Accepted")
+    code, output = run(".", "-o", "json")
+    report = json.loads(output)
+    assert (code, report["passed"], report["failed"]) == (1, 1, 1)
+    (resize,) = report["cases"][1].pop("resizes")
+    assert report["cases"][1] == {"file": "a.cases.yaml", "line": 2, "name": "grow", "passed": False}
+    assert resize.pop("got")["policy"] == "ceiling"
+    assert resize == {
+        "passed": False,
+        "changes": ["memory limit 1Gi -> 2Gi"],
+        "expected": {"verdict": "Accepted", "policy": None, "message": None},
+    }
+
+
 def test_cases_run_against_their_namesake_or_else_the_folder(suite, tmp_path):
     suite(f"{GROW}, expect: Declined")
     suite(f"{GROW}, expect: Accepted", policies=policy("true"), name="b")
@@ -104,11 +152,14 @@ def test_a_python_plugin_is_run(suite, tmp_path, cli, monkeypatch):
         ([f"{GROW}, expect: Declined, usage: {{memory: 4GB}}"], CEILING, "usage.memory .* write 4Gi"),
         (["name: a, new: {cpuLimit: 1}, expect: Accepted"], CEILING, "old: missing"),
         ([f"{GROW}, expect: Accepted, scope: Pod, container: {{name: a}}"], CEILING, "has no container"),
+        ([GROW], CEILING, "expect: missing"),
+        ([f"{GROW}, resizes: [{{new: {{}}, expect: Accepted}}]"], CEILING, "can't stand beside resizes"),
+        (["name: a, old: {}, resizes: [{after: 5, new: {}, expect: Accepted}]"], CEILING, "needs a unit"),
         ([], CEILING, "it has no cases"),
         ([f"{GROW}, expect: Accepted"], "", "has no ResizePolicy to test"),
         ([f"{GROW}, expect: Accepted"], policy("nonsense"), "unknown variable"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_bad_input_is_an_error_and_no_pass(suite, cases, policies, words):
     suite(*cases, policies=policies)

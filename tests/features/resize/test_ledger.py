@@ -28,13 +28,13 @@ def stored(rig):
 def test_version_1_is_read_and_written_back_the_same(tmp_path):
     shutil.copy(SAMPLE, tmp_path / "resizes.json")
     state = StateFolder(tmp_path, pytest.fail)
-    book = ledger.Ledger(state)
-    pod = book.get("5a1d")
+    records = ledger.Ledger(state)
+    pod = records.get("5a1d")
     assert (pod.name, pod.size, pod.ever_declined) == ("prod/web", Size(0.2, math.inf, GI), True)
     assert pod.containers["sidecar"].hold == Hold(0.5, 0.2)
     assert pod.exemption(Step("app", Size(0.1, 0.2, GI), Size(0.1, 0.2, 128 * MI)), 0) == GOING_BACK
-    book.open("another")
-    book.forget(["another"])
+    records.open("another")
+    records.forget(["another"])
     state.close()
     assert json.loads((tmp_path / "resizes.json").read_text()) == json.loads(SAMPLE.read_text())
 

@@ -1,6 +1,7 @@
 """Both kinds of plugin: their verdicts, and each way in which they can break."""
 
 import json
+import math
 import subprocess
 import sys
 import threading
@@ -11,6 +12,7 @@ import grpc
 import pytest
 
 from criproxy.core.endpoints import is_live
+from criproxy.node import pressure
 from criproxy.plugin import ENTRY_POINT_GROUP
 from criproxy.plugin.v1 import plugin_pb2 as pb
 from criproxy.plugin.v1 import plugin_pb2_grpc
@@ -29,6 +31,8 @@ def site(folder, monkeypatch):
     install(folder / "site", Path(__file__).with_name("unruly_plugin.py"), {ENTRY_POINT_GROUP: entries})
     install_example(folder / "site")
     monkeypatch.setenv("PYTHONPATH", str(folder / "site"))
+    (folder / "cpu").write_text("some avg10=1.50 avg60=0.00 avg300=0.00 total=0\n")
+    monkeypatch.setattr(pressure, "FOLDER", folder)
 
 
 def unruly(needs=(), timeout="60s", **config):
@@ -55,7 +59,9 @@ def test_a_python_plugin_is_given_what_its_policy_says_it_needs(rig, folder):
     pod = rig.run_pod("echo", uid="u1", labels={"a": "b"}, annotations=SECRET)
     rig.enforce(unruly(["usage", "annotations"], file=str(file)))
     rig.kubelet.resize(pod.container_id, cpu_limit=1)
-    assert json.loads(file.read_text()) == {
+    given = json.loads(file.read_text())
+    assert given.pop("node") == {"labels": None, "pressure": {"cpu": 1.5, "memory": None, "io": None}}
+    assert given == {
         "policy": "p",
         "pod": {
             "name": "echo",
@@ -63,11 +69,15 @@ def test_a_python_plugin_is_given_what_its_policy_says_it_needs(rig, folder):
             "uid": "u1",
             "labels": {"a": "b"},
             "annotations": SECRET,
+            "qos_class": None,
+            "priority": None,
         },
         "container": {"name": "app", "image": "registry.example/app:1"},
         "old": START,
         "new": START | {"cpu_limit": 1},
         "usage": {"cpu": 0.01, "memory": 8 * MI},
+        "target": dict.fromkeys([*START, "memory_request"]),
+        "since_last_resize": math.inf,
     }
     rig.enforce(policy("size(pod.annotations) > 0 && usage.memory > 0.0", name="a"), unruly(file=str(file)))
     rig.kubelet.resize(pod.container_id, cpu_limit=2)
@@ -236,6 +246,7 @@ def test_what_a_socket_plugin_is_told_of_a_pod(rig, scripted):
     rig.kubelet.resize_pod(rig.run_pod_unseen(uid="u1", annotations=SECRET), memory_limit=GI)
     pod = pb.Pod(name="old", namespace="default", uid="u1")
     told = pb.Resize(policy="p", pod=pod, old=pb.Size(), new=pb.Size(memory_limit=GI), usage=pb.Usage())
+    told.MergeFrom(pb.Resize(target={}, since_last_resize=math.inf, node={"pressure": {"cpu": 1.5}}))
     assert scripted.requests == [pb.JudgeRequest(resize=told, config_json='{"n": 1}')]
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from criproxy.core.pods import PodFacts, PodWatch
 from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.resize import cluster
 from criproxy.relay.call import Reply
 from tests.features.resize.rig import declined
 from tests.features.resize.samples import policy
@@ -44,7 +45,8 @@ def test_a_retry_that_beats_the_first_list_of_pods_doesnt_lift_a_freeze(rig, fre
     declined(rig.kubelet.resize, app, cpu_limit=1)
 
 
-def test_an_api_server_that_is_down_is_waited_for_once_and_only_for_labels(rig):
+def test_an_api_server_that_is_down_is_waited_for_once(rig, monkeypatch):
+    monkeypatch.setattr(cluster, "FIRST_LIST_SECONDS", 0.05)
     app = rig.run_pod().container_id
     restart_with_watch(rig)
     for cores, rule, timeout in [

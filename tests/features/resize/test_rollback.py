@@ -58,13 +58,13 @@ def no(step):
     ],
 )
 def test_stories(story, back, is_open):
-    rounds, now = Rollback(), 1000.0
+    rollback, now = Rollback(), 1000.0
     for event in story:
         if isinstance(event, int):
             now += event
         else:
-            getattr(rounds, event[0])(event[1], now)
-    assert rounds.leads_back(back) == is_open
+            getattr(rollback, event[0])(event[1], now)
+    assert rollback.leads_back(back) == is_open
 
 
 SIZES = st.tuples(*[st.integers(1, 3)] * 4)
@@ -72,7 +72,7 @@ SIZES = st.tuples(*[st.integers(1, 3)] * 4)
 
 @given(st.lists(st.tuples(SIZES, st.integers(0, 4), st.sampled_from([0, 60]), st.booleans()), max_size=6))
 def test_whatever_came_before_a_resize_that_is_cut_short_can_be_taken_back(resizes):
-    rounds, now = Rollback(), 1000.0
+    rollback, now = Rollback(), 1000.0
     calls = [(memory, "a"), (memory, "b"), (cpu, "a"), (cpu, "b")]
     size = [1, 1, 1, 1]
 
@@ -84,13 +84,13 @@ def test_whatever_came_before_a_resize_that_is_cut_short_can_be_taken_back(resiz
         now += pause
         before, todo = tuple(size), steps(wanted)
         for index, step in todo[:allowed]:
-            rounds.applied(step, now)
+            rollback.applied(step, now)
             size[index] = wanted[index]
         if todo[allowed:]:
-            rounds.refused(todo[allowed][1], now)
+            rollback.refused(todo[allowed][1], now)
             for index, step in steps(before) if revert else ():
-                assert rounds.leads_back(step)
-                rounds.applied(step, now)
+                assert rollback.leads_back(step)
+                rollback.applied(step, now)
                 size[index] = before[index]
 
 

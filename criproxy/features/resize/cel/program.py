@@ -7,6 +7,7 @@ result of the type that was asked for, or an exception.
 import functools
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
 from cel_expr_python import cel  # type: ignore[import-untyped]
@@ -23,6 +24,8 @@ from criproxy.policy.v1.cel_pb2 import Checked, Node
 
 T = TypeVar("T", bool, str)
 _COMPARISONS = frozenset({"_==_", "_!=_", "_<_", "_<=_", "_>_", "_>=_"})
+#: A hundred years, which leaves room for arithmetic.
+_NEVER_SECONDS = 100 * 365 * 86400
 _quantity = functools.lru_cache(256)(parse_quantity)
 
 
@@ -41,7 +44,9 @@ def _environment(extended: bool) -> cel.Env:
     number, text = cel.Type.DOUBLE, cel.Type.STRING
     return cel.NewEnv(
         variables={
-            **dict.fromkeys(variables.NUMBERS, number),
+            **dict.fromkeys((*variables.AMOUNTS, *variables.PRESSURES), number),
+            **dict.fromkeys(variables.WHOLE_NUMBERS, cel.Type.INT),
+            **dict.fromkeys(variables.DURATIONS, cel.Type.DURATION),
             **dict.fromkeys(variables.TEXTS, text),
             **dict.fromkeys(variables.MAPS, cel.Type.Map(text, text)),
         },
@@ -58,14 +63,18 @@ def _environment(extended: bool) -> cel.Env:
 class Bindings:
     """Values by variable name, converted once for any number of programs. What is left out is unknown."""
 
-    def __init__(self, values: Mapping[str, object]) -> None:
+    def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = dict(values)
         self.extents = cost.measure(values)
         self._activations: dict[bool, cel.Activation] = {}
 
     def activation(self, extended: bool) -> cel.Activation:
         if extended not in self._activations:
-            self._activations[extended] = _environment(extended).Activation(self.values)
+            durations = {
+                name: timedelta(seconds=min(self.values[name], _NEVER_SECONDS))
+                for name in self.values.keys() & variables.DURATIONS
+            }
+            self._activations[extended] = _environment(extended).Activation(self.values | durations)
         return self._activations[extended]
 
 
@@ -153,7 +162,7 @@ def _check_literals(node: Node) -> None:
     if node.call.function in _COMPARISONS:
         left, right = node.call.arguments
         for one, other in ((left, right), (right, left)):
-            if one.variable.name in variables.NUMBERS:
+            if one.variable.name in variables.AMOUNTS:
                 _check_quantity(other, parse_bytes if "memory" in one.variable.name else parse_cores)
     if (pattern := tree.literal_argument(node, "matches")) is not None:
         outcome = _environment(False).compile("''.matches(pod.name)").eval(data={"pod.name": pattern})

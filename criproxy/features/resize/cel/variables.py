@@ -2,11 +2,17 @@
 
 SIZE_FIELDS = {"cpu_request": "cpuRequest", "cpu_limit": "cpuLimit", "memory_limit": "memoryLimit"}
 
-NUMBERS = (
-    *(f"{size}.{field}" for size in ("old", "new") for field in SIZE_FIELDS.values()),
+#: In cores or bytes.
+AMOUNTS = (
+    *(f"{size}.{field}" for size in ("old", "new", "target") for field in SIZE_FIELDS.values()),
+    "target.memoryRequest",
     "usage.cpu",
     "usage.memory",
 )
-TEXTS = ("pod.name", "pod.namespace", "pod.uid", "container.name", "container.image")
-MAPS = ("pod.labels", "pod.annotations")
-VARIABLES = (*NUMBERS, *TEXTS, *MAPS)
+PRESSURES = ("node.pressure.cpu", "node.pressure.memory", "node.pressure.io")
+WHOLE_NUMBERS = ("pod.priority",)
+#: Kept in seconds until a rule reads them.
+DURATIONS = ("sinceLastResize",)
+TEXTS = ("pod.name", "pod.namespace", "pod.uid", "pod.qosClass", "container.name", "container.image")
+MAPS = ("pod.labels", "pod.annotations", "node.labels")
+VARIABLES = (*AMOUNTS, *PRESSURES, *WHOLE_NUMBERS, *DURATIONS, *TEXTS, *MAPS)

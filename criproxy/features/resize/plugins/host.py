@@ -80,6 +80,9 @@ def _resize(fields: dict[str, Any]) -> api.Resize:
         old=api.Size(**fields["old"]),
         new=api.Size(**fields["new"]),
         usage=api.Usage(**fields["usage"]),
+        target=api.Target(**fields["target"]),
+        since_last_resize=fields["since_last_resize"],
+        node=api.Node(labels=fields["node"]["labels"], pressure=api.Pressure(**fields["node"]["pressure"])),
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from criproxy import plugin as api
 from criproxy.core.endpoints import socket_path
 from criproxy.core.text import format_seconds, safe
+from criproxy.features.resize.cel.variables import PRESSURES, SIZE_FIELDS
 from criproxy.features.resize.inputs import Inputs
 from criproxy.features.resize.plugins.python import PythonPlugin, watched
 from criproxy.features.resize.plugins.remote import RemotePlugin
@@ -101,9 +102,7 @@ class Plugins:
         transport, waiting_for = self._transport(plugin), "the runtime to tell what it needs"
         try:
             async with asyncio.timeout_at(deadline):
-                for need in plugin.needs:
-                    for name in _NEEDS[need]:
-                        await inputs.obtain(name)
+                await _obtain(plugin, inputs)
                 # A plugin can tell that usage is unknown, but would take no annotations for the truth.
                 if "annotations" in plugin.needs and "pod.annotations" not in inputs.values:
                     raise Broken(f"wasn't asked: {inputs.why_unknown('pod.annotations')}")
@@ -117,6 +116,7 @@ class Plugins:
     async def _tell(self, policy: ResizePolicy, plugin: Plugin, inputs: Inputs, outcome: api.Outcome) -> None:
         with suppress(Broken, TimeoutError):
             async with asyncio.timeout(policy.spec.timeout):
+                await _obtain(plugin, inputs)  # a patch's later calls were judged ahead, with other inputs
                 outcome = api.Outcome(outcome.result, safe(outcome.message))
                 await self._transport(plugin).learn(
                     _question(policy, plugin, inputs), plugin.config, outcome, policy.spec.timeout
@@ -134,6 +134,11 @@ class Plugins:
         task.add_done_callback(tasks.discard)
 
 
+async def _obtain(plugin: Plugin, inputs: Inputs) -> None:
+    for name in (*PRESSURES, *(name for need in plugin.needs for name in _NEEDS[need])):
+        await inputs.obtain(name)
+
+
 def _question(policy: ResizePolicy, plugin: Plugin, inputs: Inputs) -> api.Resize:
     """Holds only what this plugin needs, whatever other policies have had fetched."""
     resize, values = inputs.resize, inputs.values
@@ -147,9 +152,20 @@ def _question(policy: ResizePolicy, plugin: Plugin, inputs: Inputs) -> api.Resiz
             uid=values["pod.uid"],
             labels=values["pod.labels"],
             annotations=given.get("pod.annotations") or {},
+            qos_class=values.get("pod.qosClass"),
+            priority=values.get("pod.priority"),
         ),
         container=container if resize.scope == "Container" else None,
         old=api.Size(**resize.old.known()),
         new=api.Size(**resize.new.known()),
         usage=api.Usage(cpu=given.get("usage.cpu"), memory=given.get("usage.memory")),
+        target=api.Target(
+            **{field: values.get(f"target.{name}") for field, name in SIZE_FIELDS.items()},
+            memory_request=values.get("target.memoryRequest"),
+        ),
+        since_last_resize=values.get("sinceLastResize"),
+        node=api.Node(
+            labels=values.get("node.labels"),
+            pressure=api.Pressure(**{name.rpartition(".")[2]: values.get(name) for name in PRESSURES}),
+        ),
     )

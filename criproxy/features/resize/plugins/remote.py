@@ -17,12 +17,18 @@ from criproxy.relay.upstream import Upstream
 M = TypeVar("M", bound=Message)
 
 
+def _message(resize: api.Resize) -> pb.Resize:
+    message = pb.Resize(**fields_of(resize))
+    message.node.labels_known = resize.node.labels is not None
+    return message
+
+
 class RemotePlugin:
     def __init__(self, path: Path) -> None:
         self._path = path
 
     async def judge(self, resize: api.Resize, config: dict[str, Any], seconds: float) -> str | None:
-        request = pb.JudgeRequest(resize=pb.Resize(**fields_of(resize)), config_json=json.dumps(config))
+        request = pb.JudgeRequest(resize=_message(resize), config_json=json.dumps(config))
         reply = await self._call("Judge", request, pb.JudgeResponse, seconds)
         if reply.verdict not in (pb.JudgeResponse.ACCEPT, pb.JudgeResponse.DECLINE):
             raise Broken("answered neither ACCEPT nor DECLINE")
@@ -32,7 +38,7 @@ class RemotePlugin:
         self, resize: api.Resize, config: dict[str, Any], outcome: api.Outcome, seconds: float
     ) -> None:
         request = pb.LearnRequest(
-            resize=pb.Resize(**fields_of(resize)),
+            resize=_message(resize),
             config_json=json.dumps(config),
             result=pb.LearnRequest.Result.Value(outcome.result.upper()),
             message=outcome.message,

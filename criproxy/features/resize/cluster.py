@@ -1,0 +1,71 @@
+"""What the API server adds to a resize. Each wait for it is short, and ends in doing without."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+
+from criproxy.core.subject import Pod
+from criproxy.features.base import Context
+from criproxy.features.resize.policy import ResizePolicy
+
+FIRST_LIST_SECONDS = 5.0
+_LOOK_SECONDS = 0.02
+
+
+async def wait_until(is_done: Callable[[], bool], deadline: float) -> None:
+    while not is_done() and time.monotonic() < deadline:
+        await asyncio.sleep(_LOOK_SECONDS)
+
+
+class Cluster:
+    def __init__(self, context: Context) -> None:
+        self.is_linked = bool(context.settings.kubeconfig)
+        self._pods = context.pods
+        self._has_listed = not self.is_linked
+        self._needs_node = False
+        #: When the one wait for each list ends, from the first resize that needed it.
+        self._deadlines: dict[str, float] = {}
+        context.pods.on_change(self._hear_of_pod)
+
+    @property
+    def is_settled(self) -> bool:
+        return self._has_listed and not self._lacks_node()
+
+    @property
+    def why_unknown(self) -> str:
+        return "the API server hasn't told" if self.is_linked else "criproxy runs without --kubeconfig"
+
+    def configure(self, policies: Sequence[ResizePolicy]) -> None:
+        self._needs_node = self.is_linked and any(policy.spec.needs("node.labels") for policy in policies)
+        if self._needs_node:
+            self._pods.node_labels()  # starts the watch
+
+    async def settle(self, policies: Sequence[ResizePolicy], give_up_at: float) -> None:
+        """The kubelet retries as soon as a restarted proxy listens, which is before anything is listed.
+
+        Old labels, or a call judged alone, could then lift a decline.
+        """
+        seconds = max(
+            [FIRST_LIST_SECONDS, *(each.spec.timeout for each in policies if each.spec.needs_labels)]
+        )
+        lists = {"pods": lambda: self._has_listed}
+        if any(policy.spec.needs("node.labels") for policy in policies):
+            lists["node"] = lambda: not self._lacks_node()
+        deadline = time.monotonic() + seconds
+        for name, is_done in lists.items():
+            await wait_until(is_done, min(self._deadlines.setdefault(name, deadline), give_up_at))
+
+    def values(self, pod: Pod | None) -> dict[str, object]:
+        """By variable name. None is unknown."""
+        facts = self._pods.facts(pod) if pod else None
+        return {
+            "pod.qosClass": (facts.qos_class or None) if facts else None,
+            "pod.priority": facts.priority if facts else None,
+            "node.labels": self._pods.node_labels() if self._needs_node else None,
+        }
+
+    def _lacks_node(self) -> bool:
+        return self._needs_node and self._pods.node_labels() is None
+
+    def _hear_of_pod(self, uid: str) -> None:
+        self._has_listed = True

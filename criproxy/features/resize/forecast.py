@@ -1,0 +1,91 @@
+"""Finds the patch that a call belongs to. The watch of pods may trail the kubelet, or be a patch ahead."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+
+from criproxy.core.pods import PodSpec
+from criproxy.core.subject import Pod
+from criproxy.cri.client import LookupFailed
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.base import Context
+from criproxy.features.resize.cluster import wait_until
+from criproxy.features.resize.ledger import Ledger
+from criproxy.features.resize.patch import Container, Patch, targets_of, work_out
+from criproxy.features.resize.records import ContainerRecord, PodRecord
+from criproxy.features.resize.resolve import Case
+from criproxy.features.resize.sizes import UNKNOWN, Target, takes_quota, whole_size
+
+#: How long a call waits for the watch to catch up with the kubelet.
+CATCH_UP_SECONDS = 1.0
+
+
+class NoPatch(Exception):
+    """Says why the call has to be judged alone."""
+
+
+class Forecaster:
+    def __init__(self, context: Context, ledger: Ledger) -> None:
+        self._runtime = context.runtime
+        self._pods = context.pods
+        self._ledger = ledger
+        self._is_linked = bool(context.settings.kubeconfig)
+
+    def has_moved_on(self, pod: Pod, targets: Mapping[str, Target]) -> bool:
+        """Whether the pod is known to ask for something else by now."""
+        specs = self._pods.specs_in_force(pod)
+        return targets_of(specs[0]) != targets if specs else False
+
+    async def patch(self, case: Case, pod: Pod) -> Patch:
+        """Raises NoPatch."""
+        if not self._is_linked:
+            raise NoPatch("criproxy runs without --kubeconfig")
+        if case.failure or not case.sandbox_id or (case.scope == "Container" and case.step.old == UNKNOWN):
+            raise NoPatch(case.why_no_old_size)
+        deadline = min(time.monotonic() + CATCH_UP_SECONDS, case.give_up_at)
+        while True:
+            if (specs := self._pods.specs_in_force(pod)) is None:
+                raise NoPatch("the API server isn't showing the pod")
+            patches = [await self._work_out(case, spec) for spec in specs]
+            fitting = [patch for patch in patches if patch.find(case.step)]
+            # If two fit, the kubelet is about to say whether it has taken the newer one up.
+            is_clear = fitting and all(patch.targets == fitting[0].targets for patch in fitting)
+            if is_clear or (fitting and time.monotonic() >= deadline):
+                return fitting[0]
+            if time.monotonic() >= deadline:
+                raise NoPatch("the pod's spec doesn't lead to this call")
+            await self._wait_for_change(pod, specs, deadline)
+
+    async def _wait_for_change(self, pod: Pod, specs: list[PodSpec], deadline: float) -> None:
+        await wait_until(lambda: self._pods.specs_in_force(pod) != specs, deadline)
+
+    async def _work_out(self, case: Case, spec: PodSpec) -> Patch:
+        record = self._ledger.get(case.sandbox_id) or PodRecord()
+        try:
+            async with asyncio.timeout(case.patience_seconds):
+                return work_out(spec, await self._containers(case, record, targets_of(spec)), record.size)
+        except LookupFailed as error:
+            raise NoPatch(f"the runtime answered {error}") from None
+        except TimeoutError:
+            raise NoPatch("the runtime timed out") from None
+
+    async def _containers(
+        self, case: Case, record: PodRecord, targets: Mapping[str, Target]
+    ) -> dict[str, Container]:
+        listed = await self._runtime.containers(cri.ContainerFilter(pod_sandbox_id=case.sandbox_id))
+        latest = {each.metadata.name: each for each in sorted(listed, key=lambda each: each.created_at)}
+        containers = {}
+        for name in filter(None, latest.keys() & targets.keys()):
+            found, seen = latest[name], record.containers.get(name) or ContainerRecord()
+            is_running = found.state == cri.CONTAINER_RUNNING
+            if found.id == case.container_id:
+                containers[name] = Container(found.id, case.step.old, True, case.takes_quota)
+            elif seen.id == found.id and seen.size_asked == targets[name].size:
+                # The kubelet goes by what it last asked for, whatever the runtime says.
+                containers[name] = Container(found.id, seen.size_asked, is_running)
+            elif (status := await self._runtime.container_status(found.id)).resources.HasField("linux"):
+                current = status.resources.linux
+                containers[name] = Container(found.id, whole_size(current), is_running, takes_quota(current))
+            elif is_running:
+                raise NoPatch("the runtime doesn't report the containers' resources")
+        return containers

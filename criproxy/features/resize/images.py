@@ -1,0 +1,47 @@
+"""The names of a container's image: the one in the pod's spec, or else all that the image has."""
+
+import re
+from collections.abc import Iterable
+
+from criproxy.core.pods import PodSpec
+from criproxy.cri.client import RuntimeClient
+from criproxy.cri.images import is_image_id, spellings
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.resize.records import ContainerRecord
+
+
+def is_name(reference: str) -> bool:
+    """Some runtimes write an ID as bare hex."""
+    return bool(reference) and not is_image_id(reference) and not re.fullmatch("[0-9a-f]{64}", reference)
+
+
+def every_spelling(references: Iterable[str]) -> tuple[str, ...]:
+    """`app:1@sha256:…` is also `app:1` and `app@sha256:…`."""
+    names = list(references)
+    for pinned in [found for name in names if (found := re.fullmatch(r"([^@]+)(:[^:/@]+)(@.+)", name))]:
+        names += [pinned[1] + pinned[2], pinned[1] + pinned[3]]
+    return spellings(*names)
+
+
+def as_in_pod(name: str, record: ContainerRecord | None, spec: PodSpec | None) -> tuple[str, ...]:
+    """From the container's creation, or else from the API server. Empty if we saw neither."""
+    in_spec = (each.image for each in (spec.containers if spec else ()) if each.name == name)
+    return every_spelling(record.images if record and record.images else in_spec)
+
+
+async def at_runtime(runtime: RuntimeClient, container_id: str) -> tuple[str, ...]:
+    """Empty if the image has no name left. Raises LookupFailed."""
+    status = await runtime.container_status(container_id)
+    listed = await runtime.containers(cri.ContainerFilter(id=container_id))
+    images = [*(each.image for each in listed[:1]), status.image]
+    if written := [each.user_specified_image for each in images if is_name(each.user_specified_image)]:
+        return every_spelling(written)
+    references = [*(image.image for image in images), status.image_ref]
+    ids = [each for each in references if each and not is_name(each)]
+    # By ID if we can, since a tag may have moved on to another image.
+    request = cri.ImageStatusRequest(image=cri.ImageSpec(image=next(filter(None, [*ids, *references]), "")))
+    found = (await runtime.call("ImageStatus", request, cri.ImageStatusResponse)).image
+    names = [
+        each for each in (*references, *found.repo_tags, *found.repo_digests) if each and each not in ids
+    ]
+    return (*every_spelling(names), *ids[:1]) if names else ()

@@ -1,0 +1,114 @@
+"""Works out the calls that the kubelet will make to bring a pod to its spec. No I/O.
+
+Memory goes first, with the old CPU values, and CPU second. The pod's own cgroup follows its containers'
+totals, in a call for each value.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import NamedTuple
+
+from criproxy.core.pods import ContainerSpec, PodSpec, Resources
+from criproxy.features.resize.rollback import POD, Step
+from criproxy.features.resize.sizes import FIELDS, UNKNOWN, Size, Target, as_sent, changed_fields, is_near
+
+_FIELDS_OF = {"memory": {"memory_limit"}, "cpu": {"cpu_request", "cpu_limit"}}
+
+
+class Container(NamedTuple):
+    """As the runtime has it."""
+
+    id: str
+    size: Size
+    is_running: bool = True
+    #: False where the kubelet enforces no CPU limit, as on exclusive cores.
+    takes_quota: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Patch:
+    #: What the spec asks for, by container and for the POD.
+    targets: Mapping[str, Target]
+    #: From now to the end, for those that will get a call.
+    changes: Mapping[str, Step]
+    containers: Mapping[str, Container]
+
+    @property
+    def steps(self) -> list[Step]:
+        steps = [step for change in self.changes.values() for step in calls_for(change)]
+        return sorted(steps, key=lambda step: not step.is_memory_pass)
+
+    def find(self, call: Step) -> Step | None:
+        """The step that this call is, if the patch reproduces it."""
+        if (change := self.changes.get(call.target)) is None:
+            return None
+        if call.target != POD:
+            return call if call == next(calls_for(change)) else None
+        # The kubelet reads a pod's other values from its cgroup, where a declined resize may have left any.
+        for step in calls_for(change):
+            (field,) = step.fields.values()
+            if field in call.fields.values() and is_near(field, call.new[field], step.new[field]):
+                return step
+        return None
+
+
+def calls_for(change: Step) -> Iterator[Step]:
+    old, new = change.old, change.new
+    sizes = [old, replace(old, memory_limit=new.memory_limit)]
+    if change.target == POD:  # a pod's limit grows before its request, and shrinks after it
+        first = "cpu_limit" if (new.cpu_limit or 0) > (old.cpu_limit or 0) else "cpu_request"
+        sizes.append(replace(sizes[-1], **{first: new[first]}))
+    return (Step(change.target, *pair) for pair in pairwise([*sizes, new]) if pair[0] != pair[1])
+
+
+def targets_of(spec: PodSpec) -> dict[str, Target]:
+    targets = {each.name: _target(each.resources, spec.resources) for each in spec.containers}
+    totals = _totals(spec, {name: target.size for name, target in targets.items()})
+    request = spec.resources.memory_request or _total(spec, lambda each: each.resources.memory_request)
+    own = _target(spec.resources, Resources()).size
+    size = replace(totals, **{field: own[field] for field in FIELDS if getattr(spec.resources, field)})
+    return {POD: Target(size, request), **targets}
+
+
+def work_out(spec: PodSpec, containers: Mapping[str, Container], pod_size: Size = UNKNOWN) -> Patch:
+    """`pod_size` is the last one seen. It matters only for what the spec sets for the pod as a whole."""
+    targets, changes = targets_of(spec), {}
+    before, after = dict[str, Size](), dict[str, Size]()
+    for each in spec.containers:
+        new = targets[each.name].size
+        found = containers.get(each.name) or Container("", new, is_running=False)
+        if not found.takes_quota:
+            new = replace(new, cpu_limit=found.size.cpu_limit)
+        before[each.name], after[each.name] = found.size, new
+        fields = set(changed_fields(found.size, new))
+        restarts = any(fields & _FIELDS_OF.get(resource, set()) for resource in each.restarts_for)
+        if fields and found.is_running and not restarts:
+            changes[each.name] = Step(each.name, found.size, new)
+    own = [field for field in FIELDS if getattr(spec.resources, field)]
+    new = replace(_totals(spec, after), **{field: targets[POD].size[field] for field in own})
+    old = replace(_totals(spec, before), **{field: pod_size.over(new)[field] for field in own})
+    return Patch(targets, ({POD: Step(POD, old, new)} if old != new else {}) | changes, containers)
+
+
+def _target(own: Resources, pod: Resources) -> Target:
+    """A container without a limit gets the pod's."""
+    size = as_sent(own.cpu_request, own.cpu_limit or pod.cpu_limit, own.memory_limit or pod.memory_limit)
+    return Target(size, float(math.ceil(own.memory_request)))
+
+
+def _totals(spec: PodSpec, sizes: Mapping[str, Size]) -> Size:
+    def total(field: str) -> float:
+        return _total(spec, lambda each: sizes[each.name][field] or 0.0)
+
+    return Size(**{field: total(field) for field in FIELDS})
+
+
+def _total(spec: PodSpec, amount: Callable[[ContainerSpec], float]) -> float:
+    """The most that runs at once: the init containers run one by one, beside the sidecars before them."""
+    running = most = 0.0
+    for each in spec.containers:
+        most = max(most, running + amount(each))
+        running += 0 if each.role == "init" else amount(each)
+    return round(most, 3)
