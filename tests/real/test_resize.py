@@ -1,4 +1,4 @@
-"""Resize policies under a real kubelet, with the API server and without. Each test has a pod, and policies, of its own."""
+"""Resize policies under a real kubelet, with the API server and without."""
 
 import sys
 
@@ -148,6 +148,7 @@ def test_the_rescue_follows_a_failed_start_where_the_proxy_sees_no_cgroups(run_p
     finally:
         proxy.command = usual
         proxy.restart()
+        wait_for(proxy.client.calls, "the kubelet to reconnect", SECONDS)  # or the next pod starts late
     assert pod.limits == (200, 256)
     assert any("cpu.cfs_quota_us: invalid argument" in event["message"] for event in pod.events("Failed"))
 

@@ -104,6 +104,7 @@ def test_the_five_minute_rule_passes_one_whole_patch_and_declines_the_next(run_p
 
     proxy.kill()
     proxy.start()
+    wait_for(proxy.client.calls, "the kubelet to reconnect", SECONDS)
     pod.resize(cpu="400m", memory="256Mi")
     pod.wait_declined("once in five minutes")
     pod.wait_retried()
@@ -172,15 +173,17 @@ def test_a_freeze_by_a_later_label_holds_from_the_first_call_after_a_restart(run
     proxy.start()
     with FakeKubelet(proxy.endpoint) as hasty:
         assert "it is frozen" in declined(hasty.resize, container_id, cpu_limit=0.15)
+    wait_for(lambda: any(call.method == "Status" for call in proxy.client.calls()), "the kubelet to reconnect")
 
 
 def test_an_image_is_matched_in_a_pod_that_is_older_than_criproxy(run_pod, node, proxy):
     image = node.push_image("app-jre:1")
-    pod = run_pod("pinned", image=f"{image}@{image.digest}")
+    pod = run_pod("pinned", image=f"{image}@{image.manifest.digest}")
     pod.enforce(policy(NEVER_SHRINK, name="jre", match={"images": ["*-jre*"]}))
     proxy.kill()
     (proxy.state_dir / "resizes.json").unlink()
     proxy.start()
+    wait_for(proxy.client.calls, "the kubelet to reconnect", SECONDS)
     pod.resize(memory="100Mi")
     pod.wait_declined("ResizePolicy jre declined")
 

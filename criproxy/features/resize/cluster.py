@@ -17,12 +17,17 @@ async def wait_until(is_done: Callable[[], bool], deadline: float) -> None:
         await asyncio.sleep(_LOOK_SECONDS)
 
 
+def _needs_api_server(variable: str) -> bool:
+    return variable.startswith("target.") or variable in ("pod.qosClass", "pod.priority", "node.labels")
+
+
 class Cluster:
     def __init__(self, context: Context) -> None:
         self.is_linked = bool(context.settings.kubeconfig)
         self._pods = context.pods
         self._has_listed = not self.is_linked
         self._needs_node = False
+        self.warnings: list[str] = []
         #: When the one wait for each list ends, from the first resize that needed it.
         self._deadlines: dict[str, float] = {}
         context.pods.on_change(self._hear_of_pod)
@@ -37,6 +42,12 @@ class Cluster:
 
     def configure(self, policies: Sequence[ResizePolicy]) -> None:
         self._needs_node = self.is_linked and any(policy.spec.needs("node.labels") for policy in policies)
+        self.warnings = [
+            f"ResizePolicy {policy.name} reads {', '.join(sorted(unknown))}, which criproxy can't know "
+            "without --kubeconfig, so its failurePolicy decides"
+            for policy in policies
+            if not self.is_linked and (unknown := list(filter(_needs_api_server, policy.spec.variables)))
+        ]
         if self._needs_node:
             self._pods.node_labels()  # starts the watch
 

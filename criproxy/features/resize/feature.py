@@ -95,7 +95,7 @@ class ResizeFeature(Feature):
 
     def report(self) -> Report:
         containers = [container for pod in self._ledger for container in pod.containers.values()]
-        warnings = [*self._plugins.warnings(), *self._restarts.warnings()]
+        warnings = [*self._cluster.warnings, *self._plugins.warnings(), *self._restarts.warnings()]
         if len(warnings) > MAX_WARNINGS:
             warnings[MAX_WARNINGS:] = [f"and {len(warnings) - MAX_WARNINGS} more about resizes"]
         facts = {

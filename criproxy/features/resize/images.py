@@ -41,7 +41,5 @@ async def at_runtime(runtime: RuntimeClient, container_id: str) -> tuple[str, ..
     # By ID if we can, since a tag may have moved on to another image.
     request = cri.ImageStatusRequest(image=cri.ImageSpec(image=next(filter(None, [*ids, *references]), "")))
     found = (await runtime.call("ImageStatus", request, cri.ImageStatusResponse)).image
-    names = [
-        each for each in (*references, *found.repo_tags, *found.repo_digests) if each and each not in ids
-    ]
+    names = [each for each in (*references, *found.repo_tags, *found.repo_digests) if is_name(each)]
     return (*every_spelling(names), *ids[:1]) if names else ()

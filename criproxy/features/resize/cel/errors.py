@@ -48,10 +48,12 @@ def _diagnose(source: str, offset: int, text: str) -> tuple[str, str]:
         if name + "." == group and related:
             return f"{name} can't be used as a whole", f"name one of its fields: {', '.join(related)}"
         if related:
-            return f"unknown field {name}", suggest(name.removeprefix(group).partition(".")[0], related)
+            return f"unknown field {name}", suggest(_field(name.removeprefix(group), related), related)
         return f"unknown variable {name}", suggest(name, VARIABLES)
     if overload := _NO_OVERLOAD.search(text):
         message, types = f"{overload[1]} doesn't apply to ({overload[2]})", set(overload[2].split(", "))
+        if any("duration" in each.lower() for each in types):
+            return message, 'write a time like duration("5m")'
         if {"double", "int"} <= types:
             numbers = _WHOLE_NUMBER.finditer(source)
             nearest = min(numbers, key=lambda number: abs(number.start() - offset), default=None)
@@ -63,6 +65,12 @@ def _diagnose(source: str, offset: int, text: str) -> tuple[str, str]:
     if bare := _BARE_QUANTITY.search(source):
         return text, f'write quantity("{bare[0]}")'
     return text, ""
+
+
+def _field(path: str, fields: list[str]) -> str:
+    """Without the key of a map that may follow it."""
+    first = path.partition(".")[0]
+    return path if any(field.startswith(f"{first}.") for field in fields) else first
 
 
 def explain_evaluation(source: str, error: str, *, confidential: bool) -> EvaluationError:

@@ -17,9 +17,9 @@ from google.protobuf.message import DecodeError
 from criproxy.core.recent import Recent
 from criproxy.features.resize.cel import cost, tree, variables
 from criproxy.features.resize.cel.errors import EvaluationError, explain_compilation, explain_evaluation
-from criproxy.policy.problems import Invalid
+from criproxy.policy.problems import Invalid, suggest
 from criproxy.policy.quantities import format_cpu, format_memory_roughly
-from criproxy.policy.units import parse_bytes, parse_cores, parse_quantity
+from criproxy.policy.units import parse_bytes, parse_cores, parse_duration, parse_quantity
 from criproxy.policy.v1.cel_pb2 import Checked, Node
 
 T = TypeVar("T", bool, str)
@@ -164,10 +164,29 @@ def _check_literals(node: Node) -> None:
         for one, other in ((left, right), (right, left)):
             if one.variable.name in variables.AMOUNTS:
                 _check_quantity(other, parse_bytes if "memory" in one.variable.name else parse_cores)
+            if one.variable.name == "pod.qosClass" and other.constant.text not in (
+                "",
+                *variables.QOS_CLASSES,
+            ):
+                raise Invalid(
+                    f"no pod has the class {other.constant.text}",
+                    suggest(other.constant.text, variables.QOS_CLASSES),
+                )
+            if one.variable.name in variables.DURATIONS and (
+                text := tree.literal_argument(other, "duration")
+            ):
+                _check_duration(text)
     if (pattern := tree.literal_argument(node, "matches")) is not None:
         outcome = _environment(False).compile("''.matches(pod.name)").eval(data={"pod.name": pattern})
         if outcome.type() == cel.Type.ERROR:
             raise Invalid(str(outcome.value()).partition(": ")[2], "patterns use RE2's syntax")
+
+
+def _check_duration(text: str) -> None:
+    try:
+        parse_duration(text)
+    except Invalid as error:
+        raise Invalid(f'duration("{text}"): {error.message}', error.cure) from None
 
 
 def _check_quantity(node: Node, parse: Callable[[str], float]) -> None:

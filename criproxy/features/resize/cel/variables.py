@@ -14,5 +14,6 @@ WHOLE_NUMBERS = ("pod.priority",)
 #: Kept in seconds until a rule reads them.
 DURATIONS = ("sinceLastResize",)
 TEXTS = ("pod.name", "pod.namespace", "pod.uid", "pod.qosClass", "container.name", "container.image")
+QOS_CLASSES = ("Guaranteed", "Burstable", "BestEffort")
 MAPS = ("pod.labels", "pod.annotations", "node.labels")
 VARIABLES = (*AMOUNTS, *PRESSURES, *WHOLE_NUMBERS, *DURATIONS, *TEXTS, *MAPS)

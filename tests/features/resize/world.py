@@ -1,0 +1,236 @@
+"""The resize feature between a model of the kubelet and the simulator, with a pod watch and no socket."""
+
+import asyncio
+import json
+import math
+from concurrent.futures import Future
+from functools import cache
+from types import SimpleNamespace
+
+from criproxy.core.supervision import keep_running
+from criproxy.cri.client import RuntimeClient
+from criproxy.cri.directory import Directory
+from criproxy.cri.methods import METHODS
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.resize.feature import ResizeFeature
+from criproxy.kube.pods import PodTable
+from criproxy.kube.wire import read_pod
+from criproxy.notices.bus import FeatureCrashed, Notices
+from criproxy.policy.load import Source
+from criproxy.relay.call import Call, CallError, Code
+from criproxy.relay.chain import Chain
+from tests.features.node import LocalRuntime
+from tests.features.resize.samples import MI
+from tests.policy.samples import parse
+
+#: In millicores and MiB. None is not set.
+START = {"request": 100, "cpu": 200, "memory": 128}
+
+
+@cache
+def policies(text):
+    return parse([Source("test.yaml", text.encode())])
+
+
+def cgroup_values(size):
+    return cri.LinuxContainerResources(
+        cpu_shares=max((size["request"] or 0) * 1024 // 1000, 2),
+        cpu_quota=max(size["cpu"] * 100, 1000) if size["cpu"] else 0,
+        cpu_period=100_000,
+        memory_limit_in_bytes=(size["memory"] or 0) * MI,
+    )
+
+
+def total(sizes):
+    columns = {key: [size[key] for size in sizes.values()] for key in START}
+    return {
+        key: None if key != "request" and None in each else sum(filter(None, each))
+        for key, each in columns.items()
+    }
+
+
+class MemoryState:
+    def __init__(self):
+        self.text = None
+
+    def load(self, name, version, decode):
+        return self.text and decode(json.loads(self.text))
+
+    def save(self, name, version, data):
+        self.text = json.dumps(data, allow_nan=False)
+        (done := Future()).set_result(None)
+        return done
+
+
+class World:
+    def __init__(self, *documents, linked=True, obeys_pod_declines=False):
+        self.runtime, self.state, self.notices = LocalRuntime(), MemoryState(), Notices()
+        self.crashes, self.linked, self.obeys_pod_declines = [], linked, obeys_pod_declines
+        self.notices.subscribe(FeatureCrashed, self.crashes.append)
+        self._policies = policies("".join(documents))
+
+    async def __aenter__(self):
+        client, self.watch = RuntimeClient(self.runtime, self.runtime), PodTable(self.notices)
+        self._chain, directory = Chain(client.route, self._crashed), Directory(client, self.watch)
+        context = SimpleNamespace(
+            settings=SimpleNamespace(kubeconfig=self.linked),
+            notices=self.notices,
+            state=self.state,
+            runtime=client,
+            directory=directory,
+            pods=self.watch,
+        )
+        self.feature = ResizeFeature(context, asyncio.get_running_loop().time)
+        self.feature.configure(self._policies)
+        self._chain.wire([self.feature, directory])
+        self._work = asyncio.create_task(
+            keep_running(self.feature.run, lambda e: self._crashed("resize", "run", e))
+        )
+        return self
+
+    async def __aexit__(self, *_):
+        self._work.cancel()
+        await asyncio.wait([self._work])
+
+    async def restart(self):
+        await self.__aexit__()
+        await self.__aenter__()
+
+    def enforce(self, *documents):
+        self._policies = policies("".join(documents))
+        self.feature.configure(self._policies)
+
+    @property
+    def history(self):
+        return [(each.resize.change, each.verdict, each.judged_as) for each in self.feature.history]
+
+    async def call(self, name, request, *, direct=False):
+        call = Call(METHODS[name], request.SerializeToString())
+        return (await (self.runtime.unary if direct else self._chain.unary(call.method))(call)).body
+
+    async def run_pod(self, name="web", *, direct=False, image="r.example/app:1", **containers):
+        pod = Pod(self, name, image, {key: START | each for key, each in (containers or {"app": {}}).items()})
+        await pod.run(direct)
+        return pod
+
+    def _crashed(self, *crash):
+        self.notices.publish(FeatureCrashed.of(*crash))
+
+
+class Pod:
+    def __init__(self, world, name, image, sizes):
+        self.world, self.name, self.image = world, name, image
+        self.spec, self.actuated, self.cgroup = sizes, dict(sizes), total(sizes)
+        self.ids, self.generation, self._attempt = {}, 1, 0
+
+    async def run(self, direct):
+        metadata = {"name": self.name, "namespace": "default", "uid": self.name}
+        self._config = cri.PodSandboxConfig(
+            metadata=metadata, linux={"resources": cgroup_values(self.cgroup)}
+        )
+        reply = await self.world.call(
+            "RunPodSandbox", cri.RunPodSandboxRequest(config=self._config), direct=direct
+        )
+        self.sandbox_id = cri.IdRequest.FromString(reply).id
+        self.world.runtime._simulator.define_image(self.image, present=True)
+        for name in self.spec:
+            await self.start(name, direct)
+        self.show()
+
+    async def start(self, name, direct=False):
+        self._attempt += 1
+        config = cri.ContainerConfig(
+            metadata={"name": name, "attempt": self._attempt},
+            image={"image": self.image},
+            linux={"resources": cgroup_values(self.spec[name])},
+        )
+        request = cri.CreateContainerRequest(
+            pod_sandbox_id=self.sandbox_id, config=config, sandbox_config=self._config
+        )
+        created = cri.IdRequest.FromString(await self.world.call("CreateContainer", request, direct=direct))
+        await self.world.call("StartContainer", created, direct=direct)
+        self.ids[name], self.actuated[name] = created.id, self.spec[name]
+
+    def show(self, **conditions):
+        """Let the watch see the pod. Each condition is given its generation."""
+
+        def amounts(cpu, memory):
+            return ({"cpu": f"{cpu}m"} if cpu else {}) | ({"memory": f"{memory}Mi"} if memory else {})
+
+        containers = [
+            {
+                "name": name,
+                "image": self.image,
+                "resources": {
+                    "requests": amounts(size["request"], 32),
+                    "limits": amounts(size["cpu"], size["memory"]),
+                },
+            }
+            for name, size in self.spec.items()
+        ]
+        pod = {
+            "metadata": {
+                "name": self.name,
+                "namespace": "default",
+                "uid": self.name,
+                "generation": self.generation,
+            },
+            "spec": {"containers": containers},
+            "status": {"conditions": [{"type": k, "observedGeneration": v} for k, v in conditions.items()]},
+        }
+        if self.world.linked:
+            self.world.watch.update(read_pod(json.dumps(pod).encode()))
+
+    def patch(self, *, show=True, **changes):
+        self.spec = {name: size | changes.get(name, {}) for name, size in self.spec.items()}
+        self.generation += 1
+        if show:
+            self.show(PodResizeInProgress=self.generation)
+
+    async def resize(self, **changes):
+        self.patch(**changes)
+        return await self.sync()
+
+    async def sync(self, spec=None, *, calls=math.inf):
+        """One attempt of the kubelet's, or its first `calls`. Returns the error that ended it, if one did."""
+        try:
+            for number, (name, size) in enumerate(self._calls(spec or self.spec)):
+                if number >= calls:
+                    break
+                await (self.update(name, size) if name else self.update_pod(size))
+        except CallError as error:
+            return error
+        return None
+
+    def _calls(self, spec):
+        wanted = total(spec)
+        for keys in (["memory"], ["cpu", "request"]):
+            part = {name: {key: size[key] for key in keys} for name, size in spec.items()}
+            if not (
+                names := [name for name in spec if self.actuated[name] | part[name] != self.actuated[name]]
+            ):
+                continue
+            for key in keys:
+                if wanted[key] and wanted[key] > (self.cgroup[key] or math.inf):
+                    yield "", self.cgroup | {key: wanted[key]}
+            for name in names:
+                yield name, self.actuated[name] | part[name]
+            for key in reversed(keys):
+                if wanted[key] and wanted[key] < (self.cgroup[key] or math.inf):
+                    yield "", self.cgroup | {key: wanted[key]}
+
+    async def update(self, name, size):
+        request = cri.UpdateContainerResourcesRequest(container_id=self.ids[name], linux=cgroup_values(size))
+        await self.world.call("UpdateContainerResources", request)
+        self.actuated[name] = size
+
+    async def update_pod(self, size):
+        request = cri.UpdatePodSandboxResourcesRequest(
+            pod_sandbox_id=self.sandbox_id, resources=cgroup_values(size)
+        )
+        try:
+            await self.world.call("UpdatePodSandboxResources", request)
+        except CallError as error:
+            if self.world.obeys_pod_declines and error.code is not Code.UNIMPLEMENTED:
+                raise
+        self.cgroup = size
