@@ -173,7 +173,9 @@ def test_a_freeze_by_a_later_label_holds_from_the_first_call_after_a_restart(run
     proxy.start()
     with FakeKubelet(proxy.endpoint) as hasty:
         assert "it is frozen" in declined(hasty.resize, container_id, cpu_limit=0.15)
-    wait_for(lambda: any(call.method == "Status" for call in proxy.client.calls()), "the kubelet to reconnect")
+    wait_for(
+        lambda: any(call.method == "Status" for call in proxy.client.calls()), "the kubelet to reconnect"
+    )
 
 
 def test_an_image_is_matched_in_a_pod_that_is_older_than_criproxy(run_pod, node, proxy):

@@ -118,7 +118,7 @@ async def first_call(bug):
     """After a restart, with a rule that has never run and a pod that was rescued."""
     rule = "pod.labels.all(k, k.matches('a') || size(k.split('.')) > 1) && pod.qosClass == 'Burstable'"
     policies.cache_clear()
-    async with World(policy(rule, "usage.cpu > 9.0", timeout="2s")) as world:
+    async with World(policy(rule, "usage.cpu > 9.0 && node.labels == {}", timeout="2s")) as world:
         pod = await world.run_pod()
         await world.restart()
         with bug.planted():
