@@ -4,6 +4,7 @@ import pytest
 
 from criproxy.client import AdminError
 from criproxy.policy.load import Source
+from criproxy.testing import FakeKubelet
 from tests.features.faults.documents import document, failure, text
 from tests.policy.samples import parse
 from tests.waiting import wait_for
@@ -117,14 +118,17 @@ def test_a_timeout_tells_of_a_call_that_ended_before_the_faults_turn(arm, faults
     assert faults.get("a").misses == ""
 
 
-def test_a_timeout_names_the_closest_items_and_events(arm, faults, kubelet):
-    arm("item", "ListContainers", match={"pods": ["lsted"]}, **OMIT)
-    arm("event", "GetContainerEvents", match={"pods": ["lsted"]}, **DROP)
-    with kubelet.events() as events:
+def test_a_timeout_names_the_closest_items_and_events(runtime, start_daemon):
+    # Not the shared runtime, whose backlog of events would fill the stream at once.
+    daemon = start_daemon(runtime.endpoint, "--enable-faults")
+    faults = daemon.client.faults
+    faults.apply(document("item", "ListContainers", match={"pods": ["lsted"]}, **OMIT))
+    faults.apply(document("event", "GetContainerEvents", match={"pods": ["lsted"]}, **DROP))
+    with FakeKubelet(daemon.endpoint) as kubelet, kubelet.events():
         wait_for(lambda: "too few messages" in why(faults, "event"))
-        wait_for(lambda: kubelet.run_pod("listed") and "listed" in why(faults, "event"))
-        events.take(1)
-    kubelet.call("ListContainers")
+        kubelet.run_pod("listed")
+        wait_for(lambda: "listed" in why(faults, "event"))
+        kubelet.call("ListContainers")
     assert why(faults, "item").startswith(
         "Closest: ListContainers (pod default/listed, container app) was kept"
     )
