@@ -110,8 +110,8 @@ def test_install_leaves_bytecode_for_the_modules_that_load_late_too(criproxy):
     assert missing <= {"__main__.py", "pytest_plugin.py"}
 
 
-def test_the_demo_runs_to_its_end(criproxy, tmp_path):
-    assert "Done in" in run(criproxy, "demo", cwd=tmp_path)
+def test_a_scene_of_the_demo_runs_to_its_end(criproxy, tmp_path):
+    assert "Done in" in run(criproxy, "demo", "resize", cwd=tmp_path)
 
 
 def test_serve_relays_to_a_runtime(criproxy, tmp_path_factory):

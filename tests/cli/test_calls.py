@@ -12,6 +12,7 @@ import pytest
 from criproxy.client import AdminError
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.testing import Daemon, FakeKubelet, SimulatedRuntime
+from tests import forking
 from tests.waiting import wait_for
 
 
@@ -20,7 +21,7 @@ def daemon():
     with (
         tempfile.TemporaryDirectory(prefix="cp") as folder,
         SimulatedRuntime(Path(folder, "runtime.sock")) as runtime,
-        Daemon(folder, runtime.endpoint) as daemon,
+        Daemon(folder, runtime.endpoint, spawn=forking.spawn) as daemon,
     ):
         yield daemon
         assert daemon.logs("feature.crashed") == []

@@ -11,6 +11,7 @@ from click.testing import CliRunner
 
 from criproxy import testing
 from criproxy.cli.doctor import doctor
+from tests import forking
 
 PROXY = "unix:///run/criproxy/criproxy.sock"
 RUNTIME = "unix:///run/containerd/containerd.sock"
@@ -85,7 +86,7 @@ def serve(node, containerd):
         own = node.path(str(node.root))
         if not os.path.islink(own):
             own.symlink_to("/")
-        daemon = testing.Daemon(node.path("/run/criproxy"), node.path(RUNTIME), *flags)
+        daemon = testing.Daemon(node.path("/run/criproxy"), node.path(RUNTIME), *flags, spawn=forking.spawn)
         daemons.append(daemon)
         return daemon.start()
 

@@ -10,6 +10,7 @@ import pytest
 
 from criproxy.service.bypass import is_bypassed
 from criproxy.testing import Daemon, FakeKubelet
+from tests import forking
 from tests.waiting import wait_for
 
 
@@ -22,7 +23,7 @@ def bypass(folder):
 
 
 def bypassed_daemon(folder, runtime, bypass, *flags):
-    daemon = Daemon(folder / "d", runtime.endpoint, *flags)
+    daemon = Daemon(folder / "d", runtime.endpoint, *flags, spawn=forking.spawn)
     os.link(bypass, daemon.listen)
     return daemon
 

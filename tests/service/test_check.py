@@ -1,6 +1,6 @@
 import json
 import os
-import subprocess
+from unittest import mock
 
 import pytest
 
@@ -10,6 +10,7 @@ from criproxy.daemon import Daemon
 from criproxy.service.check import check_start
 from criproxy.telemetry.logs import Logs
 from criproxy.testing import FakeKubelet
+from tests import forking
 
 POLICY = """
 apiVersion: criproxy/v1
@@ -43,8 +44,8 @@ def test_it_runs_beside_a_daemon_and_covers_every_document_that_one_writes(runti
     daemon = start_daemon(runtime.endpoint, policies=POLICY)
 
     def check(**environment):
-        command = [*daemon.command, "--check"]
-        return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+        with mock.patch.dict(os.environ, environment):
+            return forking.run([*daemon.command, "--check"], timeout=120)
 
     with FakeKubelet(daemon.listen) as kubelet:
         pod = kubelet.run_pod("web", resources={"memory_limit": 2**28})

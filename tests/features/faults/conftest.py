@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from criproxy.testing import Daemon, FakeKubelet, SimulatedRuntime
+from tests import forking
 from tests.features.faults.documents import document
 
 
@@ -13,7 +14,7 @@ def shared():
     with (
         tempfile.TemporaryDirectory(prefix="cp") as folder,
         SimulatedRuntime(Path(folder, "runtime.sock")) as runtime,
-        Daemon(folder, runtime.endpoint, "--enable-faults") as daemon,
+        Daemon(folder, runtime.endpoint, "--enable-faults", spawn=forking.spawn) as daemon,
     ):
         yield runtime, daemon
 
