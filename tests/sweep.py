@@ -33,6 +33,7 @@ import pkgutil
 import selectors
 import traceback
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from types import CodeType, FunctionType
 from unittest import mock
@@ -113,11 +114,7 @@ def sweep(scenario, *packages, only="", skip=(), limit_seconds=60, loop_factory=
 
 def functions(*packages):
     """The names of all their functions, to compare with what a sweep reached."""
-    return {
-        name
-        for module in _modules(packages)
-        for name in _add_probes(ast.parse(Path(module.__file__).read_text()), f"{module.__name__}:")
-    }
+    return {name for module in _modules(packages) for name in _compiled(module)[0]}
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
@@ -188,13 +185,7 @@ def _summary(error):
 @contextmanager
 def _probed(packages):
     """Gives each function of the packages the same code with a call of the probe in front."""
-    codes = {}
-    for module in _modules(packages):
-        tree = ast.parse(Path(module.__file__).read_text())
-        plain = compile(tree, module.__file__, "exec")
-        _add_probes(tree, f"{module.__name__}:")
-        probed = compile(ast.fix_missing_locations(tree), module.__file__, "exec")
-        codes[module.__file__] = dict(zip(_codes(plain), _codes(probed), strict=True))
+    codes = {module.__file__: _compiled(module)[1] for module in _modules(packages)}
     setattr(builtins, _PROBE, lambda function: None)
     _swap(codes)
     gc.freeze()  # so that each run's collection walks only what is new
@@ -203,6 +194,16 @@ def _probed(packages):
     finally:
         _swap({file: {new: old for old, new in pairs.items()} for file, pairs in codes.items()})
         delattr(builtins, _PROBE)
+
+
+@cache
+def _compiled(module):
+    """Its functions' names, and for the code of each, the same with the probe."""
+    tree = ast.parse(Path(module.__file__).read_text())
+    plain = compile(tree, module.__file__, "exec")
+    names = _add_probes(tree, f"{module.__name__}:")
+    probed = compile(ast.fix_missing_locations(tree), module.__file__, "exec")
+    return names, dict(zip(_codes(plain), _codes(probed), strict=True))
 
 
 def _modules(packages):

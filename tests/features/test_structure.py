@@ -19,7 +19,7 @@ from tests.waiting import wait_for
 ROOT = Path(__file__).parents[2]
 #: Features that are excused for now.
 NAMES_A_RUNTIME = {"pulls"}
-HAS_NO_SWEEP = {"pulls", "resize"}
+HAS_NO_SWEEP = {"pulls"}
 
 EXEC_POLICY = "{apiVersion: criproxy/v1, kind: ExecPolicy, metadata: {name: no}, spec: {match: {pods: [db]}}}"
 POLICIES = """\
