@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import itertools
 import os
 import sys
@@ -70,3 +71,8 @@ def cli():
         return result
 
     return run
+
+
+def pytest_collection_finish():
+    # With Python's thresholds, much of the run goes on walking objects that live for good.
+    gc.set_threshold(20_000, 20, 20)
