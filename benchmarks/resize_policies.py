@@ -3,7 +3,8 @@
 Every policy matches and accepts, so all of them run. Each has three rules, and one of those reads usage.
 First the feature runs alone, with its logs, metrics and state folder, on a runtime that answers at once:
 that is the cost with look-ups aside. Then real daemons run before the simulated runtime, look-ups included.
-The sizes of the policy set take turns, and each figure is a median.
+The sizes of the policy set take turns, and each figure is a median. Last, a costly rule meets a pod with
+9,000 annotations, while other calls are timed.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
@@ -52,6 +54,14 @@ spec:
   - expression: new.memoryLimit <= quantity("{ceiling}Gi") && new.cpuLimit - old.cpuLimit <= 1.0
   - expression: new.memoryLimit >= usage.memory * 1.2
   - expression: '!("frozen-{number}" in pod.labels) && container.image.startsWith("registry.example/")'
+"""
+COSTLY = """
+apiVersion: criproxy/v1
+kind: ResizePolicy
+metadata: {name: costly}
+spec:
+  validations:
+  - expression: '!pod.annotations.exists(k, k.matches("^[a-z0-9.-]{1,253}/freeze-[a-z]{1,63}$"))'
 """
 
 
@@ -127,6 +137,34 @@ def time_daemons(simulator: SimulatedRuntime, folder: Path, rounds: int) -> dict
     return times
 
 
+def time_other_calls(simulator: SimulatedRuntime, folder: Path) -> None:
+    def slowest(is_over: Callable[[], bool]) -> float:
+        times = []
+        while not is_over():
+            started = time.perf_counter()
+            kubelet.call("Version")
+            times.append(time.perf_counter() - started)
+            time.sleep(0.002)
+        return 1000 * max(times)
+
+    with (
+        Daemon(folder / "costly", simulator.endpoint, policies=COSTLY) as daemon,
+        FakeKubelet(daemon.endpoint) as kubelet,
+    ):
+        pod = kubelet.run_pod("large", annotations={f"k{number}": "v" for number in range(9000)})
+        until = time.monotonic() + 2
+        idle = slowest(lambda: time.monotonic() > until)
+        request = cri.UpdateContainerResourcesRequest(
+            container_id=pod.container_id, linux={"cpu_shares": 512}
+        )
+        resize = kubelet.start_call("UpdateContainerResources", request)
+        busy = slowest(resize.done)
+        print(
+            f"\nThe slowest other call took {busy:.0f} ms beside a costly rule, and {idle:.0f} ms before it"
+        )
+        print(f"The resize got: {resize.details() or 'OK'}")
+
+
 def check(count: int, was_judged: bool) -> None:
     if was_judged != bool(count):
         sys.exit(f"with {count} policies, the resize was {'' if was_judged else 'not '}judged")
@@ -151,6 +189,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="cp") as name, SimulatedRuntime(f"{name}/r.sock") as simulator:
         added = report("Look-ups aside", uvloop.run(time_feature(simulator, Path(name), rounds)))
         report("Through the daemon, with two look-ups", time_daemons(simulator, Path(name), rounds))
+        time_other_calls(simulator, Path(name))
     verdict = "under" if added[50] < TARGET_MILLISECONDS else "OVER"
     print(f"\n50 policies add {added[50]:.2f} ms, look-ups aside: {verdict} {TARGET_MILLISECONDS:g} ms")
 

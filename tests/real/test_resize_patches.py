@@ -78,6 +78,23 @@ def test_one_containers_bad_cpu_leaves_both_cgroups_untouched(run_pod, node, is_
     assert {each.judged_as for each in pod.verdicts} == {"Patch"}
 
 
+def test_a_pod_with_an_init_container_a_missing_limit_and_a_resize_by_restart(run_pod):
+    unlimited = {"requests": {"cpu": "1m", "memory": "32Mi"}, "limits": {"memory": "64Mi"}}
+    by_restart = [{"resourceName": "cpu", "restartPolicy": "RestartContainer"}]
+    init = {"name": "init", "image": BUSYBOX, "command": ["true"], "resources": START}
+    containers = [{}, {"name": "free", "resources": unlimited}, {"name": "jvm", "resizePolicy": by_restart}]
+    pod = run_pod("odd", containers=containers, spec={"initContainers": [init]})
+    pod.enforce(CPU, policy("true", name="pod", scope="Pod"), policy("true", name="z"))
+    pod.patch(app={"limits": {"memory": "256Mi"}}, free={"limits": {"cpu": "500m"}})
+    pod.wait_declined("container free (CPU limit unlimited -> 500m)")
+    assert pod.limits == (200, 128)
+
+    pod.patch(free={"limits": {"cpu": "300m"}}, jvm={"limits": {"cpu": "500m"}})
+    pod.wait_resized(200, 256)
+    assert pod.limits_of("free") == (300, 64)
+    assert {each.judged_as for each in pod.verdicts} == {"Patch"}
+
+
 def test_a_patch_that_is_replaced_while_it_is_declined_gets_a_fresh_verdict(run_pod):
     pod = run_pod("replaced")
     pod.enforce(CPU, policy(NEVER_SHRINK, name="memory"))
