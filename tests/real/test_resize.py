@@ -148,14 +148,14 @@ def test_the_rescue_follows_a_failed_start_where_the_proxy_sees_no_cgroups(run_p
     finally:
         proxy.command = usual
         proxy.restart()
-        wait_for(proxy.client.calls, "the kubelet to reconnect", SECONDS)  # or the next pod starts late
     assert pod.limits == (200, 256)
     assert any("cpu.cfs_quota_us: invalid argument" in event["message"] for event in pod.events("Failed"))
 
 
 def test_the_python_example_plugin(run_pod):
+    """An API server that is down is waited for once, for as long as a plugin's timeout."""
     pod = run_pod("python")
-    pod.enforce(policy(plugin={"name": "cooldown", "config": {"seconds": 3600}}))
+    pod.enforce(policy(plugin={"name": "cooldown", "config": {"seconds": 3600}}, timeout="5s"))
     pod.resize(memory="256Mi")
     pod.wait_resized(200, 256)
     pod.resize(memory="200Mi")
