@@ -131,7 +131,7 @@ class Daemon:
             notices=notices,
             state=state,
             runtime=runtime,
-            runtimes=Runtimes(runtime),
+            runtimes=Runtimes(runtime, state, notices),
             directory=directory,
             pods=pods,
             rewire=chain.rewire,

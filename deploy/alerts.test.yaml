@@ -152,7 +152,9 @@ tests:
 
 - interval: 1m
   input_series:
-  - {series: 'criproxy_pulls_queued{instance="ill"}', values: 3x40}
+  - {series: 'criproxy_pulls_queued{instance="ill"}', values: 3x10 0x29}
+  - {series: 'criproxy_pulls_paused{instance="ill"}', values: 0x10 2x29}
+  - {series: 'criproxy_pulls_paused{instance="well"}', values: 0x40}
   - {series: 'criproxy_pulls_queued{instance="well"}', values: 3x20 0 3x19}
   alert_rule_test:
   - {alertname: CriproxyPullsWaiting, eval_time: 29m, exp_alerts: []}
@@ -161,7 +163,7 @@ tests:
     exp_alerts:
     - exp_labels: {instance: ill, severity: warning}
       exp_annotations:
-        summary: The pull queue on ill hasn't been empty for 30 minutes. See `criproxy pulls`.
+        summary: Pulls on ill have been queued or paused for 30 minutes. See `criproxy pulls`.
 
 - interval: 1m
   input_series:

@@ -88,11 +88,11 @@ groups:
 - name: criproxy.pulls
   rules:
   - alert: CriproxyPullsWaiting
-    expr: criproxy_pulls_queued > 0
+    expr: criproxy_pulls_queued + criproxy_pulls_paused > 0
     for: 30m
     labels: {severity: warning}
     annotations:
-      summary: The pull queue on {{ $labels.instance }} hasn't been empty for 30 minutes. See `criproxy pulls`.
+      summary: Pulls on {{ $labels.instance }} have been queued or paused for 30 minutes. See `criproxy pulls`.
 
   - alert: CriproxyPullsFailing
     # A plain `error` is most often a pod's own mistake, such as a misspelt image.

@@ -64,7 +64,7 @@ class PodWatch:
         """True only on positive evidence: never for a static pod, or one that the watch hasn't seen."""
         return False
 
-    def on_change(self, listener: Callable[[str], None]) -> None:
+    def on_change(self, listener: Callable[[str], object]) -> None:
         """Call `listener(uid)` on the event loop when a pod appears, is deleted or its facts change."""
 
     def refreshed(self, pod: Pod) -> Pod:

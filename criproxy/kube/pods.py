@@ -81,8 +81,8 @@ class PodTable(PodWatch):
         self._notices = notices
         self._pods: dict[str, SeenPod] = {}
         self._deleted = Recent[str, None](MAX_DELETED)
-        self._listeners: list[Callable[[str], None]] = []
-        self._observers: list[Callable[[str], None]] = []
+        self._listeners: list[Callable[[str], object]] = []
+        self._observers: list[Callable[[str], object]] = []
 
     def __len__(self) -> int:
         return len(self._pods)
@@ -117,10 +117,10 @@ class PodTable(PodWatch):
         """Deleted, and no longer even terminating."""
         return uid in self._deleted and uid not in self._pods
 
-    def on_change(self, listener: Callable[[str], None]) -> None:
+    def on_change(self, listener: Callable[[str], object]) -> None:
         self._listeners.append(listener)
 
-    def on_any_change(self, observer: Callable[[str], None]) -> None:
+    def on_any_change(self, observer: Callable[[str], object]) -> None:
         """Like `on_change`, and for changes of status too."""
         self._observers.append(observer)
 

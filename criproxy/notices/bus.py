@@ -1,7 +1,8 @@
 """Notices are frozen values. Logs, metrics, the admin API and Kubernetes Events all derive from them."""
 
+import asyncio
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self, TypeVar
@@ -64,6 +65,7 @@ class FeatureCrashed(Notice):
 
 
 N = TypeVar("N", bound=Notice)
+T = TypeVar("T")
 
 
 class Notices:
@@ -77,6 +79,17 @@ class Notices:
         listeners = self._listeners.setdefault(kind, [])
         listeners.append(listener)
         return lambda: listeners.remove(listener)
+
+    def start(self, feature: str, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """A task whose bug is told of, even if nobody awaits it."""
+
+        def ended(task: asyncio.Task[T]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self.crashed(feature, "a task", error)
+
+        task = asyncio.create_task(work)
+        task.add_done_callback(ended)
+        return task
 
     def publish(self, notice: Notice) -> None:
         for kind in reversed(type(notice).__mro__):

@@ -1,13 +1,23 @@
 """What a runtime can do. Features ask this, and never what it is called.
 
-The base class is a runtime that speaks the CRI and nothing else.
+The base classes are a runtime that speaks the CRI and nothing else.
 """
 
+import enum
+import re
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal, NamedTuple
 
+from criproxy.core.state import StateFolder
 from criproxy.cri.client import LookupFailed, RuntimeClient
-from criproxy.relay.call import Code
+from criproxy.notices.bus import Notices
+from criproxy.relay.call import Code, Metadata
+from criproxy.runtimes.progress import Progress
+
+_RATE_LIMIT = re.compile(
+    r"429 Too Many Requests|toomanyrequests|too many requests to registry|StatusCode: 429\b", re.IGNORECASE
+)
 
 
 class TaskEvent(NamedTuple):
@@ -19,8 +29,75 @@ class TaskEvent(NamedTuple):
     exit: tuple[int, int] | None = None
 
 
+class Slots(NamedTuple):
+    """How many downloads the runtime makes at once: for each pull or, if shared, for the whole node."""
+
+    downloads: int = 1
+    are_shared: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """One look at a pull."""
+
+    #: None while the total is unknown. A tag that moves during a pause replaces it.
+    progress: Progress | None = None
+    #: Of this pull's layers that moved since the last sample, by digest.
+    offsets: dict[str, int] = field(default_factory=dict)
+    #: The offsets of its unfinished downloads, manifests included. They outlast a pause.
+    opened: dict[str, int] = field(default_factory=dict)
+    #: The ID that the image will have, once known.
+    image_id: str = ""
+    #: Some other download on the node moved.
+    others_advanced: bool = False
+    #: None of its missing layers is its own to fetch just now, and one is on its way for another pull.
+    shares: bool = False
+
+
+class Leftovers(enum.Enum):
+    """What becomes of the bytes of a pull that has ended."""
+
+    #: The image is there, so no earlier pull's are needed either.
+    NEEDLESS = enum.auto()
+    #: Only for another pull of the image that is under way.
+    PASSED_ON = enum.auto()
+    #: For the caller's next try.
+    KEPT = enum.auto()
+
+
+class Kept(NamedTuple):
+    """How many ended pulls' bytes are kept, and how many of those date from before this daemon's start."""
+
+    pulls: int = 0
+    inherited: int = 0
+
+
+class Observer:
+    """Follows one pull, for as long as the task that made it lasts."""
+
+    async def prepare(self) -> Metadata:
+        """Before each call: the headers that let it be sampled. Soon none, if it can't be."""
+        return ()
+
+    @property
+    def is_spent(self) -> bool:
+        """The call must be prepared and sent again, or it would fail."""
+        return False
+
+    async def sample(self) -> Sample:
+        """Raises LookupFailed."""
+        raise LookupFailed(Code.UNIMPLEMENTED, "this runtime tells nothing of a pull")
+
+    def end(self, leftovers: Leftovers) -> None:
+        pass
+
+
 class Runtime:
-    def __init__(self, client: RuntimeClient) -> None:
+    #: The prefixes of headers, and the annotations, that change what a pull does.
+    pull_headers: ClassVar[tuple[str, ...]] = ()
+    pull_annotations: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, client: RuntimeClient, state: StateFolder, notices: Notices) -> None:
         self._client = client
         #: As the runtime last gave it, without a leading v.
         self.version = ""
@@ -33,3 +110,29 @@ class Runtime:
     async def follow_tasks(self, hear: Callable[[TaskEvent], None]) -> None:
         """Until the runtime ends the stream. Raises LookupFailed."""
         raise LookupFailed(Code.UNIMPLEMENTED, "this runtime has no events of its own")
+
+    @property
+    def slots(self) -> Slots:
+        return Slots()
+
+    def observe(self, image: str, headers: Metadata) -> Observer:
+        """`headers` are the caller's own."""
+        return Observer()
+
+    async def tidy(self) -> None:
+        """Until cancelled, clear away what observed pulls have left."""
+
+    @property
+    def kept_pulls(self) -> Kept:
+        return Kept()
+
+    @property
+    def pull_problem(self) -> str | None:
+        """Why pulls can't be observed, although they should be."""
+        return None
+
+
+def is_rate_limit(error: str) -> bool:
+    """In any runtime's words, since a runtime also quotes the registry's."""
+    # Errors quote the image and its URLs, and an image's name mustn't be able to cool its registry down.
+    return _RATE_LIMIT.search(" ".join(word for word in error.split() if "/" not in word)) is not None

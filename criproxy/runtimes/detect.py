@@ -1,6 +1,11 @@
 """Which runtime is behind the socket."""
 
-from criproxy.cri.client import LookupFailed, RuntimeClient
+import time
+from contextlib import suppress
+
+from criproxy.core.state import StateFolder
+from criproxy.cri.client import LOOKUP_SECONDS, LookupFailed, RuntimeClient
+from criproxy.notices.bus import Notices
 from criproxy.relay.call import Code
 from criproxy.runtimes.base import Runtime
 from criproxy.runtimes.containerd.runtime import ContainerdRuntime
@@ -9,22 +14,38 @@ from criproxy.runtimes.containerd.runtime import ContainerdRuntime
 RUNTIMES: dict[str, type[Runtime]] = {
     "containerd": ContainerdRuntime,
 }
+PULL_HEADERS = tuple(prefix for kind in RUNTIMES.values() for prefix in kind.pull_headers)
+PULL_ANNOTATIONS = tuple(name for kind in RUNTIMES.values() for name in kind.pull_annotations)
+
+#: How long an answer stands for `current`, and how long that waits for a new one.
+FRESH_SECONDS = 60.0
+PATIENCE_SECONDS = 1.0
 
 
 class Runtimes:
-    def __init__(self, client: RuntimeClient) -> None:
+    def __init__(self, client: RuntimeClient, state: StateFolder, notices: Notices) -> None:
+        self.known = {name: kind(client, state, notices) for name, kind in RUNTIMES.items()}
         self._client = client
-        self._known = {name: kind(client) for name, kind in RUNTIMES.items()}
-        self._generic = Runtime(client)
+        self._generic = self._last = Runtime(client, state, notices)
+        self._fresh_until = float("-inf")
 
-    async def identify(self) -> Runtime:
+    async def identify(self, seconds: float = LOOKUP_SECONDS) -> Runtime:
         """Asks each time, since a runtime may be upgraded. Raises LookupFailed while it is away."""
         try:
-            version = await self._client.version()
+            version = await self._client.version(seconds)
         except LookupFailed as error:
             if error.code in (Code.UNAVAILABLE, Code.CANCELLED, Code.DEADLINE_EXCEEDED):
                 raise
-            return self._generic
-        runtime = self._known.get(version.runtime_name, self._generic)
-        runtime.version = version.runtime_version.removeprefix("v")
-        return runtime
+            self._last = self._generic
+        else:
+            self._last = self.known.get(version.runtime_name, self._generic)
+            self._last.version = version.runtime_version.removeprefix("v")
+        self._fresh_until = time.monotonic() + FRESH_SECONDS
+        return self._last
+
+    async def current(self) -> Runtime:
+        """Soon, for a call that waits: the last one seen."""
+        if time.monotonic() > self._fresh_until:
+            with suppress(LookupFailed):
+                await self.identify(PATIENCE_SECONDS)
+        return self._last

@@ -81,8 +81,8 @@ class Progress:
         refetch_seconds = kept_bytes / rate if rate else 0
         innocent_seconds = RESUME_GRACE_SECONDS + kept_bytes / HASHED_BYTES_PER_SECOND
         if refetch_seconds <= innocent_seconds:  # no silence could tell the two apart
-            return Resumption(kept, float("inf"))
-        return Resumption(kept, resolve_seconds + max(innocent_seconds, refetch_seconds / 2))
+            return Resumption(kept, float("inf"), refetch_seconds)
+        return Resumption(kept, resolve_seconds + max(innocent_seconds, refetch_seconds / 2), refetch_seconds)
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +95,7 @@ class Resumption:
 
     kept: Mapping[str, int]
     suspicious_seconds: float
+    refetch_seconds: float
 
     def started_over(self, offsets: Mapping[str, int]) -> bool:
         return any(offsets.get(digest, kept) < kept / 2 for digest, kept in self.kept.items())
@@ -104,3 +105,7 @@ class Resumption:
 
     def stood_still(self, silent_seconds: float) -> bool:
         return silent_seconds > self.suspicious_seconds
+
+    def is_proof(self, resumed_seconds: float) -> bool:
+        """Whether it went on too soon to have fetched its bytes again."""
+        return resumed_seconds < self.refetch_seconds / 2

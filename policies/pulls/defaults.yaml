@@ -4,9 +4,10 @@ apiVersion: criproxy/v1
 kind: PullPolicy
 metadata: {name: default}
 spec:
-  maxParallel: 6        # pulls at the runtime at once; 1 is serial
-  maxParallelLarge: 2   # how many of those may be large downloads
-  largeAbove: 100Mi     # counts only the bytes that the node lacks
+  # Left out or null, these three let criproxy adapt to the link. A number is a hard limit.
+  maxParallel: null       # pulls at the runtime at once; 1 is serial
+  maxParallelLarge: null  # how many of those may be large downloads
+  largeAbove: null        # counts only the bytes that the node lacks; 100Mi beside maxParallelLarge
   preempt: true         # false never pauses a pull
   queueTimeout: 1h
   stallTimeout: 5m      # no new byte where some are due; 0s is off

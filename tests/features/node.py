@@ -24,13 +24,15 @@ from criproxy.runtimes.detect import Runtimes
 from criproxy.telemetry.journal import Journal
 from criproxy.testing import SimulatedRuntime
 from criproxy.testing.simulator.routes import headers
-from tests.features.events.rig import Recorder
+from tests.features.events.rig import NoState, Recorder
 from tests.sweep import functions
 
 
 def left_out(package, swept):
     """A feature's functions that no sweep reached, but for those of clients, policies and the start."""
-    elsewhere = r"\.(cli|client|policy):|\.__init__$|metrics:_?register\w*$"
+    elsewhere = (
+        r"\.(\w*cli|bars|client|policy):|\.__init__$|metrics:_?register\w*(\.(counter|gauge|histogram))?$"
+    )
     return {name.partition(":")[2] for name in functions(package) - swept if not re.search(elsewhere, name)}
 
 
@@ -39,6 +41,7 @@ class LocalRuntime:
 
     def __init__(self, **options):
         self._simulator = SimulatedRuntime(Path("/unused.sock"), **options)
+        self._simulator._call = lambda function: function()  # there is no thread to hand over to
         self._routes = self._simulator._server._routes
         self._streams = set()
         self.away = False
@@ -63,7 +66,7 @@ class LocalRuntime:
             raise CallError(code, "it failed")
         if (route := self._routes.get(call.method.path)) is None:
             raise CallError(Code.UNIMPLEMENTED, "unknown method")
-        headers.set({})
+        headers.set(dict(call.metadata))
         return route.answer(route.request_type.FromString(call.request))
 
     async def unary(self, call):
@@ -101,13 +104,14 @@ class Node:
         self.directory = Directory(client, pods)
         self.journal = Journal(self.directory, notices)
         context = SimpleNamespace(
-            settings=SimpleNamespace(event_source="auto", enable_faults=True),
+            settings=SimpleNamespace(event_source="auto", enable_faults=True, kubeconfig="given"),
             notices=notices,
             runtime=client,
-            runtimes=Runtimes(client),
+            runtimes=Runtimes(client, NoState(), notices),
             directory=self.directory,
             pods=pods,
             rewire=self.chain.rewire,
+            dispatch=lambda call: self.chain.unary(call.method)(call),
         )
         self.features, self._services, self._tasks = {}, {}, []
         for name in names:

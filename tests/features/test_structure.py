@@ -17,9 +17,6 @@ from tests.scraping import get, metric
 from tests.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
-#: Features that are excused for now.
-NAMES_A_RUNTIME = {"pulls"}
-HAS_NO_SWEEP = {"pulls"}
 
 EXEC_POLICY = "{apiVersion: criproxy/v1, kind: ExecPolicy, metadata: {name: no}, spec: {match: {pods: [db]}}}"
 POLICIES = """\
@@ -43,12 +40,12 @@ def test_every_folder_is_in_the_list():
     assert folders == set(features.FEATURES)
 
 
-@pytest.mark.parametrize("name", sorted(set(features.FEATURES) - NAMES_A_RUNTIME))
+@pytest.mark.parametrize("name", features.FEATURES)
 def test_no_feature_names_a_runtime(name):
     assert lines_with(r"(?i)containerd(?![a-z])|cri-?o\b|dockerd", f"criproxy/features/{name}") == []
 
 
-@pytest.mark.parametrize("name", sorted(set(features.FEATURES) - HAS_NO_SWEEP))
+@pytest.mark.parametrize("name", features.FEATURES)
 def test_every_feature_has_a_sweep(name):
     texts = [path.read_text() for path in ROOT.glob(f"tests/features/{name}/test_*.py")]
     assert any("sweep(" in text and f'"criproxy.features.{name}"' in text for text in texts)

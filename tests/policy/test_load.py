@@ -29,8 +29,8 @@ EVERY_KIND = "---\n".join(
 def test_no_sources_give_the_defaults():
     policies = parse([])
     assert (policies, policies.digest, list(policies)) == (PolicySet(), PolicySet().digest, [])
-    assert spec_in(policies).max_parallel == 6
-    assert spec_in(policies).large_above == 100 * 2**20
+    assert spec_in(policies).max_parallel is None
+    assert spec_in(policies).large_bytes == 100 * 2**20
 
 
 def test_a_set_is_in_name_order_and_knows_its_origins():

@@ -23,7 +23,11 @@ from tests.waiting import wait_for
 MIB = 2**20
 NOBODY = "f" * 64
 MISSING_IMAGE = f"{REGISTRY}/missing:1"
-LIKE = {"1.6": {"events": "none"}, "1.7": {"events": "steal"}, "2.1": {"events": "broadcast"}}
+LIKE = {
+    "1.6": {"events": "none"},
+    "1.7": {"events": "steal"},
+    "2.1": {"events": "broadcast", "max_downloads": 3},
+}
 TAKEN_NAMES = {"run again": "UNKNOWN", "create app": "UNKNOWN"}
 #: Where an older containerd differs from the newest, which the simulator follows.
 OLD_WAYS = {
@@ -278,6 +282,24 @@ def a_paused_pull(side):
     yield "snapshots", [code_of(api.stat_snapshot, key) for key in (lowest, f"sha256:{NOBODY}")]
 
 
+def a_pull_behind_three_downloads(side):
+    api, images = side.api, [side.offer(f"crowd-{n}:1") for n in range(4)]
+    side.kubelet.pull(BUSYBOX)
+    side.set_rate(0)
+    pulls = []
+    for number, image in enumerate(images):
+        api.create_lease(lease := f"crowd-{number}")
+        pulls.append(api.start_pull(image, lease))
+        wanted = "layer-" if number < 3 else ""
+        opened = wait_for(lambda: [r for r in api.resources(lease, "ingests") if wanted in r])  # noqa: B023
+    yield "open", [status.offset for status in api.partial() if status.ref in opened]
+    yield "documents", api.documents(lease)
+    side.set_rate(None)
+    for number, pull in enumerate(pulls):
+        pull.result()
+        api.delete_lease(f"crowd-{number}")
+
+
 def test_a_pods_life(compare):
     assert compare(a_pods_life)["crashed"] == ("CONTAINER_EXITED", 3, "Error", [True, True, True])
 
@@ -297,3 +319,8 @@ def test_task_events(compare):
 
 def test_a_paused_pull(compare):
     assert compare(a_paused_pull)["resumes"]
+
+
+@pytest.mark.parametrize("each_node", ["2.1"], indirect=True)
+def test_a_download_that_waits_for_one_of_the_nodes_slots_shows_as_open(compare, each_node):
+    assert compare(a_pull_behind_three_downloads) == {"open": [0], "documents": {}}

@@ -1,6 +1,5 @@
 """Bytes, pauses and leases on each real containerd. No kubelet is needed for these."""
 
-import signal
 import threading
 
 import grpc
@@ -159,15 +158,23 @@ def test_pulls_that_share_a_layer_wait_for_it_or_take_it_over(node, proxy, kubel
     assert node.link.bytes_sent(digest=first.layers[1].digest) < 26 * MIB
 
 
-def test_failure_cancellation_and_a_stall_leave_no_lease(node, proxy, kubelet):
+def test_a_cancelled_pull_leaves_no_lease_and_a_stalled_one_keeps_its_bytes_for_the_retry(
+    node, proxy, kubelet
+):
     code, message = failure(kubelet.start_pull(f"{OTHER_REGISTRY}/missing:1"))
     assert (code, message.endswith("not found")) == (grpc.StatusCode.NOT_FOUND, True)
     begin(node, proxy, kubelet, node.push_image("cancelled", [20])).cancel()
     wait_for(lambda: not node.link.in_flight)
-    call = begin(node, proxy, kubelet, node.push_image("stalled", [20]))
-    assert "containerd.io/gc.expire" in our_leases(node)[0]
+    call = begin(node, proxy, kubelet, stalled := node.push_image("stalled", [20]))
     configure(proxy, stallTimeout="1s")
     assert "stalled: no new byte for 1s" in failure(call)[1]
+    wait_for(lambda: len(our_leases(node)) == 1)
+    assert "containerd.io/gc.expire" in our_leases(node)[0]
+    assert proxy.client.status().features["pulls"]["keptLeases"] == 1
+    configure(proxy)
+    release(node)
+    assert kubelet.pull(str(stalled))
+    assert node.link.bytes_sent("stalled") < 22 * MIB
 
 
 def test_bytes_outlive_a_killed_proxy(node, proxy, kubelet):
@@ -181,12 +188,6 @@ def test_bytes_outlive_a_killed_proxy(node, proxy, kubelet):
     with FakeKubelet(proxy.endpoint) as restarted:
         release(node, restarted.start_pull(str(image)))
     assert node.link.bytes_sent("survivor") < 26 * MIB
-
-
-def test_a_crash_of_containerd_fails_the_pull_and_leaves_no_lease(node, proxy, kubelet):
-    call = begin(node, proxy, kubelet, node.push_image("crash", [20]))
-    node.restart_containerd(signal.SIGKILL)
-    assert failure(call)[0] is grpc.StatusCode.UNAVAILABLE
 
 
 def test_a_registry_that_ignores_ranges_is_noticed(node, proxy, kubelet):

@@ -2,7 +2,7 @@ import hashlib
 
 import pytest
 
-from criproxy.runtimes.containerd.manifest import chain_ids, find_manifest, parse
+from criproxy.runtimes.containerd.manifest import chain_ids, find_manifests, parse
 
 
 def digest(text):
@@ -23,7 +23,7 @@ def test_of_several_manifests_the_machines_own_is_taken_and_never_an_attestation
     documents["index"] = {
         "manifests": [{"digest": name, "platform": {"architecture": name}} for name in names]
     }
-    assert find_manifest(documents, machine).layers == ((digest(str(size)), size),)
+    assert find_manifests(documents, machine)[0].layers == ((digest(str(size)), size),)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_of_several_manifests_the_machines_own_is_taken_and_never_an_attestation
     ],
 )
 def test_what_is_not_understood_gives_no_size(document):
-    assert find_manifest({"a": document}) is None
+    assert find_manifests({"a": document}) == []
 
 
 @pytest.mark.parametrize("data", [b"", b"\x1f\x8b\x08", b"[1]", b"[" * 100_000, b'{"a": "\xff"}'])
@@ -51,7 +51,7 @@ def test_other_blobs_are_no_documents(data):
 
 
 def test_a_snapshot_is_named_by_its_layer_and_all_below():
-    found = find_manifest({"a": manifest(1, 2)})
+    [found] = find_manifests({"a": manifest(1, 2)})
     config = {"rootfs": {"diff_ids": [digest("x"), digest("y")]}}
     assert chain_ids(config, found) == (digest("x"), digest(f"{digest('x')} {digest('y')}"))
     assert chain_ids({"rootfs": {"diff_ids": [digest("x")]}}, found) == chain_ids({"rootfs": 1}, found) == ()

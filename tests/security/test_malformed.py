@@ -145,4 +145,5 @@ def test_pulls_succeed_whatever_containerd_says_of_them(runtime, meddler, start_
     assert next(altered) > 0
     assert admin_replies(daemon)
     wait_for(lambda: not runtime.leases, "the leases to go")
+    assert daemon.stop() == 0
     assert_only_notices(daemon)

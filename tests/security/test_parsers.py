@@ -56,7 +56,7 @@ def test_damaged_documents_give_a_plausible_manifest_or_none():
         for digest in garbage.sample(list(blobs), garbage.randint(1, 3)):
             blobs[digest] = garbage.json(blobs[digest])
         documents = {digest: manifest.parse(data) for digest, data in blobs.items()}
-        if (found := manifest.find_manifest(documents, "amd64")) is None:
+        if (found := next(iter(manifest.find_manifests(documents, "amd64")), None)) is None:
             totals.add(None)
             continue
         assert all(digest.startswith("sha256:") and size >= 0 for digest, size in found.layers), blobs

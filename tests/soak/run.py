@@ -12,7 +12,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from criproxy.client import Client
-from criproxy.runtimes.containerd.leases import ABANDONED_SECONDS
 from tests.soak import policies, usage
 from tests.soak.lanes import Diary, Lane, Turn, run_lanes
 from tests.soak.subscribers import Subscribers
@@ -84,7 +83,7 @@ class Soak:
             run_lanes(killing, seconds * KILLING_SHARE, f"{self._seed}/killing", self.diary)
             if self._evented:  # not sooner: the first end of a proxy would send it back to polling
                 node.start_kubelet(self.proxy.endpoint, config={"featureGates": {"EventedPLEG": True}})
-            stretch_began, older_pods = time.monotonic(), self._pod_names()
+            older_pods = self._pod_names()
             stretch = [*lanes, Lane(self._sample, 1)]
             run_lanes(stretch, seconds * (1 - KILLING_SHARE), f"{self._seed}/stretch", self.diary)
 
@@ -93,7 +92,7 @@ class Soak:
             report.problems += usage.memory_growth(self._samples, seconds * (1 - KILLING_SHARE))
             self._check_pods()
             self._check_events(subscribers, older_pods)
-            self._check_leaks(before, time.monotonic() - stretch_began)
+            self._check_leaks(before)
         self._check_log()
         return report
 
@@ -148,24 +147,19 @@ class Soak:
             f"{subscribers.events} read; {len(ran) - len(missed)} of the long stretch's {len(ran)} starts"
         )
 
-    def _check_leaks(self, before, proxy_age_seconds):
+    def _check_leaks(self, before):
         node, proxy, report = self._node, self.proxy, self._report
         self._empty_node()
         if self._evented:
             node.start_kubelet(proxy.endpoint)  # as it was when `before` was measured
         looks = []
-        # A proxy that inherited a lease keeps one task until it is time to sweep.
-        sweepers = int(proxy_age_seconds < ABANDONED_SECONDS)
 
         def leaks():
             looks.append(Usage.of(node, proxy))
-            return looks[-1].leaks_since(before, sweepers) + usage.still_held(node, proxy)
+            return looks[-1].leaks_since(before) + usage.still_held(node, proxy)
 
         report.problems += _settle(leaks, RELEASE_SECONDS)
-        leases = usage.leases(node)
-        if leases and proxy_age_seconds > ABANDONED_SECONDS + RELEASE_SECONDS:
-            report.problems.append(f"the leases of ended proxies were never swept: {leases}")
-        report.facts["leases"] = f"{len(leases)} left, by a proxy at least {proxy_age_seconds:.0f} s old"
+        report.facts["leases"] = f"{len(usage.leases(node))} kept for retries"
         report.facts["one process"] = (
             "empty node before | medians of the long stretch's quarters | empty after"
         )

@@ -48,8 +48,8 @@ class Usage:
             heap_mib=int(status["RssAnon"].split()[0]) / 1024,
         )
 
-    def leaks_since(self, before, spare_tasks):
-        spares = {"tasks": spare_tasks, "descriptors": SPARE_DESCRIPTORS, "threads": SPARE_THREADS}
+    def leaks_since(self, before):
+        spares = {"tasks": 0, "descriptors": SPARE_DESCRIPTORS, "threads": SPARE_THREADS}
         return [
             f"{getattr(self, what)} {what} on the empty node, and {getattr(before, what)} before the run"
             for what, spare in spares.items()
@@ -74,11 +74,11 @@ def leases(node):
 
 
 def still_held(node, proxy):
-    """What an empty node shouldn't have. Leases of ended proxies are kept a while, for pulls to resume."""
+    """What an empty node shouldn't have. Leases of failed pulls are kept a while, for them to resume."""
     page, pulls = node.proxy_get(proxy), proxy.client.status().features["pulls"]
     held = [f"{gauge} is {value:g}" for gauge in GAUGES_AT_REST if (value := total(page, gauge))]
     if pulls["callers"]:
         held.append(f"{pulls['callers']:g} calls wait for pulls")
-    if len(found := leases(node)) > pulls["inheritedLeases"]:
-        held.append(f"the proxy knows of {pulls['inheritedLeases']:g} leases, and containerd has {found}")
+    if len(found := leases(node)) > pulls["keptLeases"]:
+        held.append(f"the proxy knows of {pulls['keptLeases']:g} leases, and containerd has {found}")
     return held

@@ -152,10 +152,12 @@ class Pull(_message.Message):
     RESULT_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
+    BEHIND_FIELD_NUMBER: _builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     image: _builtins.str
     state: _builtins.str
-    """queued, resolving, downloading, waiting (for a shared layer), paused, unpacking, done or failed.
+    """queued, resolving, downloading, waiting (for another pull's layers), paused, unpacking, done or failed.
     On a runtime that tells no bytes: queued, pulling, done or failed.
     """
     bytes_done: _builtins.int
@@ -182,14 +184,19 @@ class Pull(_message.Message):
     result: _builtins.str
     """Once it has ended: a result of the metric criproxy_pulls_total, or "present" if it was skipped."""
     error: _builtins.str
+    behind: _builtins.str
+    """While it waits: the ID of the pull that it waits for, and about how long it has to."""
+    wait_seconds: _builtins.float
     @_builtins.property
     def pods(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Subject]:
-        """The first 20 of the pods that wait for it."""
+        """The first 128 of the pods that wait for it."""
 
     @_builtins.property
     def created_at(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
-    def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___PullLayer]: ...
+    def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___PullLayer]:
+        """The first 128."""
+
     def __init__(
         self,
         *,
@@ -215,10 +222,12 @@ class Pull(_message.Message):
         result: _builtins.str = ...,
         error: _builtins.str = ...,
         layers: _abc.Iterable[Global___PullLayer] | None = ...,
+        behind: _builtins.str = ...,
+        wait_seconds: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_bytes_done", b"_bytes_done", "_bytes_per_second", b"_bytes_per_second", "_bytes_total", b"_bytes_total", "_position", b"_position", "_seconds_left", b"_seconds_left", "bytes_done", b"bytes_done", "bytes_per_second", b"bytes_per_second", "bytes_total", b"bytes_total", "created_at", b"created_at", "position", b"position", "seconds_left", b"seconds_left"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_bytes_done", b"_bytes_done", "_bytes_per_second", b"_bytes_per_second", "_bytes_total", b"_bytes_total", "_position", b"_position", "_seconds_left", b"_seconds_left", "_wait_seconds", b"_wait_seconds", "bytes_done", b"bytes_done", "bytes_per_second", b"bytes_per_second", "bytes_total", b"bytes_total", "created_at", b"created_at", "position", b"position", "seconds_left", b"seconds_left", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bytes_done", b"_bytes_done", "_bytes_per_second", b"_bytes_per_second", "_bytes_total", b"_bytes_total", "_position", b"_position", "_seconds_left", b"_seconds_left", "bytes_done", b"bytes_done", "bytes_per_second", b"bytes_per_second", "bytes_total", b"bytes_total", "callers", b"callers", "created_at", b"created_at", "error", b"error", "id", b"id", "image", b"image", "large", b"large", "layers", b"layers", "pauses", b"pauses", "pods", b"pods", "position", b"position", "priority", b"priority", "pull_seconds", b"pull_seconds", "queue_seconds", b"queue_seconds", "registry", b"registry", "result", b"result", "seconds_left", b"seconds_left", "state", b"state", "summary", b"summary", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bytes_done", b"_bytes_done", "_bytes_per_second", b"_bytes_per_second", "_bytes_total", b"_bytes_total", "_position", b"_position", "_seconds_left", b"_seconds_left", "_wait_seconds", b"_wait_seconds", "behind", b"behind", "bytes_done", b"bytes_done", "bytes_per_second", b"bytes_per_second", "bytes_total", b"bytes_total", "callers", b"callers", "created_at", b"created_at", "error", b"error", "id", b"id", "image", b"image", "large", b"large", "layers", b"layers", "pauses", b"pauses", "pods", b"pods", "position", b"position", "priority", b"priority", "pull_seconds", b"pull_seconds", "queue_seconds", b"queue_seconds", "registry", b"registry", "result", b"result", "seconds_left", b"seconds_left", "state", b"state", "summary", b"summary", "wait_seconds", b"wait_seconds", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__bytes_done: _TypeAlias = _typing.Literal["bytes_done"]  # noqa: Y015
     _WhichOneofArgType__bytes_done: _TypeAlias = _typing.Literal["_bytes_done", b"_bytes_done"]  # noqa: Y015
@@ -230,6 +239,8 @@ class Pull(_message.Message):
     _WhichOneofArgType__position: _TypeAlias = _typing.Literal["_position", b"_position"]  # noqa: Y015
     _WhichOneofReturnType__seconds_left: _TypeAlias = _typing.Literal["seconds_left"]  # noqa: Y015
     _WhichOneofArgType__seconds_left: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left"]  # noqa: Y015
+    _WhichOneofReturnType__wait_seconds: _TypeAlias = _typing.Literal["wait_seconds"]  # noqa: Y015
+    _WhichOneofArgType__wait_seconds: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__bytes_done) -> _WhichOneofReturnType__bytes_done | None: ...
     @_typing.overload
@@ -240,6 +251,8 @@ class Pull(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__position) -> _WhichOneofReturnType__position | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seconds_left) -> _WhichOneofReturnType__seconds_left | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__wait_seconds) -> _WhichOneofReturnType__wait_seconds | None: ...
 
 Global___Pull: _TypeAlias = Pull  # noqa: Y015
 

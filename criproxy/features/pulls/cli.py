@@ -8,6 +8,7 @@ from click.core import ParameterSource
 from criproxy.admin.connection import Connection
 from criproxy.admin.output import daemon_options, pod_name, print_data, print_table
 from criproxy.admin.v1.pulls_pb2 import Pull
+from criproxy.core.patterns import POD_HELP
 from criproxy.core.text import inert
 from criproxy.features.pulls import bars
 from criproxy.features.pulls.client import Pulls
@@ -16,9 +17,12 @@ from criproxy.features.pulls.client import Pulls
 @click.group(invoke_without_command=True)
 @click.option("-w", "--watch", is_flag=True, help="Follow them: bars on a terminal, plain lines in a pipe.")
 @click.option("-a", "--all", "recent", is_flag=True, help="Also list the last pulls that have ended.")
+@click.option("--pod", "pods", multiple=True, metavar="POD", help=POD_HELP)
 @daemon_options
 @click.pass_context
-def pulls(context: click.Context, watch: bool, recent: bool, admin_socket: str, output: str) -> None:
+def pulls(
+    context: click.Context, watch: bool, recent: bool, pods: tuple[str, ...], admin_socket: str, output: str
+) -> None:
     """List the pulls that are running, paused or queued."""
     if context.invoked_subcommand:
         given = {"admin_socket": admin_socket, "output": output}
@@ -29,9 +33,9 @@ def pulls(context: click.Context, watch: bool, recent: bool, admin_socket: str, 
     with Connection(admin_socket) as connection:
         if watch:
             with suppress(KeyboardInterrupt):
-                bars.show(Pulls(connection).watch(), output)
+                bars.show(Pulls(connection).watch(pods=pods), output)
             return
-        found = Pulls(connection).list(recent=recent)
+        found = Pulls(connection).list(recent=recent, pods=pods)
     if output == "table":
         rows = [(pull.id, pull.image, _pods(pull), pull.priority, pull.state, pull.summary) for pull in found]
         print_table(["id", "image", "pod", "priority", "state", "progress"], rows, "No pulls.")

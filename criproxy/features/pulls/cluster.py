@@ -2,19 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
+from weakref import WeakKeyDictionary
 
 from criproxy.core.pods import PodWatch
 from criproxy.core.subject import Pod
 from criproxy.core.text import safe
 from criproxy.cri.images import normalise
+from criproxy.features.pulls import verdicts
 from criproxy.features.pulls.policy import Progress
 from criproxy.features.pulls.pull import Caller, Pull
 from criproxy.features.pulls.view import PullView, State
 from criproxy.notices.bus import Notices
 from criproxy.notices.cluster import IMAGES_PULLED, ClusterEvent, PodCondition
-from criproxy.relay.call import CallError
+from criproxy.relay.call import CallError, Reply
 
 EVENT_REASON = "PullProgress"
 #: A pull that ends sooner adds no Event.
@@ -46,18 +49,19 @@ class _PodPulls:
 
 class ClusterReports:
     def __init__(
-        self, notices: Notices, pods: PodWatch, is_present: Callable[[str], Awaitable[bool]]
+        self, notices: Notices, pods: PodWatch, image_id: Callable[[str], Awaitable[str | None]]
     ) -> None:
         self.settings = Progress()
         self._notices = notices
         self._watch = pods
-        self._is_present = is_present
-        self._callers: dict[Caller, _Watched] = {}
+        self._image_id = image_id
+        self._callers = WeakKeyDictionary[Caller, _Watched]()
         self._pods: dict[str, _PodPulls] = {}
 
     def joined(self, pull: Pull, caller: Caller) -> None:
-        if (pod := caller.subject.pod) is None:
+        if caller.subject.pod is None:
             return
+        pod = caller.subject.pod.brief()
         self._callers[caller] = _Watched(pull, pod)
         # A pod that has the condition keeps it up to date, even if the policy has since turned it off.
         if self.settings.pod_condition or pod.uid in self._pods:
@@ -69,28 +73,29 @@ class ClusterReports:
             if len(self._pods) > MAX_PODS:
                 self._drop(next(iter(self._pods)))
 
-    def report(self, view: Callable[[Pull], PullView]) -> None:
+    def report(self, views: Callable[[], Mapping[Pull, PullView]]) -> None:
         """Report the pulls that are due. Call it often while there are any."""
-        now = time.monotonic()
+        now, views = time.monotonic(), cache(views)
         for caller, watched in self._callers.items():
             if watched.reported_at is None:
                 due_at = caller.joined_at + QUICK_SECONDS
             else:
                 due_at = watched.reported_at + self.settings.interval
             has_begun = watched.shown_queued and watched.pull.state is not State.QUEUED
-            if watched.pull.result or not (now >= due_at or has_begun):
+            if watched.pull.is_ending or not (now >= due_at or has_begun):
                 continue
-            current = view(watched.pull)
-            watched.shown_queued = current.state is State.QUEUED
+            current = views()[watched.pull].for_namespace(watched.pod.namespace)
+            watched.shown_queued = watched.pull.state is State.QUEUED
             if now >= due_at:
                 watched.reported_at = now
                 self._event(watched, f'Pulling "{current.image}": {current.describe()}')
             if record := self._note(watched, current.state, current.describe()):
                 self._show(record)
 
-    def left(self, pull: Pull, caller: Caller, error: CallError | None) -> None:
+    def left(self, pull: Pull, caller: Caller, answer: Reply | CallError | None) -> None:
         if (watched := self._callers.pop(caller, None)) is None:
             return
+        error = answer if isinstance(answer, CallError) else None if answer else verdicts.interrupted()
         view = pull.view(time.monotonic())
         text = view.describe() if error is None or error is pull.outcome else safe(error.message)
         if watched.reported_at is not None:
@@ -103,7 +108,7 @@ class ClusterReports:
             if not record.callers:
                 if record.settling:  # a caller from before the policy asked for the condition is uncounted
                     record.settling.cancel()
-                record.settling = asyncio.create_task(self._settle(record))
+                record.settling = self._notices.start("pulls", self._settle(record))
 
     def close(self) -> None:
         for uid in list(self._pods):
@@ -136,7 +141,7 @@ class ClusterReports:
             if any(state is State.FAILED for state, _ in record.images.values()):
                 return self._show(record)
             missing = [
-                image for image in wanted if image not in record.images and not await self._is_present(image)
+                image for image in wanted if image not in record.images and not await self._image_id(image)
             ]
             self._show(record, missing, settled=not missing)
             if not missing:

@@ -3,31 +3,30 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from criproxy.core.errors import UserError
+from criproxy.core.supervision import keep_running
 from criproxy.core.text import safe
 from criproxy.features.base import Context, Feature, Report
-from criproxy.features.pulls import pressure, verdicts
+from criproxy.features.pulls import listing, verdicts
 from criproxy.features.pulls.cluster import ClusterReports
 from criproxy.features.pulls.gate import MAX_CALLERS, Gate
-from criproxy.features.pulls.listing import Snapshot
-from criproxy.features.pulls.notices import DiskPressure, PullFinished, Result
+from criproxy.features.pulls.notices import PullFinished, Result
 from criproxy.features.pulls.policy import spec_in
 from criproxy.features.pulls.prepull import Batch
+from criproxy.features.pulls.pull import Pull
 from criproxy.features.pulls.request import read_request
-from criproxy.features.pulls.transfer import is_present
+from criproxy.features.pulls.scheduling.scheduler import CEILING
+from criproxy.features.pulls.transfer import image_id
 from criproxy.features.pulls.view import PullView
+from criproxy.features.pulls.watchers import Watchers, frame_seconds
+from criproxy.node import pressure
 from criproxy.policy.load import PolicySet
-from criproxy.relay.call import Call, Code, Forward, Method, Reply
+from criproxy.relay.call import Call, Forward, Method, Reply
 
-TICK_SECONDS = 0.1
-#: Pressure and the reports on pods are looked at on every so many ticks.
-SLOW_TICKS = 3
-FRAME_SECONDS = 0.2
-#: Each pull that a frame lists delays the next by this much, so that watching a long queue stays cheap.
-FRAME_SECONDS_PER_PULL = 0.001
-FLUSH_SECONDS = 0.5
+REPORT_SECONDS = 0.3
 
 
 class PullFeature(Feature):
@@ -36,10 +35,10 @@ class PullFeature(Feature):
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._reports = ClusterReports(context.notices, context.pods, partial(is_present, context.runtime))
-        self._gate = Gate(context, self._reports)
-        self._scheduler = self._gate.scheduler
-        self._watchers = 0
+        self._reports = ClusterReports(context.notices, context.pods, partial(image_id, context.runtime))
+        self._gate = gate = Gate(context, self._reports)
+        self.watchers = Watchers(self.pulls, gate.clock.busy)
+        context.notices.subscribe(PullFinished, lambda _: self.watchers.ended(gate.recent[-1]))
 
     def wants(self, method: Method) -> bool:
         return method.name == "PullImage"
@@ -51,52 +50,60 @@ class PullFeature(Feature):
     async def unary(self, call: Call, forward: Forward) -> Reply:
         if (request := read_request(call)) is None:
             return await forward(call)
-        if not self._gate.pulls:
-            self._read_pressure()
         return await self._gate.pull(request, call, forward)
 
     async def run(self) -> None:
-        gate = self._gate
-        try:
-            async with asyncio.TaskGroup() as group:
-                group.create_task(
-                    gate.leases.sweep(lambda: [pull.request.image for pull in gate.pulls.values()])
-                )
-                group.create_task(self._keep_time())
-        finally:
-            if gate.shutting_down:
-                await gate.leases.flush(FLUSH_SECONDS)
+        """Each job has its own supervision, so a bug in one stops no other."""
+        crashed = partial(self._context.notices.crashed, self.name, "background work")
+        async with asyncio.TaskGroup() as group:
+            for runtime in self._context.runtimes.known.values():
+                group.create_task(keep_running(runtime.tidy, crashed))
+            if self._context.settings.kubeconfig:
+                group.create_task(keep_running(self._report_to_pods, crashed))
+            await keep_running(self._gate.clock.run, crashed)
+
+    async def _report_to_pods(self) -> None:
+        while await self._gate.clock.busy.wait():
+            await asyncio.sleep(REPORT_SECONDS)
+            self._reports.report(self._views)
 
     def begin_shutdown(self) -> None:
         self._gate.shutting_down = True
         self._reports.close()
 
     def report(self) -> Report:
-        scheduler, leases, now = self._scheduler, self._gate.leases, time.monotonic()
-        spec, waiting = scheduler.spec, scheduler.waiting
+        gate, runtimes, now = self._gate, self._context.runtimes.known.values(), time.monotonic()
+        spec, registries, counts = gate.scheduler.spec, gate.scheduler.registries, gate.clock.counts
+        most = spec.max_parallel or CEILING
         facts = {
-            "running": len(scheduler.running),
-            "queued": len(waiting) - waiting.paused,
-            "paused": waiting.paused,
-            "callers": self._gate.callers,
+            "running": counts.in_flight,
+            "queued": counts.queued,
+            "paused": counts.paused,
+            "callers": len(gate.callers),
             "maxCallers": MAX_CALLERS,
-            "maxParallel": spec.max_parallel,
-            "maxParallelLarge": min(spec.max_parallel_large, spec.max_parallel),
-            "inheritedLeases": leases.inherited,
-            "watchers": self._watchers,
+            "maxParallel": most,
+            "maxParallelLarge": min(spec.max_parallel_large or most, most),
+            "keptLeases": sum(runtime.kept_pulls.pulls for runtime in runtimes),
+            "inheritedLeases": sum(runtime.kept_pulls.inherited for runtime in runtimes),
+            "watchers": len(self.watchers.inboxes),
         }
         warnings = [
-            f"{registry} is rate-limiting pulls, so new ones from it wait"
-            for registry in scheduler.registries.cooling(now)
+            *(
+                f"{each} is rate-limiting pulls, so new ones with those credentials wait"
+                for each in registries.cooling(now)
+            ),
+            *(
+                f"resuming a pull from {each} lost bytes, so pulls from it aren't paused"
+                for each in registries.lossy(now)
+            ),
+            *(
+                f"pulls show no bytes and aren't paused, because {each.pull_problem}"
+                for each in runtimes
+                if each.pull_problem
+            ),
         ]
-        warnings += [
-            f"resuming a pull from {registry} lost bytes, so pulls from it aren't paused"
-            for registry in scheduler.registries.lossy(now)
-        ]
-        if leases.problem and leases.problem.code is not Code.UNIMPLEMENTED:
-            warnings.append(f"pulls show no bytes and aren't paused, because leases fail: {leases.problem}")
-        if spec.max_io_pressure is not None and pressure.read_percent() is None:
-            warnings.append(f"maxIOPressure has no effect, because {pressure.PATH} can't be read")
+        if spec.max_io_pressure is not None and pressure.read_percent("io") is None:
+            warnings.append(f"maxIOPressure has no effect, because {pressure.FOLDER / 'io'} can't be read")
         if spec.progress.pod_condition and self._context.settings.kubeconfig is None:
             warnings.append("progress.podCondition has no effect without --kubeconfig")
         return Report(
@@ -107,38 +114,17 @@ class PullFeature(Feature):
 
     def pulls(self, *, recent: bool = False) -> list[PullView]:
         """Those that have ended, if asked for; then those at the runtime; then the others, in order."""
-        views = map(Snapshot(self._scheduler).view, self._gate.pulls.values())
-        return [*(self._gate.recent if recent else ()), *sorted(views, key=lambda view: view.position or 0)]
+        return [*(self._gate.recent if recent else ()), *self._views().values()]
 
-    def cancel(self, pull_id: str) -> PullView:
+    async def cancel(self, pull_id: str) -> PullView:
         if (pull := self._gate.pulls.get(pull_id)) is None:
             raise UserError(
                 f'no pull "{safe(pull_id, 80)}" is queued or running; `criproxy pulls` lists them'
             )
-        self._gate.abort(pull, Result.CANCELLED, verdicts.cancelled_by_operator())
-        return pull.view(time.monotonic())
-
-    async def watch(self) -> AsyncGenerator[list[PullView]]:
-        """Frames of the pulls that ended since the last frame, and the live ones. Silent while idle."""
-        ended: list[PullView] = []
-
-        def finished(_: PullFinished) -> None:
-            ended.append(self._gate.recent[-1])
-            del ended[:-MAX_CALLERS]
-
-        unsubscribe = self._context.notices.subscribe(PullFinished, finished)
-        self._watchers += 1
-        try:
-            while True:
-                frame = ended + [view for view in self.pulls() if not view.is_over]
-                ended.clear()
-                yield frame
-                await asyncio.sleep(FRAME_SECONDS + FRAME_SECONDS_PER_PULL * len(frame))
-                if not (ended or self._gate.pulls):
-                    await self._gate.busy.wait()
-        finally:
-            self._watchers -= 1
-            unsubscribe()
+        callers = len(pull.callers)
+        pull.abort(Result.CANCELLED, verdicts.cancelled_by_operator())
+        await asyncio.wait([pull.task])
+        return replace(self._find_recent(pull_id) or pull.view(time.monotonic()), callers=callers)
 
     async def pull_ahead(
         self, images: Sequence[str], *, serial: bool, if_not_present: bool
@@ -149,36 +135,14 @@ class PullFeature(Feature):
         try:
             done: set[asyncio.Task[None]] = set()
             while not done:
-                done, _ = await asyncio.wait(
-                    [work], timeout=FRAME_SECONDS + FRAME_SECONDS_PER_PULL * len(images)
-                )
+                done, _ = await asyncio.wait([work], timeout=frame_seconds(len(images)))
                 yield batch.views({view.id: view for view in self.pulls(recent=True)}.get)
             work.result()
         finally:
             work.cancel()
 
+    def _views(self) -> dict[Pull, PullView]:
+        return listing.views(self._gate.pulls.values(), self._gate.scheduler)
+
     def _find_recent(self, pull_id: str) -> PullView | None:
         return next((view for view in reversed(self._gate.recent) if view.id == pull_id), None)
-
-    # Time
-
-    async def _keep_time(self) -> None:
-        while await self._gate.busy.wait():
-            for _ in range(SLOW_TICKS):
-                due = time.monotonic() + TICK_SECONDS
-                await asyncio.sleep(TICK_SECONDS)
-                # Only containerd 1 is known to give each pull download slots of its own.
-                version = self._gate.leases.runtime_version
-                self._scheduler.downloads_are_shared = not version.removeprefix("v").startswith("1.")
-                self._scheduler.tick(late_seconds=max(time.monotonic() - due, 0))
-            self._read_pressure()
-            if self._context.settings.kubeconfig:
-                self._reports.report(Snapshot(self._scheduler).view)
-
-    def _read_pressure(self) -> None:
-        scheduler = self._scheduler
-        limit = scheduler.spec.max_io_pressure
-        percent = None if limit is None else pressure.read_percent()
-        if (busy := pressure.is_busy(percent, limit, scheduler.disk_is_busy)) != scheduler.disk_is_busy:
-            scheduler.disk_is_busy = busy
-            self._context.notices.publish(DiskPressure(percent=percent, one_at_a_time=busy))

@@ -42,7 +42,7 @@ def register(registry: CollectorRegistry, notices: Notices) -> None:
         "pulls", f"Pulls that ended, by registry and result: {', '.join(pulls.Result)}.", "registry", "result"
     )
     fetched = counter(
-        "pull_bytes", "Layer bytes that pulls downloaded, by registry. containerd only.", "registry"
+        "pull_bytes", "Layer bytes that pulls downloaded, by registry, where the runtime tells.", "registry"
     )
     merged = counter("pulls_merged", "Calls that joined an identical pull instead of making their own.")
     pauses = counter("pull_pauses", "Times that a pull was paused.")

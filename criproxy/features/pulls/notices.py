@@ -30,7 +30,7 @@ class PullQueued(FeedNotice):
     waiting_for: str | None
 
     def summary(self) -> str:
-        return f"waiting for {self.waiting_for}" if self.waiting_for else "a slot is free"
+        return f"waiting for {self.waiting_for}" if self.waiting_for else "it starts at once"
 
 
 @dataclass(frozen=True, kw_only=True)

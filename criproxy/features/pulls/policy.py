@@ -55,18 +55,20 @@ class Progress(Model):
 
 
 class PullSpec(Model):
-    max_parallel: int = Field(
-        default=6, ge=1, description="The most pulls at the runtime at once; 1 is serial."
-    )
-    max_parallel_large: int = Field(
-        default=2,
+    max_parallel: int | None = Field(
+        default=None,
         ge=1,
-        description="How many of those may be large and still downloading. Capped at `maxParallel`.",
+        description="The most pulls at the runtime at once; 1 is serial. Left out, criproxy adapts.",
     )
-    large_above: Bytes = Field(
-        default="100Mi",
-        validate_default=True,
-        description="A pull is large if it had more than this to fetch when it was first sized.",
+    max_parallel_large: int | None = Field(
+        default=None,
+        ge=1,
+        description="The most large pulls that may be downloading at once. Left out, criproxy adapts.",
+    )
+    large_above: Bytes | None = Field(
+        default=None,
+        description="A pull is large if it lacked more than this when it was sized, and only large ones are "
+        "paused. Beside `maxParallelLarge` it defaults to `100Mi`.",
     )
     preempt: bool = Field(
         default=True,
@@ -75,7 +77,7 @@ class PullSpec(Model):
     queue_timeout: Duration = Field(
         default="1h",
         validate_default=True,
-        description="How long a pull may be queued or paused at a stretch; `0s` is off.",
+        description="How long a limit may keep a pull waiting at a stretch; `0s` is off.",
     )
     stall_timeout: Duration = Field(
         default="5m",
@@ -100,6 +102,10 @@ class PullSpec(Model):
     progress: Progress = Field(
         default=Progress(), description="How progress shows on pods, with `--kubeconfig`."
     )
+
+    @property
+    def large_bytes(self) -> int:
+        return 100 * 2**20 if self.large_above is None else self.large_above
 
     @field_validator("registries")
     @classmethod

@@ -9,7 +9,7 @@ from criproxy.core.text import safe
 from criproxy.cri.methods import METHODS
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.base import Context
-from criproxy.features.pulls.transfer import is_present
+from criproxy.features.pulls.transfer import image_id
 from criproxy.features.pulls.view import PRESENT, PullView, State
 from criproxy.relay.call import Call, CallError
 
@@ -53,7 +53,7 @@ class Batch:
 
     async def _pull(self, image: str, if_not_present: bool) -> None:
         view = PullView(id="", image=safe(image), state=State.DONE, result=PRESENT)
-        if not (if_not_present and await is_present(self._context.runtime, image)):
+        if not (if_not_present and await image_id(self._context.runtime, image)):
             call, error = self._calls[image], None
             try:
                 await self._context.dispatch(call)

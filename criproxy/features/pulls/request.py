@@ -9,10 +9,9 @@ from criproxy.cri.images import registry_of
 from criproxy.cri.subjects import images_of, pod_of
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.pulls.credentials import secrets_in
-from criproxy.relay.call import Call
-from criproxy.runtimes.containerd.api import LEASE_HEADER
+from criproxy.relay.call import Call, Metadata
+from criproxy.runtimes.detect import PULL_ANNOTATIONS, PULL_HEADERS
 
-_HANDLER_ANNOTATION = "io.containerd.cri.runtime-handler"
 _MAX_HOST_LENGTH = 261
 
 
@@ -22,12 +21,18 @@ class PullRequest:
     handler: str
     registry: str
     subject: Subject
-    #: The caller names a lease of its own, so we mustn't.
-    leased: bool
-    #: Equal for calls that may share a pull. It holds credentials: never show, hash or store it.
+    #: Those that matter to the runtime.
+    headers: Metadata = field(repr=False)
+    #: Tells credentials apart, within this process.
+    account: int = field(repr=False)
+    #: Equal for calls that may share a pull. It holds credentials: never show or store it.
     identity: Hashable = field(repr=False)
     #: What to conceal in the runtime's error.
     secrets: tuple[str, ...] = field(default=(), repr=False)
+
+    @property
+    def is_by_digest(self) -> bool:
+        return "@" in self.image
 
 
 def read_request(call: Call) -> PullRequest | None:
@@ -35,18 +40,16 @@ def read_request(call: Call) -> PullRequest | None:
     if (request := decode(cri.PullImageRequest, call.request)) is None:
         return None
     spec, sandbox = request.image, request.sandbox_config
-    headers = tuple(
-        (name, value) for name, value in call.metadata if name.startswith(("containerd-", "authorization"))
-    )
-    # A successful pull entitles its credentials to the image for good. The namespace picks CRI-O's
-    # signature policy, and the handler picks containerd's snapshotter.
+    headers = tuple(each for each in call.metadata if each[0].startswith((*PULL_HEADERS, "authorization")))
+    auth = request.auth.SerializeToString(deterministic=True)
+    # A successful pull entitles its credentials to the image for good. The namespace may pick a
+    # signature policy, and the handler a snapshotter.
     identity = (
         spec.image,
-        request.auth.SerializeToString(deterministic=True),
+        auth,
         sandbox.metadata.namespace,
         spec.runtime_handler,
-        sandbox.annotations.get(_HANDLER_ANNOTATION),
-        spec.annotations.get(_HANDLER_ANNOTATION),
+        *((sandbox.annotations.get(name), spec.annotations.get(name)) for name in PULL_ANNOTATIONS),
         headers,
     )
     return PullRequest(
@@ -54,7 +57,8 @@ def read_request(call: Call) -> PullRequest | None:
         handler=spec.runtime_handler,
         registry=registry_of(spec.image)[:_MAX_HOST_LENGTH].lower(),
         subject=Subject(pod_of(sandbox), images=images_of(spec)),
-        leased=any(name == LEASE_HEADER for name, _ in headers),
+        headers=headers,
+        account=hash(auth),
         identity=identity,
         secrets=secrets_in(request.auth),
     )

@@ -2,144 +2,198 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from weakref import WeakSet
 
 from criproxy.cri.client import LookupFailed
+from criproxy.features.base import Context
+from criproxy.features.pulls.clock import Clock
 from criproxy.features.pulls.notices import BytesFetched, PullSized, ResumeLostBytes
 from criproxy.features.pulls.pull import Pull
-from criproxy.features.pulls.scheduler import Scheduler
-from criproxy.features.pulls.sharing import Sharing
-from criproxy.notices.bus import Notices
-from criproxy.relay.call import Code
-from criproxy.runtimes.containerd.leases import Lease
-from criproxy.runtimes.containerd.tracker import Sample, Tracker
+from criproxy.features.pulls.scheduling.jam import SILENT_SECONDS
+from criproxy.features.pulls.scheduling.registries import LOSSY_SECONDS
+from criproxy.features.pulls.scheduling.scheduler import Scheduler
+from criproxy.features.pulls.scheduling.ticket import Phase, Reading
+from criproxy.relay.call import Code, Reply
+from criproxy.runtimes.base import Observer, Sample
 from criproxy.runtimes.progress import Progress, Resumption
 
-FASTEST_SECONDS = 0.03
-USUAL_SECONDS = 0.25
+#: All pulls are sampled together, this often. With many, each adds a little to the time.
+PERIOD_SECONDS = 0.1
+SECONDS_PER_PULL = 0.005
+#: For a pull that is silent or unpacking: nothing is about to be decided.
+IDLE_PERIODS = 5
 #: After this many samples fail in a row, the pull counts as one that can't be measured.
 MAX_FAILURES = 5
 
 
-class Follower:
-    def __init__(
-        self, pull: Pull, tracker: Tracker, scheduler: Scheduler, notices: Notices, sharing: Sharing
-    ) -> None:
+@dataclass(frozen=True, slots=True)
+class Services:
+    """What all pulls share."""
+
+    context: Context
+    scheduler: Scheduler
+    clock: Clock
+    #: The pulls that have been at the runtime. Some may have ended.
+    sent: WeakSet[Pull]
+
+
+class Sampler:
+    def __init__(self, pull: Pull, services: Services) -> None:
+        #: The ID that the image will have, once known.
+        self.image_id = ""
         self._pull = pull
         self._ticket = pull.ticket
-        self._tracker = tracker
-        self._scheduler = scheduler
-        self._notices = notices
-        self._sharing = sharing
+        self._services = services
+        self._scheduler = services.scheduler
+        self._notices = services.context.notices
         self._failures = 0
         self._bytes_reported = 0
-        self._resolve_seconds = 0.0
+        self._unsized: dict[str, int] = {}
         self._resumption: Resumption | None = None
 
-    async def follow(self, lease: Lease) -> None:
-        """Until cancelled, or until the lease is old."""
-        self._tracker.restart()
-        while not lease.is_old:
-            await asyncio.sleep(self._pause_seconds())
-            # A resumed pull may find that its tag has moved, and have bytes to fetch after all.
-            if not self._ticket.is_unpacking or self._ticket.pauses:
-                await self.look(lease)
-
-    async def look(self, lease: Lease) -> None:
+    async def follow(self, observer: Observer) -> None:
+        """Until cancelled, or until the call has to be sent again."""
         try:
-            sample = await self._tracker.sample(lease.id)
-        except LookupFailed as error:
-            self._failures += 1
-            self._scheduler.heard(self._ticket, advanced=False)  # our blindness is not the pull's stall
-            if self._failures == MAX_FAILURES or error.code is Code.UNIMPLEMENTED:
-                self._scheduler.cannot_measure(self._ticket, sent=True)
-        else:
-            self._failures = 0
-            self._take(sample)
+            while not observer.is_spent:
+                await asyncio.sleep(self._pause_seconds())
+                # A resumed pull may find that its tag has moved, and have bytes to fetch after all.
+                if not self._ticket.is_unpacking or self._ticket.pauses:
+                    await self._look(observer)
+        except Exception:  # a bug costs the pull's progress, not the pull
+            self._lose_sight()
+            raise
+        self._pull.changed.set()
 
-    def stop(self, *, finished: bool) -> None:
+    async def stop(self, observer: Observer, seconds: float) -> None:
+        """The call has left the runtime."""
+        is_whole = isinstance(self._pull.outcome, Reply)
+        if not (is_whole and self._ticket.is_unpacking):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._look(observer)
         if (progress := self._pull.progress) is None:
             return
-        if finished:
+        if is_whole:
             offsets = {layer.digest: layer.bytes_total for layer in progress.layers.values()}
             progress.advance(offsets, sampled=True)
-            self._publish(progress, offsets)
+            self._take(Sample(progress, offsets))
         else:
-            self._resumption = progress.interrupt(self._resolve_seconds)
+            self._resumption = progress.interrupt(self._scheduler.link.gauge.price(self._ticket))
 
     def _pause_seconds(self) -> float:
-        """Short when a decision is near: while the size is awaited, or a large slot is soon free."""
-        progress = self._pull.progress
-        if self._failures or self._ticket.is_unpacking:
-            return 4 * USUAL_SECONDS
-        if progress is None:
-            wanted = (time.monotonic() - self._ticket.since) / 5
-        elif not self._ticket.large:
-            wanted = USUAL_SECONDS
+        now, ticket, scheduler = time.monotonic(), self._ticket, self._scheduler
+        periods = 1 + int(len(scheduler.running) * SECONDS_PER_PULL / PERIOD_SECONDS)
+        if self._failures or ticket.is_unpacking or now - ticket.advanced_at > 2 * SILENT_SECONDS:
+            periods *= IDLE_PERIODS
+        return periods * PERIOD_SECONDS - now % (periods * PERIOD_SECONDS)
+
+    async def _look(self, observer: Observer) -> None:
+        try:
+            sample = await observer.sample()
+        except LookupFailed as error:
+            self._failures += 1
+            self._ticket.alive_at = time.monotonic()  # our blindness is not the pull's stall
+            if self._failures == MAX_FAILURES or error.code is Code.UNIMPLEMENTED:
+                self._lose_sight()
         else:
-            wanted = (
-                USUAL_SECONDS / 2
-                if progress.bytes_per_second is None
-                else progress.seconds_left or USUAL_SECONDS
-            )
-        return min(max(wanted, FASTEST_SECONDS), USUAL_SECONDS)
+            self._failures, self.image_id = 0, sample.image_id
+            self._take(sample)
+
+    def _lose_sight(self) -> None:
+        self._ticket.opaque = True
+        self._ticket.large |= self._ticket.bytes_left is None
 
     def _take(self, sample: Sample) -> None:
-        pull, ticket, now = self._pull, self._ticket, time.monotonic()
-        progress = self._tracker.progress
+        pull, ticket, progress, now = self._pull, self._ticket, sample.progress, time.monotonic()
         is_new = progress is not pull.progress
         pull.progress, pull.awaits_shared_layer = progress, sample.shares
         if is_new or sample.offsets:
             self._check_resumption(sample, now)
-            self._scheduler.heard(ticket, advanced=True)
-        elif self._is_behind_another(sample):
-            self._scheduler.heard(ticket, advanced=False)
+            ticket.alive_at = ticket.advanced_at = now
+        elif self._is_excused(sample):
+            ticket.alive_at = now
         if progress is None:
-            return
-        progress.mark(now)
-        self._scheduler.measured(ticket, progress.bytes_left)
-        if is_new:
-            self._sharing.add(pull, (layer.digest for layer in progress.pending()))
-            self._bytes_reported = 0
-            self._resolve_seconds = now - ticket.since
+            self._unsized |= sample.offsets
+            pull.unsized_bytes = sum(self._unsized.values())
+        elif is_new:
+            self._bytes_reported, pull.unsized_bytes = pull.unsized_bytes, 0
+        count = max((progress.bytes_fetched if progress else pull.unsized_bytes) - self._bytes_reported, 0)
+        self._bytes_reported += count
+        # What was there when it was sized may be an earlier pull's, and says nothing of the link.
+        self._scheduler.read(ticket, self._reading(sample), 0 if is_new else count)
+        self._services.clock.wake()
+        if progress and is_new:
+            total, left = progress.bytes_total, progress.bytes_left
             self._notices.publish(
-                PullSized(
-                    id=pull.id,
-                    bytes_total=progress.bytes_total,
-                    bytes_left=progress.bytes_left,
-                    large=ticket.large,
-                )
+                PullSized(id=pull.id, bytes_total=total, bytes_left=left, large=ticket.large)
             )
-        self._publish(progress, sample.offsets)
+        if count:
+            self._notices.publish(BytesFetched(registry=ticket.registry, count=count))
+        if progress:
+            progress.mark(now)
+            self._share({digest: at for digest, at in sample.offsets.items() if progress.layers[digest].own})
 
-    def _is_behind_another(self, sample: Sample) -> bool:
-        progress = self._pull.progress
-        if sample.others_advanced and (progress is None or self._scheduler.downloads_are_shared):
+    def _reading(self, sample: Sample) -> Reading:
+        progress = sample.progress
+        return Reading(
+            _layers_left(progress) if progress else None,
+            partial_bytes=sum(sample.opened.values()),
+            opened=len(sample.opened),
+            streams=min(sum(map(bool, sample.opened.values())), self._scheduler.link.gauge.slots),
+            feeds_others=any(
+                other.ticket.phase is Phase.RUNNING for other, _ in self._sharers(sample.opened)
+            ),
+        )
+
+    def _is_excused(self, sample: Sample) -> bool:
+        """Whether its silence is no stall."""
+        progress = sample.progress
+        if (progress or self._unsized) and not (sample.opened or sample.shares):
+            return True  # the runtime is at something that shows no bytes
+        if (
+            sample.others_advanced
+            and self._scheduler.link.gauge.slots_are_shared
+            and (progress or sample.opened)
+        ):
             return True
-        # containerd makes a pull wait while another works on a layer of both, be it only to unpack it.
-        return progress is not None and any(
+        # A pull waits while another works on a layer of both, be it only to unpack it.
+        return any(
             other.ticket.at_runtime and (sample.others_advanced or other.ticket.is_unpacking)
-            for other in self._sharing.others(self._pull, progress.layers)
+            for other, _ in self._sharers(progress.layers if progress else ())
         )
 
     def _check_resumption(self, sample: Sample, now: float) -> None:
         resumption, ticket = self._resumption, self._ticket
         if resumption is None:
             return
+        record = self._scheduler.registries[ticket.registry]
         if resumption.started_over(sample.offsets) or resumption.stood_still(now - ticket.alive_at):
-            self._scheduler.registries.lost_bytes(ticket.registry, now)
+            record.resumes, record.lossy_until = False, now + LOSSY_SECONDS
             self._notices.publish(ResumeLostBytes(registry=ticket.registry))
             self._resumption = None
         elif resumption.went_on(sample.offsets):
+            record.resumes |= resumption.is_proof(now - ticket.since)
             self._resumption = None
 
-    def _publish(self, progress: Progress, offsets: Mapping[str, int]) -> None:
-        if count := progress.bytes_fetched - self._bytes_reported:
-            self._notices.publish(BytesFetched(registry=self._ticket.registry, count=count))
-            self._bytes_reported += count
-        # A paused pull takes no samples, but the layers that it shares with this one still arrive.
-        fetched = {digest: offset for digest, offset in offsets.items() if progress.layers[digest].own}
-        whole = {digest for digest in fetched if progress.layers[digest].is_complete}
-        for other in self._sharing.others(self._pull, fetched):
-            if other.progress and other.progress.advance(fetched) and whole & other.progress.layers.keys():
-                self._scheduler.measured(other.ticket, other.progress.bytes_left)
+    def _share(self, fetched: dict[str, int]) -> None:
+        """A paused pull takes no samples, but the layers that it shares with this one still arrive."""
+        for other, progress in self._sharers(fetched):
+            if progress.advance(fetched):
+                self._scheduler.read(
+                    other.ticket, replace(other.ticket.reading, layers_left=_layers_left(progress))
+                )
+
+    def _sharers(self, digests: Collection[str]) -> list[tuple[Pull, Progress]]:
+        return [
+            (other, other.progress)
+            for other in (self._services.sent if digests else ())
+            if other.progress and not other.progress.layers.keys().isdisjoint(digests)
+            if other is not self._pull and not other.task.done()
+        ]
+
+
+def _layers_left(progress: Progress) -> tuple[int, ...]:
+    return tuple(layer.bytes_total - layer.bytes_done for layer in progress.pending())

@@ -1,23 +1,21 @@
 """Carries out the scheduler's decisions for one pull: waits, sends, pauses and sends again."""
 
 import asyncio
+import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 
 from criproxy.cri.client import LookupFailed, RuntimeClient
+from criproxy.cri.images import normalise
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.pulls import verdicts
-from criproxy.features.pulls.notices import PullPaused, PullResumed, PullStarted
+from criproxy.features.pulls.notices import PullPaused, PullQueued, PullResumed, PullStarted, Result
 from criproxy.features.pulls.pull import Pull
-from criproxy.features.pulls.sampler import Follower
-from criproxy.features.pulls.scheduler import Scheduler
-from criproxy.features.pulls.ticket import Phase
-from criproxy.notices.bus import FeatureCrashed, Notices
-from criproxy.relay.call import CallError, Code, Reply
-from criproxy.runtimes.containerd.api import LEASE_HEADER
-from criproxy.runtimes.containerd.leases import Lease, Leases
+from criproxy.features.pulls.sampler import Sampler, Services
+from criproxy.features.pulls.scheduling.ticket import Phase
+from criproxy.relay.call import Call, CallError, Code, Forward, Metadata, Reply
+from criproxy.runtimes.base import Leftovers, Observer, is_rate_limit
 
 #: A deadline nearer than this is kept by us alone. At the runtime it would end a call that others may join.
 NEAR_DEADLINE_SECONDS = 3.0
@@ -25,139 +23,195 @@ NEAR_DEADLINE_SECONDS = 3.0
 DEADLINE_SLACK_SECONDS = 0.05
 #: The most that a last look at its bytes delays a pull's reply or pause.
 LAST_LOOK_SECONDS = 0.25
+#: How long a runtime may go on storing an image after its call was cancelled.
+SETTLE_SECONDS = 0.2
+STATUS_SECONDS = 1.0
 
 
-async def is_present(runtime: RuntimeClient, image: str, handler: str = "") -> bool:
-    """False also if the runtime doesn't say."""
+async def image_id(runtime: RuntimeClient, image: str, handler: str = "") -> str | None:
+    """Empty if the image is absent, and None if the runtime doesn't say."""
     request = cri.ImageStatusRequest(image=cri.ImageSpec(image=image, runtime_handler=handler))
     with suppress(LookupFailed):
-        return bool((await runtime.call("ImageStatus", request, cri.ImageStatusResponse)).image.id)
-    return False
-
-
-@dataclass(frozen=True, slots=True)
-class Services:
-    """What all transfers share."""
-
-    scheduler: Scheduler
-    leases: Leases
-    runtime: RuntimeClient
-    notices: Notices
-    follower_for: Callable[[Pull], Follower]
+        reply = await runtime.call(
+            "ImageStatus", request, cri.ImageStatusResponse, timeout_seconds=STATUS_SECONDS
+        )
+        return reply.image.id
+    return None
 
 
 class Transfer:
     def __init__(self, pull: Pull, services: Services) -> None:
-        #: Every lease that was asked for.
-        self.leases: list[Lease] = []
         self._pull = pull
         self._ticket = pull.ticket
         self._services = services
-        self._lease: Lease | None = None
-        self._follower = services.follower_for(pull)
-        self._presence: asyncio.Task[None] | None = None
-        self._sent = False
+        self._notices = services.context.notices
+        self._observer = Observer()
+        self._sampler = Sampler(pull, services)
+        self._was_sent = False
 
-    async def run(self) -> Reply | CallError | None:
-        """The runtime's answer, or None if the ticket timed out."""
-        ticket = self._ticket
+    async def run(self) -> None:
+        """Leaves its outcome in the pull, or none if the callers have to go on without us."""
+        pull, ticket, services = self._pull, self._ticket, self._services
+        runtime = await services.context.runtimes.current()
+        services.scheduler.link.gauge.slots, services.scheduler.link.gauge.slots_are_shared = runtime.slots
+        self._observer = runtime.observe(pull.request.image, pull.request.headers)
         try:
-            if ticket.opaque:
-                self._ask_presence()
-            while ticket.timeout is None:
-                if ticket.phase is Phase.WAITING:
-                    await self._change()
-                elif ticket.phase is Phase.STOPPING:
-                    self._park()
-                else:
-                    await self._prepare()
-                    if ticket.phase is Phase.RUNNING and (outcome := await self._attempt()):
-                        return outcome
-            return None
+            if services.clock.is_running and not (ticket.at_runtime or ticket.held_for or self._is_over()):
+                await self._change()
+            self._notices.publish(
+                PullQueued(
+                    subject=pull.request.subject,
+                    id=pull.id,
+                    priority=ticket.priority,
+                    waiting_for=ticket.held_for,
+                )
+            )
+            await self._carry()
+            self._judge()
         finally:
-            if self._presence:
-                self._presence.cancel()
+            self._observer.end(self._leftovers())
+
+    async def _carry(self) -> None:
+        pull, ticket, clock = self._pull, self._ticket, self._services.clock
+        while not self._is_over():
+            if ticket.phase is Phase.STOPPING:
+                ticket.enter(Phase.WAITING, time.monotonic())
+                clock.wake()
+                self._notices.publish(
+                    PullPaused(subject=pull.request.subject, id=pull.id, waiting_for=ticket.held_for or "")
+                )
+            elif ticket.phase is Phase.RUNNING:
+                headers = await self._observer.prepare()
+                if not (headers or ticket.opaque):
+                    await self._go_blind()
+                if ticket.phase is Phase.RUNNING and not self._is_over():
+                    await self._attempt(headers)
+            elif clock.is_running:
+                await self._change()
+            else:
+                return
+
+    def _is_over(self) -> bool:
+        return self._pull.is_ending or not self._pull.callers
 
     async def _change(self) -> None:
         await self._pull.changed.wait()
         self._pull.changed.clear()
 
-    def _park(self) -> None:
-        pull, ticket = self._pull, self._ticket
-        self._services.notices.publish(
-            PullPaused(subject=pull.request.subject, id=pull.id, waiting_for=ticket.held_for or "")
-        )
-        self._services.scheduler.stopped(ticket)
+    async def _go_blind(self) -> None:
+        """With no size to go by, only an image that is present is small."""
+        ticket = self._ticket
+        self._pull.id_before = await self._image_id()
+        ticket.opaque = True
+        if ticket.bytes_left is None and not self._pull.id_before:
+            ticket.large = True
+            if self._services.scheduler.spec.max_parallel_large and ticket.phase is Phase.RUNNING:
+                ticket.enter(Phase.WAITING, time.monotonic())
+                self._services.clock.wake()
 
-    async def _prepare(self) -> None:
-        request = self._pull.request
-        if not request.leased and (self._lease is None or self._lease.is_old):
-            self._lease = await self._services.leases.acquire(request.image, self.leases.append)
-        if self._lease is None and not self._ticket.opaque:
-            self._services.scheduler.cannot_measure(self._ticket, sent=False)
-            self._ask_presence()
-
-    def _ask_presence(self) -> None:
-        async def ask() -> None:
-            request = self._pull.request
-            present = await is_present(self._services.runtime, request.image, request.handler)
-            if present and self._ticket.bytes_left is None:
-                self._services.scheduler.found_present(self._ticket)
-
-        self._presence = asyncio.create_task(ask())
-
-    async def _attempt(self) -> Reply | CallError | None:
-        """Send the pull. None if it has to stop, or to be sent again."""
-        pull, lease, deadline = self._pull, self._lease, self._deadline()
+    async def _attempt(self, headers: Metadata) -> None:
+        """Send the pull, until it is answered, has to stop, or has to be sent again."""
+        pull, observer, deadline = self._pull, self._observer, self._deadline()
         self._announce()
-        caller = next(iter(pull.callers))
-        header = ((LEASE_HEADER, lease.id),) if lease else ()
-        call = replace(caller.call, metadata=(*caller.call.metadata, *header), deadline=deadline)
-
-        async def send() -> Reply | CallError:
-            try:
-                return await caller.forward(call)
-            except CallError as error:
-                return error.with_traceback(None)
-
-        sending = asyncio.create_task(send())
-        tasks: list[asyncio.Task[object]] = [sending]
-        if lease:
-            tasks.append(asyncio.create_task(self._follow(lease)))
-        sending.add_done_callback(lambda _: pull.changed.set())
+        caller = next((each for each in pull.callers if not each.dismissal.done()), next(iter(pull.callers)))
+        call = replace(caller.call, metadata=(*caller.call.metadata, *headers), deadline=deadline)
+        pull.is_sent = True
+        tasks = [sending := asyncio.create_task(self._send(caller.forward, call))]
         try:
-            while self._ticket.phase is Phase.RUNNING and not sending.done() and not (lease and lease.is_old):
-                await self._change()
+            if headers:
+                tasks.append(self._notices.start("pulls", self._sampler.follow(observer)))
+            while self._ticket.phase is Phase.RUNNING and not (
+                sending.done() or observer.is_spent or self._is_over()
+            ):
+                changed = asyncio.create_task(pull.changed.wait())
+                await asyncio.wait([sending, changed], return_when=asyncio.FIRST_COMPLETED)
+                changed.cancel()
+                pull.changed.clear()
             if sending.cancelled():  # not by us, so this is no pause
-                return verdicts.interrupted()
+                pull.abort(Result.ERROR, verdicts.interrupted())
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)  # the slot is ours until the runtime has been told
+        if not sending.cancelled():
+            sending.result()
+        if headers:
+            looking = self._notices.start("pulls", self._sampler.stop(observer, LAST_LOOK_SECONDS))
+            await asyncio.wait([looking])
+        if pull.outcome is None and (stored := await self._stored()):
+            pull.outcome = Reply(cri.PullImageResponse(image_ref=stored).SerializeToString())
+        pull.is_sent = False
 
-        outcome = None if sending.cancelled() else sending.result()
-        if isinstance(outcome, CallError) and self._outlived(deadline, outcome):
-            outcome = None
-        if lease and not isinstance(outcome, CallError):
-            await self._last_look(lease, finished=outcome is not None)
-        return outcome
+    async def _send(self, forward: Forward, call: Call) -> None:
+        try:
+            self._pull.outcome = await forward(call)
+        except CallError as error:
+            if not self._outlived(call.deadline, error):
+                self._pull.outcome = error.with_traceback(None)
+
+    async def _stored(self) -> str | None:
+        """The image's ID, if the call that we cancelled had stored it.
+
+        The kubelet must hear of that. An image that it has no record of pulling is open to every pod.
+        """
+        pull, expected = self._pull, self._sampler.image_id
+        if not pull.callers or not (expected or pull.id_before is not None):
+            return None
+        found = await self._image_id()
+        if found != expected and self._is_over():
+            await asyncio.sleep(SETTLE_SECONDS)
+            found = await self._image_id()
+        is_ours = found == expected if expected else pull.id_before not in (None, found)
+        return found if is_ours else None
+
+    async def _image_id(self) -> str | None:
+        request = self._pull.request
+        return await image_id(self._services.context.runtime, request.image, request.handler)
+
+    def _judge(self) -> None:
+        pull, timeout = self._pull, self._ticket.timeout
+        if isinstance(pull.outcome, Reply):
+            pull.result = Result.SUCCESS
+        elif pull.outcome:
+            pull.result = Result.RATE_LIMITED if is_rate_limit(pull.outcome.message) else Result.ERROR
+        elif pull.verdict:
+            pull.result, pull.outcome = pull.verdict
+        elif timeout:
+            pull.result, pull.outcome = (
+                Result(timeout),
+                verdicts.timed_out(pull, self._services.scheduler.spec),
+            )
+        elif not pull.callers:  # we are stopping
+            pull.result, pull.outcome = Result.CANCELLED, verdicts.interrupted()
+
+    def _leftovers(self) -> Leftovers:
+        pull = self._pull
+        if isinstance(pull.outcome, Reply):
+            return Leftovers.NEEDLESS
+        is_unwanted = pull.verdict and pull.result in (Result.CANCELLED, Result.POD_DELETED)
+        return Leftovers.PASSED_ON if is_unwanted else Leftovers.KEPT
 
     def _announce(self) -> None:
-        pull, ticket = self._pull, self._ticket
-        subject = pull.request.subject
-        if self._sent:
-            self._services.notices.publish(PullResumed(subject=subject, id=pull.id))
+        pull, subject = self._pull, self._pull.request.subject
+        if self._was_sent:
+            self._notices.publish(PullResumed(subject=subject, id=pull.id))
         else:
-            queue_seconds = ticket.waited_seconds
-            self._services.notices.publish(
-                PullStarted(subject=subject, id=pull.id, queue_seconds=queue_seconds)
+            self._notices.publish(
+                PullStarted(subject=subject, id=pull.id, queue_seconds=self._ticket.waited_seconds)
             )
-        self._sent = True
+        self._was_sent = True
+        # Where two accounts pull one image, its arrival doesn't tell whose pull was allowed.
+        image = normalise(pull.request.image)
+        for other in self._services.sent:
+            is_rival = other.ticket.account != pull.ticket.account and not other.task.done()
+            if is_rival and normalise(other.request.image) == image:
+                other.id_before = pull.id_before = None
+        self._services.sent.add(pull)
 
     def _deadline(self) -> float | None:
         """The latest of the callers' deadlines."""
-        latest = max(caller.call.deadline or float("inf") for caller in self._pull.callers)
-        return latest if NEAR_DEADLINE_SECONDS < latest - time.monotonic() < float("inf") else None
+        latest = max(caller.call.deadline or math.inf for caller in self._pull.callers)
+        return latest if NEAR_DEADLINE_SECONDS < latest - time.monotonic() < math.inf else None
 
     def _outlived(self, deadline: float | None, error: CallError) -> bool:
         """Whether the call died of a deadline, and a caller with more time has joined since it was sent."""
@@ -165,27 +219,5 @@ class Transfer:
             deadline is not None
             and time.monotonic() > deadline - DEADLINE_SLACK_SECONDS
             and error.code in (Code.DEADLINE_EXCEEDED, Code.CANCELLED, Code.UNKNOWN)
-            and any((caller.call.deadline or float("inf")) > deadline for caller in self._pull.callers)
+            and any((caller.call.deadline or math.inf) > deadline for caller in self._pull.callers)
         )
-
-    async def _follow(self, lease: Lease) -> None:
-        with self._guarded():
-            await self._follower.follow(lease)
-        self._pull.changed.set()
-
-    async def _last_look(self, lease: Lease, *, finished: bool) -> None:
-        with self._guarded():
-            if not (finished and self._ticket.is_unpacking):
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(LAST_LOOK_SECONDS):
-                        await self._follower.look(lease)
-            self._follower.stop(finished=finished)
-
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
-        """A bug in following a pull costs its progress, not the pull."""
-        try:
-            yield
-        except Exception as error:
-            self._services.notices.publish(FeatureCrashed.of("pulls", "progress", error))
-            self._services.scheduler.cannot_measure(self._ticket, sent=True)

@@ -4,8 +4,8 @@ from criproxy.core.subject import Pod
 from criproxy.core.text import format_bytes, format_seconds, safe
 from criproxy.features.pulls.policy import PullSpec
 from criproxy.features.pulls.pull import Pull
-from criproxy.features.pulls.scheduler import OPAQUE_STALL_FACTOR
-from criproxy.features.pulls.ticket import Timeout
+from criproxy.features.pulls.scheduling.scheduler import OPAQUE_STALL_FACTOR
+from criproxy.features.pulls.scheduling.ticket import Timeout
 from criproxy.relay.call import CallError, Code
 
 

@@ -1,5 +1,8 @@
 """The calls to containerd's own API that progress and pausing need. Each raises LookupFailed."""
 
+import asyncio
+import shutil
+import time
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -10,6 +13,7 @@ from criproxy.cri.client import LOOKUP_SECONDS, LookupFailed, RuntimeClient, dec
 from criproxy.cri.containerd.v1 import content_pb2 as content
 from criproxy.cri.containerd.v1 import leases_pb2 as leases
 from criproxy.cri.containerd.v1 import snapshots_pb2 as snapshots
+from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.relay.call import Code
 
 M = TypeVar("M", bound=Message)
@@ -18,6 +22,7 @@ LEASE_HEADER = "containerd-lease"
 _NAMESPACE = (("containerd-namespace", "k8s.io"),)
 #: Writes wait for an fsync, on a disk that pulls keep busy.
 _WRITE_SECONDS = 30.0
+_SAME_MOMENT_SECONDS = 0.02
 
 
 def _path(service: str, method: str) -> str:
@@ -27,11 +32,9 @@ def _path(service: str, method: str) -> str:
 class Containerd:
     def __init__(self, runtime: RuntimeClient) -> None:
         self._runtime = runtime.at_image_endpoint()
-
-    async def version(self) -> tuple[str, str]:
-        """The runtime's name and version."""
-        version = await self._runtime.version()
-        return version.runtime_name, version.runtime_version
+        self._listing = asyncio.Lock()
+        self._listed_at = float("-inf")
+        self._downloads: dict[str, int] = {}
 
     async def create_lease(self, lease_id: str, labels: Mapping[str, str]) -> None:
         request = leases.CreateRequest(id=lease_id, labels=labels)
@@ -52,10 +55,22 @@ class Containerd:
         )
 
     async def downloads(self) -> dict[str, int]:
-        """The offset of each blob on the node that is partly written, by digest."""
-        request = content.ListStatusesRequest()
-        reply = await self._call("Content", "ListStatuses", request, content.ListStatusesResponse)
-        return {digest_in(status.ref): status.offset for status in reply.statuses}
+        """The offset of each partly written blob on the node, by digest. Pulls that ask together share it."""
+        asked_at = time.monotonic()
+        async with self._listing:
+            if self._listed_at < asked_at - _SAME_MOMENT_SECONDS:
+                request, sent_at = content.ListStatusesRequest(), time.monotonic()
+                reply = await self._call("Content", "ListStatuses", request, content.ListStatusesResponse)
+                self._downloads = {digest_in(status.ref): status.offset for status in reply.statuses}
+                self._listed_at = sent_at
+        return self._downloads
+
+    async def free_share(self) -> float:
+        """Of the disk that holds the images. Raises OSError too."""
+        reply = await self._runtime.call("ImageFsInfo", cri.Empty(), cri.ImageFsInfoResponse)
+        path = next((each.fs_id.mountpoint for each in reply.image_filesystems), "")
+        usage = await asyncio.to_thread(shutil.disk_usage, path)
+        return usage.free / max(usage.total, 1)
 
     async def has_blob(self, digest: str) -> bool:
         return await self._finds("Content", "Info", content.InfoRequest(digest=digest))

@@ -1,28 +1,28 @@
-"""containerd leases: one for each pull, which keeps its partial bytes through a pause or our restart.
+"""containerd leases: one for each pull, which keeps its partial bytes through a pause or a failure.
 
-A lease is deleted when its pull ends. At shutdown it stays, and the next daemon deletes it when a pull of
-the same image ends, or when nobody has come back for it. Its expiry covers a daemon that never returns.
+A lease belongs to the task that asked for it. Once that has ended, the sweep deletes it, unless its bytes
+are worth keeping. A daemon that stops leaves those to the next. Their expiry covers one that never returns.
 """
 
 import asyncio
+import math
 import secrets
 import time
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any, TypeVar
+from typing import Any
 
-from criproxy.core.backoff import Backoff, doubling
+from criproxy.core.backoff import Backoff, doubling, wait_at_most
 from criproxy.core.state import StateFolder
 from criproxy.core.text import safe
 from criproxy.cri.client import LookupFailed
 from criproxy.notices.bus import Notices
 from criproxy.relay.call import Code
+from criproxy.runtimes.base import Kept, Leftovers
 from criproxy.runtimes.containerd.api import Containerd
 from criproxy.runtimes.containerd.notices import LeasesFailing, LeasesSwept
-
-T = TypeVar("T")
 
 OWNER_LABEL = "criproxy/owner"
 IMAGE_LABEL = "criproxy/image"
@@ -32,21 +32,26 @@ STATE_NAME, STATE_VERSION = "pull-leases", 1
 LIFETIME_SECONDS = 24 * 3600.0
 #: Longer than the kubelet's longest back-off between two tries of a pull.
 ABANDONED_SECONDS = 600.0
-#: How long a pull waits for its lease: from any runtime, and from one that says it is containerd.
-PATIENCE_SECONDS = 1.0
-CONTAINERD_PATIENCE_SECONDS = 3.0
-#: How long no lease is asked for after one was refused.
+MAX_KEPT = 128
+#: With less of the disk free, the kubelet begins to evict pods.
+SHORT_SHARE = 0.15
+#: How long a pull waits for its lease, and how long none is asked for after one was refused.
+PATIENCE_SECONDS = 3.0
 REST_SECONDS = 30.0
-_VERSION_SECONDS = 60.0
-_RETRY_SECONDS = doubling(0.5, 600)
+SWEEP_SECONDS = 2.0
+LAST_SWEEP_SECONDS = 0.5
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class Lease:
     id: str
+    image: str
     created_at: float
-    #: Gives the failure, if any. Deleting waits for this, or could overtake the creation.
-    creation: asyncio.Task[LookupFailed | None]
+    #: Deleting waits for both, or could overtake the creation. An earlier daemon's lease has neither.
+    user: asyncio.Task[Any] | None = None
+    creation: asyncio.Task[bool] | None = None
+    #: None if it holds nothing of worth. Past this time, it stays only for a pull of its image.
+    kept_until: float | None = None
 
     @property
     def is_old(self) -> bool:
@@ -58,7 +63,6 @@ class Leases:
     def __init__(self, containerd: Containerd, state: StateFolder, notices: Notices) -> None:
         #: Why the last lease wasn't granted.
         self.problem: LookupFailed | None = None
-        self.runtime_name = self.runtime_version = ""
         self._containerd = containerd
         self._state = state
         self._notices = notices
@@ -66,114 +70,138 @@ class Leases:
         self._owner = state.load(STATE_NAME, STATE_VERSION, lambda data: str(data["owner"]))
         self._has_predecessor = self._owner is not None
         self._prefix = f"criproxy-{secrets.token_hex(4)}-"
-        #: The IDs that earlier daemons left, by image.
-        self._inherited: dict[str, list[str]] = {}
-        self._rest_until = self._version_until = float("-inf")
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._leases: dict[str, Lease] = {}
+        #: The image that each task pulls.
+        self._users: dict[asyncio.Task[Any], str] = {}
+        self._rest_until = -math.inf
+        self._changed = asyncio.Event()
 
     @property
-    def inherited(self) -> int:
-        return sum(map(len, self._inherited.values()))
+    def kept(self) -> Kept:
+        kept = [lease for lease in self._leases.values() if (lease.kept_until or 0) > time.monotonic()]
+        return Kept(len(kept), sum(lease.user is None for lease in kept))
 
-    async def acquire(self, image: str, remember: Callable[[Lease], None]) -> Lease | None:
-        """A lease, or soon None. Pass what `remember` is given to `release`, whatever the outcome."""
+    def want(self, image: str) -> None:
+        """The image's kept bytes stay while the current task lasts."""
+        task = asyncio.current_task()
+        assert task
+        self._users[task] = safe(image)
+        task.add_done_callback(self._users.pop)
+
+    async def acquire(self, image: str) -> Lease | None:
+        """A lease for the current task, or soon None."""
+        if (now := time.monotonic()) < self._rest_until:
+            return None
+        lease = Lease(self._prefix + secrets.token_hex(6), safe(image), now, asyncio.current_task())
+        lease.creation = self._notices.start("pulls", self._create(lease))
+        self._leases[lease.id] = lease
+        self._changed.set()
+        if (await asyncio.wait([lease.creation], timeout=PATIENCE_SECONDS))[0]:
+            return lease if lease.creation.result() else None
+        self._refused(LookupFailed(Code.DEADLINE_EXCEEDED, "no lease was granted in time"))
+        return None
+
+    def release(self, image: str, filled: Iterable[Lease], leftovers: Leftovers) -> None:
+        """`filled` are those into which the pull fetched bytes."""
+        for lease in filled:
+            lease.kept_until = time.monotonic() + (ABANDONED_SECONDS if leftovers is Leftovers.KEPT else 0)
+        if leftovers is Leftovers.NEEDLESS:
+            label = safe(image)
+            for lease in self._leases.values():
+                if lease.image == label:
+                    lease.kept_until = None
+        asyncio.get_running_loop().call_soon(self._changed.set)  # by then its task has ended
+
+    async def sweep(self) -> None:
+        """Until cancelled."""
+        backoff = Backoff(doubling(SWEEP_SECONDS / 4, 30))
+        try:
+            while True:
+                self._changed.clear()
+                try:
+                    await self._inherit()
+                    await self._delete_due()
+                except LookupFailed:
+                    await asyncio.sleep(backoff.miss())
+                    continue
+                backoff.reset()
+                await wait_at_most(self._changed, SWEEP_SECONDS if self._leases else None)
+        except asyncio.CancelledError:
+            with suppress(LookupFailed, TimeoutError):
+                async with asyncio.timeout(LAST_SWEEP_SECONDS):
+                    await self._delete_due()
+            raise
+
+    async def _inherit(self) -> None:
+        if not self._has_predecessor:
+            return
+        try:
+            found = await self._containerd.list_leases()
+        except LookupFailed as error:
+            self._has_predecessor = error.code is not Code.UNIMPLEMENTED
+            raise
         now = time.monotonic()
-        if now < self._rest_until:
-            return None
-        lease_id = self._prefix + secrets.token_hex(6)
-        lease = Lease(lease_id, now, self._spawn(self._create(lease_id, image)))
-        remember(lease)
-        if now > self._version_until:
-            self._version_until = now + _VERSION_SECONDS
-            self._spawn(self._learn_version())
-        await asyncio.wait([lease.creation], timeout=PATIENCE_SECONDS)
-        if self.runtime_name == "containerd" and not lease.creation.done():
-            await asyncio.wait([lease.creation], timeout=CONTAINERD_PATIENCE_SECONDS - PATIENCE_SECONDS)
-        if not lease.creation.done():
-            self._refused(LookupFailed(Code.DEADLINE_EXCEEDED, "no lease was granted in time"))
-            return None
-        return None if lease.creation.result() else lease
-
-    def release(self, image: str, leases: list[Lease]) -> None:
-        """Delete, in the background, a pull's leases and those that earlier daemons kept for its image."""
-        for lease in leases:
-            self._spawn(self._release(lease))
-        for lease_id in self._inherited.pop(safe(image), ()):
-            self._spawn(self._delete(lease_id))
-
-    async def sweep(self, wanted: Callable[[], Iterable[str]]) -> None:
-        """Delete what earlier daemons left, except for `wanted` images, whose pulls will."""
-        backoff = Backoff(doubling(1, 60))
-        while self._has_predecessor:
-            try:
-                self._inherit(await self._containerd.list_leases())
-            except LookupFailed as error:
-                self._has_predecessor = error.code is not Code.UNIMPLEMENTED
-                await asyncio.sleep(backoff.miss())
-        if self._inherited:
-            await asyncio.sleep(ABANDONED_SECONDS)
-            count, images = self.inherited, set(map(safe, wanted()))
-            for image in [image for image in self._inherited if image not in images]:
-                self.release(image, [])
-            if count > self.inherited:
-                self._notices.publish(LeasesSwept(count=count - self.inherited))
-
-    async def flush(self, seconds: float) -> None:
-        """Give the deletions under way a moment, and drop the rest."""
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=seconds)
-        for task in self._tasks:
-            task.cancel()
-
-    def _inherit(self, leases: list[Any]) -> None:
+        for each in found:
+            if each.labels.get(OWNER_LABEL) == self._owner and not each.id.startswith(self._prefix):
+                image = each.labels.get(IMAGE_LABEL, "")
+                self._leases[each.id] = Lease(each.id, image, now, kept_until=now + ABANDONED_SECONDS)
         self._has_predecessor = False
-        for lease in leases:
-            if lease.labels.get(OWNER_LABEL) == self._owner and not lease.id.startswith(self._prefix):
-                self._inherited.setdefault(lease.labels.get(IMAGE_LABEL, ""), []).append(lease.id)
 
-    async def _create(self, lease_id: str, image: str) -> LookupFailed | None:
+    async def _delete_due(self) -> None:
+        idle = [
+            lease
+            for lease in self._leases.values()
+            if all(task is None or task.done() for task in (lease.user, lease.creation))
+        ]
+        wanted, now = {image for task, image in self._users.items() if not task.done()}, time.monotonic()
+        filled = [lease for lease in idle if lease.kept_until is not None][-MAX_KEPT:]
+        kept = {lease for lease in filled if lease.image in wanted}
+        fresh = {lease for lease in filled if now < (lease.kept_until or 0)} - kept
+        if fresh and not await self._disk_is_short():
+            kept |= fresh
+        for lease in idle:
+            if lease not in kept:
+                await self._delete(lease)
+        if count := sum(lease.user is None and lease not in kept for lease in filled):
+            self._notices.publish(LeasesSwept(count=count))
+
+    async def _delete(self, lease: Lease) -> None:
+        try:
+            await self._containerd.delete_lease(lease.id)
+        except LookupFailed as error:
+            if error.code is Code.UNAVAILABLE:
+                raise
+            if not lease.is_old:  # else its expiry will do
+                return
+        del self._leases[lease.id]
+
+    async def _disk_is_short(self) -> bool:
+        with suppress(LookupFailed, OSError):
+            return await self._containerd.free_share() < SHORT_SHARE
+        return False
+
+    async def _create(self, lease: Lease) -> bool:
         if self._owner is None:
             self._owner = secrets.token_hex(8)
             self._state.save(STATE_NAME, STATE_VERSION, {"owner": self._owner})
         expiry = datetime.now(UTC) + timedelta(seconds=LIFETIME_SECONDS)
         labels = {
             OWNER_LABEL: self._owner,
-            IMAGE_LABEL: safe(image),
+            IMAGE_LABEL: lease.image,
             EXPIRY_LABEL: expiry.strftime("%Y-%m-%dT%H:%M:%SZ"),
         }
         try:
-            await self._containerd.create_lease(lease_id, labels)
+            await self._containerd.create_lease(lease.id, labels)
         except LookupFailed as error:
             if error.code is not Code.UNAVAILABLE:  # that says nothing of the runtime that will be back
                 self._refused(error)
-            return error
-        self.problem, self._rest_until = None, float("-inf")
-        return None
+            if error.code not in (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED):  # else it may exist after all
+                del self._leases[lease.id]
+            return False
+        self.problem, self._rest_until = None, -math.inf
+        return True
 
     def _refused(self, error: LookupFailed) -> None:
         if self.problem is None:
             self._notices.publish(LeasesFailing(code=error.code, error=safe(error.message)))
         self.problem, self._rest_until = error, time.monotonic() + REST_SECONDS
-
-    async def _learn_version(self) -> None:
-        try:
-            self.runtime_name, self.runtime_version = await self._containerd.version()
-        except LookupFailed:
-            self._version_until = float("-inf")
-
-    async def _release(self, lease: Lease) -> None:
-        error = await lease.creation
-        if error is None or error.code in (Code.DEADLINE_EXCEEDED, Code.UNAVAILABLE):
-            await self._delete(lease.id, _RETRY_SECONDS if error is None else ())
-
-    async def _delete(self, lease_id: str, retries: tuple[float, ...] = _RETRY_SECONDS) -> None:
-        for delay_seconds in (0, *retries):
-            await asyncio.sleep(delay_seconds)
-            with suppress(LookupFailed):
-                return await self._containerd.delete_lease(lease_id)
-
-    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task

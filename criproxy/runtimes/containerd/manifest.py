@@ -39,8 +39,8 @@ def parse(data: bytes) -> Document:
     return {}
 
 
-def find_manifest(documents: Mapping[str, Document], architecture: str = ARCHITECTURE) -> Manifest | None:
-    """The manifest that the runtime will unpack, among the documents by digest."""
+def find_manifests(documents: Mapping[str, Document], architecture: str = ARCHITECTURE) -> list[Manifest]:
+    """Those that the runtime may unpack, among the documents by digest. A platform can have several."""
     platforms = {}
     for document in documents.values():
         with suppress(*_MALFORMED):
@@ -51,11 +51,12 @@ def find_manifest(documents: Mapping[str, Document], architecture: str = ARCHITE
         {*map(str, platforms.values())} if architecture in platforms.values() else set()
     )
     unwanted -= {architecture, "None"}
+    found = []
     for digest, document in documents.items():
         if str(platforms.get(digest)) not in unwanted:
             with suppress(*_MALFORMED):
-                return _manifest(digest, document)
-    return None
+                found.append(_manifest(digest, document))
+    return found
 
 
 def chain_ids(config: Document, manifest: Manifest) -> tuple[str, ...]:

@@ -6,10 +6,12 @@ the manifest: a layer is done if its blob or its snapshot exists, and else stand
 
 import asyncio
 from collections.abc import Collection
-from dataclasses import dataclass, field
 
+from criproxy.relay.call import Metadata
+from criproxy.runtimes.base import Leftovers, Observer, Sample
 from criproxy.runtimes.containerd import manifest
-from criproxy.runtimes.containerd.api import Containerd, digest_in
+from criproxy.runtimes.containerd.api import LEASE_HEADER, Containerd, digest_in
+from criproxy.runtimes.containerd.leases import Lease, Leases
 from criproxy.runtimes.progress import Progress
 
 DEFAULT_SNAPSHOTTER = "overlayfs"
@@ -18,96 +20,122 @@ FIRST_READ_BYTES = 64 * 1024
 MAX_DOCUMENT_BYTES = 4 * 2**20
 MAX_DOCUMENTS = 64
 #: Another pull can fetch a small layer between two samples, so every so often all are looked up.
-THOROUGH_EVERY = 8
+THOROUGH_EVERY = 16
 
 
-@dataclass(frozen=True, slots=True)
-class Sample:
-    #: Of this pull's layers that moved since the last sample, by digest.
-    offsets: dict[str, int] = field(default_factory=dict)
-    #: Some other download on the node moved.
-    others_advanced: bool = False
-    #: None of its missing layers is its own to fetch just now, and one is on its way for another pull.
-    shares: bool = False
-
-
-class Tracker:
-    def __init__(self, containerd: Containerd) -> None:
-        #: None until the pull is sized. A tag that moves during a pause replaces it.
-        self.progress: Progress | None = None
+class Tracker(Observer):
+    def __init__(self, containerd: Containerd, leases: Leases, image: str) -> None:
+        leases.want(image)
         self._containerd = containerd
+        self._leases = leases
+        self._image = image
+        self._lease: Lease | None = None
+        self._filled: set[Lease] = set()
         self._snapshotter = DEFAULT_SNAPSHOTTER
         self._documents: dict[str, manifest.Document] = {}
         self._manifest: manifest.Manifest | None = None
-        self._chain_ids: tuple[str, ...] = ()
+        #: The layers of every manifest that was followed.
+        self._layers: set[str] = set()
+        self._progress: Progress | None = None
+        #: As last seen: the lease's whole and unfinished blobs, and all the node's unfinished ones.
+        self._blobs: set[str] = set()
+        self._ingests: set[str] = set()
         self._downloads: dict[str, int] | None = None
         self._samples = 0
 
-    def restart(self) -> None:
-        """Make the next sample a thorough one, because anything may have happened in a pause."""
-        self._samples = 0
+    async def prepare(self) -> Metadata:
+        self._samples = 0  # anything may have happened in a pause
+        if self._lease is None or self._lease.is_old:
+            self._lease = await self._leases.acquire(self._image)
+        return ((LEASE_HEADER, self._lease.id),) if self._lease else ()
 
-    async def sample(self, lease_id: str) -> Sample:
-        """Bring `progress` up to date. Raises LookupFailed, and then changes none of it."""
-        resources = await self._containerd.resources(lease_id)
-        blobs = {resource.id for resource in resources if resource.type == "content"}
-        ingests = {digest_in(resource.id) for resource in resources if resource.type == "ingests"}
+    @property
+    def is_spent(self) -> bool:
+        return self._lease is not None and self._lease.is_old
+
+    def end(self, leftovers: Leftovers) -> None:
+        self._leases.release(self._image, self._filled, leftovers)
+
+    async def sample(self) -> Sample:
+        assert self._lease
+        downloads = await self._containerd.downloads()
+        before = downloads if self._downloads is None else self._downloads
+        moved = {digest for digest, offset in downloads.items() if offset != before.get(digest, 0)}
+        thorough = self._samples % THOROUGH_EVERY == 0
+        progress = self._progress
+        # While the same layers of it are on their way, its lease has no news.
+        begun_or_ended = before.keys() ^ downloads.keys()
+        if thorough or not (
+            progress and moved & self._ingests and begun_or_ended.isdisjoint(progress.layers)
+        ):
+            await self._read_lease(self._lease)
+            progress = await self._size(downloads.keys()) or progress
+        self._samples += 1
+        opened = {digest: downloads.get(digest, 0) for digest in self._ingests}
+        if progress is None:
+            offsets = {digest: opened[digest] for digest in moved & opened.keys()}
+            shares = False
+        else:
+            offsets, shares = await self._advance(progress, before, downloads, thorough)
+            self._layers.update(progress.layers)
+            opened = {
+                layer.digest: opened[layer.digest] for layer in progress.pending() if layer.digest in opened
+            }
+        if any(opened.values()) or (progress and progress.bytes_fetched):
+            self._filled.add(self._lease)
+        self._progress, self._downloads = progress, downloads
+        image_id = self._manifest.config if self._manifest else ""
+        return Sample(progress, offsets, opened, image_id, bool(moved - offsets.keys()), shares)
+
+    async def _read_lease(self, lease: Lease) -> None:
+        resources = await self._containerd.resources(lease.id)
+        self._blobs = {resource.id for resource in resources if resource.type == "content"}
+        self._ingests = {digest_in(resource.id) for resource in resources if resource.type == "ingests"}
+        self._ingests -= self._blobs
         for resource in resources:
             if resource.type.startswith("snapshots/"):
                 self._snapshotter = resource.type.removeprefix("snapshots/")
 
-        progress = await self._size(blobs, blobs | ingests) or self.progress
-        self._samples += 1
-        if progress is None and self._samples < THOROUGH_EVERY:
-            return Sample()  # these first samples come fast, so they must be cheap
-
-        downloads = await self._containerd.downloads()
-        before = downloads if self._downloads is None else self._downloads
-        moved = {digest for digest, offset in downloads.items() if offset != before.get(digest, 0)}
-        if progress is None:
-            self._downloads = downloads
-            return Sample(others_advanced=bool(moved))
-
-        is_new = progress is not self.progress
-        thorough = is_new or self._samples % THOROUGH_EVERY == 1
+    async def _advance(
+        self, progress: Progress, before: dict[str, int], downloads: dict[str, int], thorough: bool
+    ) -> tuple[dict[str, int], bool]:
+        """The offsets that moved, and whether the pull only waits for another's layers."""
+        blobs, ingests, is_new = self._blobs, self._ingests, progress is not self._progress
+        thorough = thorough or is_new
         pending = {layer.digest for layer in progress.pending()}
         unsure = pending - blobs - downloads.keys()
         whole = pending & blobs | await self._on_node(
             unsure if thorough else unsure & before.keys(), thorough
         )
         offsets = {
-            digest: downloads[digest] for digest in pending & downloads.keys() if is_new or digest in moved
+            digest: downloads[digest]
+            for digest in pending & downloads.keys()
+            if is_new or downloads[digest] != before.get(digest, 0)
         }
         offsets |= {digest: progress.layers[digest].bytes_total for digest in whole}
-
-        # A download is another's if it was there before this look at the lease, and isn't in it.
-        foreign = (self._downloads or {}).keys() - ingests
-        for digest in pending & (ingests | blobs - foreign):
+        # The lease was read after the downloads, so one that isn't in it is another's.
+        foreign = (before.keys() | downloads.keys()) - ingests
+        for digest in pending & (ingests | blobs - (foreign & before.keys())):
             progress.layers[digest].own = True
-        self.progress, self._downloads = progress, downloads
         progress.advance(offsets, sampled=True)
         missing = pending - whole
-        shares = missing.isdisjoint(ingests) and not missing.isdisjoint(foreign)
-        return Sample(offsets, others_advanced=bool(moved - pending), shares=shares)
+        return offsets, missing.isdisjoint(ingests) and not missing.isdisjoint(foreign)
 
-    async def _size(self, blobs: set[str], begun: set[str]) -> Progress | None:
-        """A new Progress, if the lease has come to hold a manifest that isn't followed yet."""
-        known = self.progress.layers.keys() if self.progress else set[str]()
-        unread = sorted(blobs - self._documents.keys() - known)[: MAX_DOCUMENTS - len(self._documents)]
+    async def _size(self, downloading: Collection[str]) -> Progress | None:
+        """A new Progress, if the runtime has turned to a manifest that isn't followed yet."""
+        known = self._layers
+        unread = sorted(self._blobs - self._documents.keys() - known)[: MAX_DOCUMENTS - len(self._documents)]
         self._documents.update(zip(unread, await asyncio.gather(*map(self._read, unread)), strict=True))
-        found = manifest.find_manifest(self._documents)
-        if found is None:
-            return None
-        config = self._documents.get(found.config)
+        found = manifest.find_manifests(self._documents)
+        begun = {*self._blobs, *self._ingests, *downloading} - known
+        chosen = [each for each in found if not begun.isdisjoint(dict(each.layers))]
         # The config names the snapshots. Without it, layers whose blobs were discarded would seem to be due.
-        if config is None and begun.isdisjoint(digest for digest, _ in found.layers):
+        if not chosen and len(found) == 1 and not self._progress and found[0].config in self._documents:
+            chosen = found
+        if not chosen:
             return None
-        self._manifest, self._chain_ids = found, manifest.chain_ids(config or {}, found)
-        if self.progress is None or known != dict(found.layers).keys():
-            return Progress(found.layers)
-        if config is not None:  # they have served, and the next manifest to appear is then the newest
-            self._documents = {digest: {} for digest in self._documents}
-        return None
+        self._manifest = chosen[0]
+        return Progress(chosen[0].layers)
 
     async def _read(self, digest: str) -> manifest.Document:
         data = await self._containerd.read(digest, FIRST_READ_BYTES)
@@ -119,8 +147,9 @@ class Tracker:
         ordered = list(digests)
         answers = await asyncio.gather(*map(self._containerd.has_blob, ordered))
         found = {digest for digest, is_there in zip(ordered, answers, strict=True) if is_there}
-        if unpacked_too and self._manifest:
-            for (digest, _), chain_id in zip(self._manifest.layers, self._chain_ids, strict=False):
+        if unpacked_too and len(found) < len(ordered) and (followed := self._manifest):
+            chain_ids = manifest.chain_ids(self._documents.get(followed.config, {}), followed)
+            for (digest, _), chain_id in zip(followed.layers, chain_ids, strict=False):
                 if digest in digests and digest not in found:
                     if not await self._containerd.has_snapshot(self._snapshotter, chain_id):
                         break  # a snapshot rests on those before it

@@ -105,35 +105,33 @@ class Images:
 
     async def _fetch_image(self, offer: Offer, lease_id: str) -> None:
         for document in offer.image.documents:
-            async with self._download_slots:
-                self._store.lease(lease_id).digests.add(document.digest)
-                self._store.blobs[document.digest] = document
+            await self._fetch(document, lease_id, resumable=False)
         try:
             async with asyncio.TaskGroup() as group:
                 for layer, chain_id in zip(offer.image.layers, offer.image.chain_ids, strict=True):
                     if not self._store.is_unpacked(chain_id):
-                        group.create_task(self._fetch_layer(layer, lease_id, offer.resumable))
+                        group.create_task(self._fetch(layer, lease_id, offer.resumable))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
-    async def _fetch_layer(self, layer: Blob, lease_id: str, resumable: bool) -> None:
-        store, digest = self._store, layer.digest
-        # One pull writes a layer. The others wait in silence, and their leases don't show it.
-        async with self._writers.setdefault(digest, asyncio.Lock()), self._download_slots:
+    async def _fetch(self, blob: Blob, lease_id: str, resumable: bool) -> None:
+        store, digest = self._store, blob.digest
+        # One pull writes a blob. The others wait in silence, and their leases don't show it.
+        async with self._writers.setdefault(digest, asyncio.Lock()):
             store.lease(lease_id).digests.add(digest)
             if digest in store.blobs:
                 return
             if digest not in store.partial or not resumable:
-                store.partial[digest] = content_pb2.Status(
-                    ref=f"layer-{digest}", total=layer.size, expected=digest
-                )
+                ref = f"{'manifest' if blob.data else 'layer'}-{digest}"
+                store.partial[digest] = content_pb2.Status(ref=ref, total=blob.size, expected=digest)
             status = store.partial[digest]
-            with self._link.download():
-                while status.offset < layer.size:
-                    status.offset += await self._link.carry(layer.size - status.offset)
-                    store.lease(lease_id)  # the pull fails if its lease is gone
+            async with self._download_slots:  # a download shows as open while it waits for its slot
+                with self._link.download():
+                    while not blob.data and status.offset < blob.size:
+                        status.offset += await self._link.carry(blob.size - status.offset)
+                        store.lease(lease_id)  # the pull fails if its lease is gone
             store.partial.pop(digest, None)
-            store.blobs[digest] = layer
+            store.blobs[digest] = blob
 
 
 def _repo_digest(reference: str, image: Image) -> str:

@@ -59,6 +59,13 @@ class MeddledUpstream(Upstream):
         return await super().stream(call, sink)
 
 
+class NoState:
+    def load(self, *_):
+        return None
+
+    save = load
+
+
 class Rig:
     def __init__(self, path, source="auto", **limits):
         self.upstream = MeddledUpstream(path)
@@ -70,7 +77,7 @@ class Rig:
             settings=SimpleNamespace(event_source=source),
             notices=notices,
             runtime=self.client,
-            runtimes=Runtimes(self.client),
+            runtimes=Runtimes(self.client, NoState(), notices),
             rewire=lambda: None,
         )
         self.feature = EventFeature(context, Limits(**limits))

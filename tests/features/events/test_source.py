@@ -209,7 +209,7 @@ async def test_what_another_client_steals_from_containerd_1_7_is_made_up_for(fol
         async with Rig(runtime.path) as rig:
             version = await rig.client.version()
             version.runtime_version = "v1.7.24"
-            rig.client.version = lambda: asyncio.sleep(0, version)
+            rig.client.version = lambda *_: asyncio.sleep(0, version)
             sink = await rig.subscribe()
             with kubelet.events():
                 await until(lambda: runtime.event_subscribers == 2)

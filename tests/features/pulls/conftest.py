@@ -14,7 +14,6 @@ from criproxy.cri.client import RuntimeClient
 from criproxy.cri.methods import METHODS
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.base import Context
-from criproxy.features.pulls import preemption as gangway
 from criproxy.features.pulls import transfer
 from criproxy.features.pulls.feature import PullFeature
 from criproxy.notices.bus import FeatureCrashed, Notice, Notices
@@ -22,7 +21,7 @@ from criproxy.policy.load import Source
 from criproxy.relay.call import Call, CallError
 from criproxy.relay.chain import Chain
 from criproxy.relay.upstream import Upstream
-from criproxy.runtimes import progress
+from criproxy.runtimes import detect, progress
 from criproxy.runtimes.containerd import leases
 from tests.features.pulls.support import SECONDS, policy
 from tests.policy.samples import parse
@@ -66,7 +65,7 @@ class Rig:
             notices=bus,
             state=self.state,
             runtime=client,
-            runtimes=None,
+            runtimes=detect.Runtimes(client, self.state, bus),
             directory=None,
             pods=self.pods,
             rewire=self.chain.rewire,
@@ -139,13 +138,14 @@ async def make_rig(folder, monkeypatch):
     rigs = []
     # On a busy machine, the feature mustn't take the simulated runtime's slowness for one of its faults.
     monkeypatch.setattr(leases, "PATIENCE_SECONDS", SECONDS)
+    monkeypatch.setattr(detect, "PATIENCE_SECONDS", SECONDS)
+    monkeypatch.setattr(leases, "SHORT_SHARE", 0)
+    monkeypatch.setattr(transfer, "STATUS_SECONDS", SECONDS)
     monkeypatch.setattr(transfer, "LAST_LOOK_SECONDS", SECONDS)
     monkeypatch.setattr(progress, "RESUME_GRACE_SECONDS", SECONDS)
     with contextlib.ExitStack() as stack:
 
         def make(runtime=None, **options):
-            if "max_downloads" not in options:
-                monkeypatch.setattr(gangway, "BLOCKED_SECONDS", SECONDS)
             runtime = runtime or stack.enter_context(testing.SimulatedRuntime(folder / "rig.sock", **options))
             rigs.append(Rig(runtime, folder / "state"))
             return rigs[-1]

@@ -41,7 +41,23 @@ async def test_each_pod_gets_one_event_that_ends_with_both_times(rig):
     events = {pod: [e for e in rig.heard(ClusterEvent) if e.pod.name == pod] for pod in ("web", "db", "late")}
     assert [len({event.key for event in own}) for own in events.values()] == [1, 1, 1]
     assert re.fullmatch(rf'Pulled "{A}": 500 MiB, 0s queued, \S+ pulling', events["db"][-1].message)
-    assert events["late"][0].message == f'Pulling "{B}": queued at position 1, waiting for a free slot'
+    waiting = rf'Pulling "{B}": queued at position 1, waiting for a free slot, behind pull \w+ of {A}'
+    assert re.match(waiting, events["late"][0].message)
+
+
+async def test_an_event_says_how_long_the_wait_is_and_nothing_of_another_namespace(rig):
+    rig.runtime.define_image(A, [500 * MIB])
+    rig.runtime.set_link_rate(5 * MIB)
+    rig.pull(A, "theirs", namespace="other"), rig.pull(B, "mine")
+    first = await rig.state_of(A, "downloading")
+
+    def told():
+        notices = rig.heard(ClusterEvent) + rig.heard(PodCondition)
+        return [each.message for each in notices if each.pod.name == "mine"]
+
+    await until(lambda: any(f"behind pull {first.id}, about " in message for message in told()))
+    assert not re.search(f"{A}|theirs|other", str(told()))
+    assert f"behind pull {first.id} of {A}" in rig.view(B).describe()
 
 
 async def test_a_quick_pull_adds_no_event_and_by_default_no_condition(rig, monkeypatch):

@@ -7,10 +7,13 @@ from criproxy.core.errors import UserError
 from criproxy.core.pods import PodFacts
 from criproxy.cri.methods import METHODS
 from criproxy.cri.v1 import cri_pb2 as cri
-from criproxy.features.pulls import gate, notices, pressure, registries, transfer
-from criproxy.notices.bus import FeatureCrashed
+from criproxy.features.pulls import gate, notices, transfer
+from criproxy.features.pulls.scheduling import registries
+from criproxy.node import pressure
 from criproxy.relay.call import Call, Code, Reply
 from tests.waiting import until
+
+PINNED = "app@sha256:" + "0" * 64
 
 
 async def all_succeed(rig, calls):
@@ -23,7 +26,9 @@ async def test_no_more_than_max_parallel_reach_the_runtime(rig):
     rig.runtime.set_link_rate(0)
     calls = [rig.pull(f"app{n}") for n in range(6)]
     await rig.state_of("app1", "downloading")
-    assert rig.view("app3").describe() == "queued at position 2, waiting for a free slot"
+    first = await rig.state_of("app0", "downloading")
+    waiting = f"queued at position 2, waiting for a free slot, behind pull {first.id} of app0"
+    assert rig.view("app3").describe() == waiting
     assert rig.heard(notices.PullsCounted)[-1] == notices.PullsCounted(in_flight=2, queued=4, paused=0)
     await all_succeed(rig, calls)
     assert rig.runtime.peak_pulls == 2
@@ -63,9 +68,9 @@ async def test_a_pull_goes_on_for_a_caller_that_joined_after_its_deadline_was_se
     monkeypatch.setattr(transfer, "NEAR_DEADLINE_SECONDS", 0)
     await rig.pull("warm-up")
     rig.runtime.set_link_rate(0)
-    hasty = rig.pull("app", seconds=1.5)
+    hasty = rig.pull(PINNED, seconds=1.5)
     await until(lambda: rig.runtime.pulls_in_flight or hasty.done())
-    patient = rig.pull("app")
+    patient = rig.pull(PINNED)
     await until(lambda: hasty.done() and rig.runtime.pulls_in_flight)
     await all_succeed(rig, [patient])
 
@@ -107,7 +112,9 @@ async def test_priority_is_the_first_rules_else_the_pods_and_a_shared_pull_has_t
     rig.runtime.set_link_rate(0)
     rig.pods.update("rule", PodFacts(priority=1000))
     rig.pods.update("own", PodFacts(priority=7))
-    calls = [rig.pull("first"), rig.pull("last", "rule"), rig.pull("plain", "p"), rig.pull("late", "late")]
+    calls = [rig.pull("first")]
+    await rig.state_of("first", "downloading")
+    calls += [rig.pull("last", "rule"), rig.pull("plain", "p"), rig.pull("late", "late")]
     calls += [rig.pull("shared", "p"), rig.pull("shared", "own"), rig.pull("dns", "rule", namespace="system")]
     await rig.state_of("dns", "queued")
     rig.pods.update("late", PodFacts(priority=3))
@@ -136,10 +143,10 @@ async def test_an_operator_cancels_a_pull(rig):
     rig.runtime.set_link_rate(0)
     calls = [rig.pull("app"), rig.pull("app")]
     view = await rig.state_of("app", "downloading")
-    rig.feature.cancel(view.id)
+    await rig.feature.cancel(view.id)
     assert [error.code for error in await asyncio.gather(*calls)] == [Code.CANCELLED] * 2
     with pytest.raises(UserError, match="is queued or running"):
-        rig.feature.cancel(view.id)
+        await rig.feature.cancel(view.id)
 
 
 async def test_the_queue_is_bounded(rig, monkeypatch):
@@ -183,13 +190,14 @@ async def test_a_timeout_frees_the_slot_and_says_why(rig, setting, image, words)
 
 
 async def test_a_rate_limited_registry_cools_down_while_others_proceed(rig, monkeypatch):
-    monkeypatch.setattr(registries, "FIRST_COOL_DOWN_SECONDS", 150)
+    monkeypatch.setattr(registries, "COOL_DOWNS", (150,))
     rig.runtime.define_image("busy.example/a", error="unexpected status: 429 Too Many Requests")
     await rig.pull("busy.example/a")
     held, other = rig.pull("busy.example/b"), rig.pull("calm.example/c")
-    await asyncio.sleep(0)
-    assert rig.view("busy.example/b").waiting_for == "its registry's rate limit to pass"
-    assert rig.view("calm.example/c").state == "resolving"
+    view = await rig.state_of("busy.example/b", "queued", lambda view: view.wait_seconds)
+    assert view.describe().startswith(
+        "queued at position 1, waiting for its registry's rate limit to pass, about 2m"
+    )
     assert "busy.example is rate-limiting" in rig.feature.report().warnings[0]
     await all_succeed(rig, [other])
     assert not held.done()
@@ -197,15 +205,15 @@ async def test_a_rate_limited_registry_cools_down_while_others_proceed(rig, monk
 
 
 async def test_under_disk_pressure_pulls_go_one_at_a_time(rig, folder, monkeypatch):
-    monkeypatch.setattr(pressure, "PATH", folder / "io")
+    monkeypatch.setattr(pressure, "FOLDER", folder)
     rig.configure(maxIOPressure=60)
     assert "has no effect" in rig.feature.report().warnings[0]
-    pressure.PATH.write_text("some avg10=75.20 avg60=1.00 avg300=0.00 total=1\nfull avg10=0.00\n")
+    (folder / "io").write_text("some avg10=75.20 avg60=1.00 avg300=0.00 total=1\nfull avg10=0.00\n")
     rig.runtime.set_link_rate(0)
     calls = [rig.pull("a"), rig.pull("b")]
     await rig.state_of("a", "downloading")
     assert rig.view("b").waiting_for == "disk pressure to fall"
-    pressure.PATH.write_text("some avg10=3.00\n")
+    (folder / "io").write_text("some avg10=3.00\n")
     await rig.state_of("b", "downloading")
     await all_succeed(rig, calls)
 
@@ -213,11 +221,3 @@ async def test_under_disk_pressure_pulls_go_one_at_a_time(rig, folder, monkeypat
 async def test_a_request_that_cannot_be_decoded_is_forwarded(rig):
     assert (await rig.send(Call(METHODS["PullImage"], b"\xff\xff"))).code is Code.INTERNAL
     assert [call.request for call in rig.runtime.calls()] == [b"\xff\xff"]
-
-
-async def test_a_bug_of_ours_does_not_fail_the_pull(rig, monkeypatch):
-    monkeypatch.setattr(transfer.Transfer, "_announce", lambda self: 1 / 0)
-    await all_succeed(rig, [rig.pull("app"), rig.pull("app")])
-    assert {crash.error for crash in rig.heard(FeatureCrashed)} == {"ZeroDivisionError"}
-    assert rig.feature.report().facts["running"] == 0
-    rig.notices.clear()

@@ -6,8 +6,9 @@ import time
 import pytest
 
 from criproxy.cri.methods import METHODS
+from criproxy.features.pulls import transfer
 from criproxy.relay.call import Call, Reply
-from criproxy.runtimes.containerd import leases
+from criproxy.runtimes import detect
 from tests.relay.scripted import ScriptedRuntime, echo
 
 
@@ -44,7 +45,8 @@ class OnlyPulls(ScriptedRuntime):
 @pytest.mark.parametrize("otherwise", [None, echo, answering(b""), answering(b"\xff\xff"), silence])
 async def test_pulls_pass_unchanged(make_rig, folder, monkeypatch, otherwise):
     if otherwise is silence:
-        monkeypatch.setattr(leases, "PATIENCE_SECONDS", 0.1)
+        monkeypatch.setattr(detect, "PATIENCE_SECONDS", 0.1)
+        monkeypatch.setattr(transfer, "STATUS_SECONDS", 0.1)
     async with OnlyPulls(folder / "odd.sock", otherwise) as runtime:
         rig = make_rig(runtime)
         request = b"\n\x05\n\x03app" + b"\xf8\x06\x01"  # with a field that we don't know

@@ -5,10 +5,8 @@ import math
 
 import pytest
 
-from criproxy.features.pulls import feature, notices
-from criproxy.features.pulls import preemption as gangway
-from criproxy.features.pulls import sampler as follower
-from criproxy.features.pulls.scheduler import Scheduler
+from criproxy.features.pulls import clock, notices, sampler
+from criproxy.features.pulls.scheduling.scheduler import Scheduler
 from criproxy.notices.bus import FeatureCrashed
 from criproxy.relay.call import Code, Reply
 from criproxy.runtimes.containerd import leases, tracker
@@ -66,8 +64,7 @@ async def test_bytes_are_exact_with_an_index_and_a_present_layer(rig):
 
 
 async def test_a_pull_that_ends_before_its_first_sample_is_still_counted(rig, monkeypatch):
-    monkeypatch.setattr(follower, "FASTEST_SECONDS", 600)
-    monkeypatch.setattr(follower, "USUAL_SECONDS", 600)
+    monkeypatch.setattr(sampler.Sampler, "_pause_seconds", lambda _: 600)
     await finish(rig, rig.pull("app"))
     assert [notice.count for notice in rig.heard(notices.BytesFetched)] == [MIB]
 
@@ -78,7 +75,7 @@ async def test_a_smaller_pull_pauses_a_larger_one_which_resumes_from_its_bytes(r
     rig.runtime.define_image("big", [300 * MIB])
     big = rig.pull("big")
     paused = await rig.state_of("huge", "paused")
-    assert paused.describe().endswith("% of 800 MiB, waiting for a slot for large pulls")
+    assert "% of 800 MiB, waiting for a slot for large pulls, behind pull" in paused.describe()
     assert isinstance(await rig.pull("tiny"), Reply)
     assert rig.runtime.pulls_in_flight == ["big"]
     await finish(rig, huge, big)
@@ -143,14 +140,13 @@ async def test_waiting_for_a_shared_layer_and_unpacking_are_named_and_are_no_sta
     assert not second.done()
 
 
-async def test_large_pulls_make_way_for_newcomers_that_cannot_be_sized(make_rig, monkeypatch):
-    monkeypatch.setattr(gangway, "ALLOWANCE_SECONDS", 60)
-    monkeypatch.setattr(gangway, "LONGEST_SECONDS", 60)
+async def test_under_a_written_limit_large_pulls_make_way_for_newcomers_that_cannot_be_sized(make_rig):
     rig = make_rig(max_downloads=3)
-    huge = await begin_defined(rig, "huge", [500 * MIB] * 4)
+    rig.configure(maxParallelLarge=1)
+    huge = await begin_defined(rig, "huge", [500 * MIB] * 4, rate=20 * MIB)
     small = await asyncio.gather(*(rig.pull(f"small{n}") for n in range(4)))
     assert [type(answer) for answer in small] == [Reply] * 4
-    assert rig.heard(notices.PullPaused)[0].waiting_for == "newer pulls to learn their size"
+    assert rig.heard(notices.PullPaused)[0].waiting_for == "its turn on the link"
     await rig.state_of("huge", "downloading")
     await finish(rig, huge)
     assert rig.runtime.bytes_fetched == 2004 * MIB
@@ -199,13 +195,17 @@ async def test_a_callers_own_lease_is_left_alone(rig):
     assert 'lease "theirs": not found' in error.message
 
 
-async def test_a_restart_of_the_runtime_is_the_callers_to_see_and_leaves_no_lease(rig):
+async def test_a_restart_of_the_runtime_is_the_callers_to_see_and_the_retry_resumes(rig):
     call = await begin_defined(rig, "app", [500 * MIB])
     rig.runtime.stop()
     assert (await call).code in (Code.UNAVAILABLE, Code.CANCELLED)
     rig.runtime.start()
-    await until(lambda: not rig.runtime.leases)
     assert rig.sent() == ["app"]
+    rig.runtime.set_link_rate(math.inf)
+    while not isinstance(await rig.pull("app"), Reply):  # until we have connected again
+        await asyncio.sleep(0.05)
+    await until(lambda: not rig.runtime.leases)
+    assert rig.runtime.bytes_fetched == 500 * MIB
 
 
 async def test_bytes_outlive_our_restart_and_abandoned_leases_are_swept(make_rig, monkeypatch):
@@ -246,9 +246,8 @@ async def test_a_bug_in_sampling_costs_only_the_progress(rig, monkeypatch, rate)
 async def test_nothing_runs_while_there_are_no_pulls(rig, monkeypatch):
     assert rig.runtime.calls() == []
     await finish(rig, rig.pull("app"))
-    await until(lambda: len(asyncio.all_tasks()) <= 3, "only the test, the feature and its clock to be left")
-    calls, ticks = len(rig.runtime.calls()), []
-    monkeypatch.setattr(Scheduler, "tick", lambda *_, **__: ticks.append(1))
-    await asyncio.sleep((feature.SLOW_TICKS + 3) * feature.TICK_SECONDS)
-    assert len(ticks) <= feature.SLOW_TICKS  # the round that was under way
-    assert len(rig.runtime.calls()) == calls
+    await until(lambda: not rig.heard(notices.PullsCounted)[-1].in_flight)
+    calls, steps = len(rig.runtime.calls()), []
+    monkeypatch.setattr(Scheduler, "step", lambda *_: steps.append(1))
+    await asyncio.sleep(4 * clock.TICK_SECONDS)
+    assert (steps, len(rig.runtime.calls())) == ([], calls)

@@ -127,6 +127,11 @@ class Link:
         return [each for each in self.requests if (each.method, each.repository) == ("HEAD", repository)]
 
     @property
+    def unanswered(self):
+        """How many requests have had no answer."""
+        return sum(not request.status for request in self.requests)
+
+    @property
     def in_flight(self):
         """Layer downloads under way, by repository."""
         with self._lock:

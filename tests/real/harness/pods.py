@@ -1,6 +1,7 @@
 """What tests do with pods. With no scheduler or controller manager, pods name their node themselves."""
 
 from tests.real.harness import cgroups
+from tests.real.harness.api import ApiError
 from tests.real.harness.link import REGISTRY
 from tests.waiting import wait_for
 
@@ -49,7 +50,15 @@ class Pods:
             "metadata": {"name": name, "labels": labels, "annotations": annotations},
             "spec": own | (spec or {}),
         }
-        return self.api.create(f"/api/v1/namespaces/{namespace}/pods", pod)
+
+        def create():
+            try:
+                return self.api.create(f"/api/v1/namespaces/{namespace}/pods", pod)
+            except ApiError as error:  # admission learns of a new class a moment later
+                if "no PriorityClass" not in str(error):
+                    raise
+
+        return wait_for(create, f"the priority class of {name}")
 
     def run_pod(self, name, image=BUSYBOX, *, namespace="default", **options):
         """`create_pod`, then `wait_ready`."""

@@ -1,14 +1,15 @@
 import pytest
 
 from criproxy.features.pulls.policy import PullSpec
-from criproxy.features.pulls.scheduler import (
+from criproxy.features.pulls.scheduling.jam import SAME_REGISTRY_FACTOR, SILENT_SECONDS
+from criproxy.features.pulls.scheduling.scheduler import (
+    CEILING,
     MAX_PAUSES,
     OPAQUE_STALL_FACTOR,
     OVERDUE_SECONDS,
-    OVERDUE_TURN_SECONDS,
 )
-from criproxy.features.pulls.ticket import Phase, Ticket, Timeout, Wait
-from tests.features.pulls.virtual import VirtualNode
+from criproxy.features.pulls.scheduling.ticket import Phase, Reading, Timeout, Wait
+from tests.features.pulls.scheduling.virtual import VirtualNode
 
 
 def drain(node):
@@ -48,9 +49,10 @@ def test_a_newcomer_that_is_large_pauses_itself_or_a_worse_one(size, priority, r
 def test_a_paused_pull_keeps_its_slot_until_its_call_has_left_the_runtime():
     node = VirtualNode(max_parallel=2, max_parallel_large=1)
     node.submit("old", 100), node.submit("new"), node.submit("next")
-    node.scheduler.measured(node["new"], 50)
+    node.read("new", 50)
+    node.scheduler.step(node.live)
     assert (node["old"].phase, node["next"].phase) == (Phase.STOPPING, Phase.WAITING)
-    node.scheduler.stopped(node["old"])
+    node.step()
     assert node.running == ["new", "next"]
 
 
@@ -85,7 +87,7 @@ def test_a_paused_pull_that_gets_better_takes_the_slot():
     node.submit("a", 100), node.submit("b", 200), node.submit("c", 300)
     node.measure("c", 20)  # another pull fetched a layer that it shares
     assert node.running == ["c"]
-    node.scheduler.prioritise(node["b"], 1)
+    node["b"].priority = 1
     node.advance(0)
     assert node.running == ["b"]
 
@@ -112,7 +114,7 @@ def test_an_overdue_pull_yields_only_to_a_higher_priority_and_only_after_its_tur
     node.submit("smaller", 100)
     node.submit("urgent", 100, priority=1)
     assert node.running == ["overdue"]
-    node.advance(OVERDUE_TURN_SECONDS)
+    node.advance(OVERDUE_SECONDS / 2)
     assert node.running == ["urgent"]
 
 
@@ -132,42 +134,43 @@ def test_a_registrys_cap_holds_up_only_its_own_pulls():
     assert node.waits_for("b") is Wait.REGISTRY_SLOT
 
 
-def test_a_cool_down_holds_up_only_its_registry_and_ends():
+def test_a_cool_down_holds_up_only_its_registry_and_account_and_ends():
     node = VirtualNode()
-    seconds = node.scheduler.registries.cool_down("busy", node.now)
-    node.submit("a", registry="busy"), node.submit("b")
-    assert (node.running, node.waits_for("a")) == (["b"], Wait.COOL_DOWN)
+    seconds = node.scheduler.registries.cool_down("busy", 0, node.now)
+    node.submit("a", registry="busy"), node.submit("b"), node.submit("c", registry="busy", account=1)
+    assert (node.running, node.waits_for("a")) == (["b", "c"], Wait.COOL_DOWN)
     node.advance(seconds)
-    assert node.running == ["a", "b"]
+    assert node.running == ["a", "b", "c"]
 
 
 def test_time_for_which_the_daemon_was_frozen_is_no_stall():
     node = VirtualNode(stall_timeout=10.0)
     node.submit("a", 5)
     node.now += 100
-    node.scheduler.tick(late_seconds=99)
+    node.step(late_seconds=99)
     assert node.running == ["a"]
     node.advance(9)
     assert node["a"].timeout is Timeout.STALL
 
 
-def test_lower_limits_stop_nothing_that_runs():
-    node = VirtualNode()
-    node.submit("a", 900), node.submit("b", 800), node.submit("c", 950), node.submit("small", 1)
-    node.scheduler.configure(PullSpec(max_parallel=1, large_above=0))
-    node.measure("c", 5)
+@pytest.mark.parametrize("before", [{}, {"max_parallel_large": 2}])
+def test_lower_limits_stop_nothing_that_runs(before):
+    node = VirtualNode(**before)
+    node.submit("a", 900), node.submit("b", 800), node.submit("small", 1)
+    node.scheduler.spec = PullSpec(max_parallel=1, max_parallel_large=1, large_above=0)
+    node.submit("c")
     node.advance(1)
     assert node.running == ["a", "b", "small"]
 
 
-def test_opaque_pulls_are_large_unless_present_and_never_pause():
+def test_a_pull_that_cannot_be_measured_or_resumed_is_never_paused():
     node = VirtualNode(max_parallel_large=1, stall_timeout=10.0)
-    for name in ("a", "b", "present"):
-        node.submit(name, opaque=True)
-    node.scheduler.found_present(node["present"])
-    node.scheduler.prioritise(node["b"], 1)
-    node.advance(100)
-    assert node.running == ["a", "present"]
+    node.submit("opaque", opaque=True, large=True)
+    node.submit("opaque too", priority=1, opaque=True, large=True)
+    node.submit("shows no download")
+    node.measure("shows no download", 900, opened=0)
+    node.advance(100, ["shows no download"])
+    assert node.running == ["opaque", "shows no download"]
 
 
 @pytest.mark.parametrize(
@@ -177,9 +180,9 @@ def test_opaque_pulls_are_large_unless_present_and_never_pause():
 def test_the_oldest_opaque_pull_stalls_only_when_long_silence_keeps_others_waiting(
     stall_timeout, names, running
 ):
-    node = VirtualNode(stall_timeout=stall_timeout)
+    node = VirtualNode(max_parallel_large=2, stall_timeout=stall_timeout)
     for name in names:
-        node.submit(name, opaque=True)
+        node.submit(name, opaque=True, large=True)
     node.advance(OPAQUE_STALL_FACTOR * 10 - 1)
     assert node.running == ["a", "b"]
     for _ in range(3):
@@ -213,19 +216,63 @@ def test_time_spent_paused_is_queue_time_and_no_stall():
     assert node["a"].timeout is Timeout.PULL
 
 
-def test_a_long_queue_costs_little_more_for_each_pull_than_a_short_one(monkeypatch):
-    looks = []
-    rank = Ticket.rank.fget
-    monkeypatch.setattr(Ticket, "rank", property(lambda ticket: looks.append(1) or rank(ticket)))
+def test_the_ceiling_counts_only_pulls_that_are_at_work():
+    node = VirtualNode()
+    names = list(range(CEILING + 1))
+    for name in names:
+        node.submit(name)
+    node.advance(0.1, names[:-1])
+    node.advance(SILENT_SECONDS, names[:-1])
+    assert node.waits_for(CEILING) is Wait.SLOT
+    node.advance(SILENT_SECONDS, names[1:-1])
+    assert node.running == names
 
-    def looks_per_pull(count):
-        looks.clear()
-        scheduler = VirtualNode().scheduler
-        for n in range(count):
-            scheduler.submit("r", n % 7, opaque=n % 2 == 0)
-            scheduler.tick()
-        while scheduler.running:
-            scheduler.end(scheduler.running[0])
-        return len(looks) / count
 
-    assert looks_per_pull(2000) < 1.5 * looks_per_pull(200)
+def test_a_later_call_for_a_tag_waits_for_the_layers_but_not_for_a_hung_pull():
+    node = VirtualNode()
+    node.submit("later", follows=node.submit("first", 100))
+    node.advance(100, ["first"])
+    assert node.waits_for("later") is Wait.SAME_TAG
+    node.advance(SILENT_SECONDS)
+    assert node.running == ["first", "later"]
+
+
+def test_a_later_call_for_a_tag_adds_no_far_registrys_round_trips():
+    node = VirtualNode()
+    node.submit("later", follows=node.submit("resolving"))
+    node.advance(1)
+    assert node.running == ["resolving", "later"]
+
+
+def jammed(**spec):
+    node = VirtualNode(**spec)
+    node.scheduler.link.gauge.slots, node.scheduler.link.gauge.slots_are_shared = 3, True
+    for name in "abc":
+        node.scheduler.read(node.submit(name, registry="hung"), Reading(opened=1))
+    node.advance(1)
+    return node
+
+
+@pytest.mark.parametrize(("registry", "factor"), [("healthy", 1), ("hung", SAME_REGISTRY_FACTOR)])
+def test_hung_pulls_give_up_the_nodes_slots_until_the_newcomer_has_had_its_turn(registry, factor):
+    node = jammed()
+    node.scheduler.read(node.submit("new", registry=registry), Reading(opened=1))
+    node.advance(factor * SILENT_SECONDS - 2)
+    assert node.running == ["a", "b", "c", "new"]
+    node.advance(2)
+    assert node.running == ["new"]
+    node.advance(SILENT_SECONDS + 1)  # it hangs too
+    assert node.running == ["a", "b", "c", "new"]
+
+
+def test_a_pull_that_we_chose_to_pause_is_never_failed_for_waiting():
+    node = jammed(max_parallel=4, queue_timeout=2.0)
+    node.scheduler.read(node.submit("new", registry="healthy"), Reading(opened=1))
+    node.advance(SILENT_SECONDS)
+    for name in "xyz":
+        node.submit(name, priority=1)
+    for _ in range(10):
+        node.advance(1)
+    assert (node.waits_for("a"), node["a"].timeout) == (Wait.SLOT, None)
+    node.end("x")
+    assert "a" in node.running

@@ -1,0 +1,97 @@
+"""What pauses may cost, so that the last pull ends hardly later than it would without us.
+
+A pause can cost in three ways: the link stands idle, a pull that can't fill the link is left to end alone,
+or the registry can't resume it. Each pull keeps the sums for the time that it was there.
+"""
+
+import math
+
+from criproxy.features.pulls.scheduling.gauge import Gauge
+from criproxy.features.pulls.scheduling.meter import ERROR_SHARE, STEP_BYTES, Meter
+from criproxy.features.pulls.scheduling.registries import Registries
+from criproxy.features.pulls.scheduling.ticket import Ticket
+
+#: Pauses may cost this long, and this share of the time that the link needs for all its pulls.
+ALLOWED_SECONDS = 0.8
+ALLOWED_SHARE = 0.04
+#: A link within this share of its full rate is full: the rate isn't known any better.
+FULL_SHARE = 0.96
+
+
+class Allowance:
+    def __init__(self, gauge: Gauge, registries: Registries) -> None:
+        #: Of all pulls together, when none was held.
+        self.full_rate = math.inf
+        self.seconds = 0.0
+        #: Idle time that has been charged in advance.
+        self.credit_seconds = 0.0
+        self._gauge = gauge
+        self._registries = registries
+        self._pending: list[Ticket] = []
+        #: How far the link has lately fallen behind its full rate, and since when.
+        self._deficit_seconds = self._full_at = self._now = 0.0
+
+    def update(self, pending: list[Ticket], held: set[Ticket], byte_count: int, now: float) -> float | None:
+        """Charge for the time since the last update. If the pauses leave the link idle, returns its rate."""
+        gauge, rate, self._pending = self._gauge, self.full_rate, pending
+        idle_seconds = FULL_SHARE * (now - self._now) - byte_count / rate
+        prepaid_seconds = min(max(idle_seconds, 0), self.credit_seconds)
+        self.credit_seconds -= prepaid_seconds
+        deficit = max(self._deficit_seconds + idle_seconds - prepaid_seconds, 0) if held else 0
+        self.charge(deficit - self._deficit_seconds if held else 0)
+        self._deficit_seconds, self._now = deficit, now
+        if not deficit:
+            self._full_at = now
+        elif deficit > min(map(gauge.price, held)) + STEP_BYTES * gauge.meter.streams / rate:
+            gauge.meter = Meter(peak=(1 - ERROR_SHARE) * rate)  # the full rate may be what was wrong
+            return rate * (FULL_SHARE - deficit / (now - self._full_at))
+        self.full_rate = max(rate if held else gauge.meter.rate or math.inf, gauge.meter.peak)
+        age_seconds = now - min((ticket.created_at for ticket in pending), default=now)
+        busy_seconds = age_seconds + sum(ticket.bytes_left or 0 for ticket in pending) / self.full_rate
+        self.seconds = ALLOWED_SECONDS + ALLOWED_SHARE * busy_seconds
+        return None
+
+    def charge(self, seconds: float) -> None:
+        for ticket in self._pending:
+            ticket.lost_seconds += seconds
+
+    def covers(self, ticket: Ticket, seconds: float) -> bool:
+        return ticket.lost_seconds + seconds <= self.seconds
+
+    def delay(self, ticket: Ticket, more_seconds: float) -> float:
+        """How much later the last pull ends, if this one resumes after `more_seconds`.
+
+        It, or its registry, would then end alone on a link that it can't fill. Only the bytes that it has
+        missed by pausing are to blame.
+        """
+        gauge, rate, pending = self._gauge, self.full_rate, self._pending
+        paused_seconds = ticket.queue_seconds(self._now) - ticket.lost_seconds + more_seconds
+        all_bytes = sum(other.bytes_left or 0 for other in pending) - more_seconds * rate
+        kin_bytes = sum(other.bytes_left or 0 for other in pending if other.registry == ticket.registry)
+        delay = 0.0
+        for own_bytes, best in (
+            (ticket.bytes_left or 0, gauge.best_rate(ticket)),
+            (kin_bytes, gauge.sources[ticket.registry].peak),
+        ):
+            if 0 < best < rate:
+                even = min(gauge.share(ticket, pending) * rate, best)
+                lone_bytes = own_bytes - max(all_bytes - own_bytes, 0) * even / (rate - even)
+                missed_bytes = paused_seconds * rate * even / (rate - even)
+                delay = max(delay, min(lone_bytes, missed_bytes) * (1 / best - 1 / rate))
+        return delay
+
+    def can_risk(self, ticket: Ticket) -> bool:
+        risked_bytes = self._bytes_at_risk(ticket)
+        own_seconds = risked_bytes / self._gauge.best_rate(ticket) * (1 - 2 * ERROR_SHARE)
+        return (
+            not risked_bytes
+            or max(ticket.risked_seconds + risked_bytes / self.full_rate, own_seconds) <= self.seconds
+        )
+
+    def risk(self, ticket: Ticket) -> None:
+        for other in self._pending:
+            other.risked_seconds += self._bytes_at_risk(ticket) / self.full_rate
+
+    def _bytes_at_risk(self, ticket: Ticket) -> int:
+        """Until a registry has been seen to resume a download, a pause may cost the bytes so far."""
+        return 0 if self._registries[ticket.registry].resumes else ticket.reading.partial_bytes

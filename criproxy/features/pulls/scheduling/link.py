@@ -1,0 +1,156 @@
+"""Gives the link to the downloads that are nearest their end, where measurement shows that it costs nothing.
+
+Every pull starts at once, as it would without us, and the rate of all together is the link's full rate.
+Pausing those behind the leader is then an experiment. It stands while the link stays full, and while the
+allowance covers what it costs.
+
+Where the runtime's download slots serve the whole node, a pull can be blocked: it can't even learn its size
+until others step aside.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from criproxy.features.pulls.scheduling.allowance import FULL_SHARE, Allowance
+from criproxy.features.pulls.scheduling.gauge import Gauge
+from criproxy.features.pulls.scheduling.registries import Registries
+from criproxy.features.pulls.scheduling.ticket import Phase, Ticket
+
+#: A pause must gain this many times its price.
+GAIN = 2
+#: Of the time that blocked pulls' requests take, the link would have been busy for about this share.
+SIZING_SHARE = 0.6
+#: A pull that has been blocked this long is worth the risk that the registry can't resume the others.
+LONG_BLOCKED_SECONDS = 30.0
+
+
+class Hold(NamedTuple):
+    leader: Ticket
+    #: Until its turn, or 0 while those ahead are unsized.
+    seconds: float
+
+
+class Link:
+    def __init__(self, registries: Registries) -> None:
+        self.gauge = Gauge()
+        self.allowance = Allowance(self.gauge, registries)
+        self.held: dict[Ticket, Hold] = {}
+        #: What a pull would have got by now if all shared the link evenly.
+        self.even_bytes = 0.0
+        #: The blocked pulls for which others step aside.
+        self._let_in: set[Ticket] = set()
+
+    def plan(self, live: Collection[Ticket], pausable: set[Ticket], now: float, *, by_size: bool) -> None:
+        """Choose whom to hold. Unless `by_size`, a written limit does that, and leaves us the blocked."""
+        gauge, allowance = self.gauge, self.allowance
+        pending = [ticket for ticket in live if not ticket.is_unpacking]
+        byte_count, was_held = gauge.mark(live, now), self.held.keys() & pending
+        self.even_bytes += byte_count / max(sum(bool(ticket.bytes_left) for ticket in pending), 1)
+        self._let_in &= {ticket for ticket in pending if ticket.blocked_since and ticket not in was_held}
+        holds, self.held = self.held, {}
+        if (lone_rate := allowance.update(pending, was_held, byte_count, now)) is not None:
+            for ticket in was_held:
+                gauge.sources[holds[ticket].leader.registry].lone_rate = lone_rate
+                ticket.is_due = gauge.slots_are_shared
+        if not self._let_in:
+            allowance.credit_seconds = 0
+        if not gauge.meter.rate:
+            return
+        self._let_blocked_in(
+            pending, [t for t in pending if t in pausable and t.meter.total_bytes], now, by_size
+        )
+
+        ahead: list[Ticket] = []
+        # One that has waited all that it can gets its old place in the runtime's slots back.
+        for ticket in sorted(pending, key=lambda t: (not t.is_due, -t.priority, t.place)):
+            if ticket in pausable and not ticket.is_due:
+                before = [
+                    t
+                    for t in ahead
+                    if _goes_before(t, ticket) and (by_size or (t in self._let_in and not t.large))
+                ]
+                if leaders := [other for other in before if other not in self.held]:
+                    seconds = sum(other.bytes_left or 0 for other in before) / allowance.full_rate
+                    if (self._stays if ticket in was_held else self._pauses)(ticket, leaders, seconds):
+                        self.held[ticket] = Hold(leaders[0], seconds)
+            if ticket in self.held or self._may_lead(ticket, ticket in was_held):
+                ahead.append(ticket)
+        if self.held.keys() - was_held:  # a newcomer may have shown that there is more
+            allowance.full_rate = max(allowance.full_rate, gauge.meter.rate)
+
+    def _may_lead(self, ticket: Ticket, was_held: bool) -> bool:
+        if ticket.is_due:
+            return bool(ticket.blocked_since)
+        if ticket.blocked_since and not ticket.pauses:
+            return ticket in self._let_in
+        has_begun = ticket.reading.opened or ticket.meter.total_bytes or ticket.pauses
+        is_fetching = was_held or (ticket.phase is Phase.RUNNING and has_begun and not ticket.opaque)
+        is_fast = self.gauge.sources[ticket.registry].lone_rate >= FULL_SHARE * self.allowance.full_rate
+        return bool(ticket.bytes_left and is_fetching and is_fast)
+
+    def _let_blocked_in(
+        self, pending: list[Ticket], holders: list[Ticket], now: float, by_size: bool
+    ) -> None:
+        """Once the slots are free, all blocked pulls get through, and their requests leave the link idle."""
+        gauge, allowance = self.gauge, self.allowance
+        blocked = [t for t in pending if t.blocked_since and not (t.pauses or t.opaque or t in self._let_in)]
+        if not blocked:
+            return
+        waits = [now - (ticket.blocked_since or now) for ticket in blocked]
+        seconds = SIZING_SHARE * sum(gauge.sources[ticket.registry].request_seconds for ticket in blocked)
+        if self._let_in:
+            is_time = not by_size or all(allowance.covers(ticket, seconds) for ticket in pending)
+        else:
+            seconds = max(seconds, 1.5 * max(map(gauge.price, blocked)))  # three requests, one after another
+            is_time = bool(holders) and not gauge.meter.is_rising
+            for holder in holders:
+                is_urgent = max(waits) > LONG_BLOCKED_SECONDS or any(
+                    t.priority > holder.priority for t in blocked
+                )
+                is_time &= self._is_long(holder) and (is_urgent or sum(waits) > GAIN * gauge.price(holder))
+                is_safe = is_urgent or allowance.can_risk(holder)
+                is_time &= not by_size or (
+                    is_safe and allowance.covers(holder, seconds + allowance.delay(holder, 0))
+                )
+        if is_time:
+            self._let_in.update(blocked)
+            allowance.credit_seconds += seconds / SIZING_SHARE
+            allowance.charge(seconds)
+
+    def _stays(self, ticket: Ticket, leaders: list[Ticket], wait_seconds: float) -> bool:
+        """A resume is sent ahead by what it costs, so that the link has no gap."""
+        price = self.gauge.price(ticket)
+        delay = self.allowance.delay(ticket, price)
+        ticket.is_due = delay > 0 and not self.allowance.covers(ticket, delay)
+        return not ticket.is_due and (wait_seconds > price or not self._let_in.isdisjoint(leaders))
+
+    def _pauses(self, ticket: Ticket, leaders: list[Ticket], wait_seconds: float) -> bool:
+        if ticket.reading.feeds_others or not self._is_long(ticket):
+            return False
+        if self._let_in.isdisjoint(leaders):
+            is_wanted = any(each.is_due for each in leaders) or self._gains(ticket, leaders, wait_seconds)
+            if not (is_wanted and self.allowance.can_risk(ticket)):
+                return False
+        self.allowance.risk(ticket)
+        return True
+
+    def _gains(self, ticket: Ticket, leaders: list[Ticket], wait_seconds: float) -> bool:
+        price = self.gauge.price(ticket)
+        is_measured = ticket.meter.rate or (ticket.blocked_since and any(each.meter.rate for each in leaders))
+        if not is_measured or self.gauge.meter.is_rising or wait_seconds <= GAIN * price:
+            return False
+        if any(leader.registry == ticket.registry for leader in leaders):
+            wait_seconds = GAIN * price  # by then the leader has shown what that registry can do
+        return self.allowance.covers(ticket, price + self.allowance.delay(ticket, wait_seconds))
+
+    def _is_long(self, ticket: Ticket) -> bool:
+        return (ticket.bytes_left or 0) > GAIN * self.gauge.price(ticket) * self.allowance.full_rate
+
+
+def _goes_before(leader: Ticket, other: Ticket) -> bool:
+    """Up to twice the size, putting a higher priority first makes the mean no worse."""
+    if leader.is_due:
+        return leader.created_at < other.created_at
+    return (leader.bytes_left or 0) <= (2 if leader.priority > other.priority else 1.25) * (
+        other.bytes_left or 0
+    )

@@ -1,0 +1,237 @@
+"""The limits and time-outs that a policy writes. Within them, `Link` chooses which downloads go first.
+
+Each step starts from the live tickets, and counts their slots afresh, so none can leak. After a step:
+- No pull was started beyond a limit. Lowering one stops nothing that runs.
+- No pull waits while it could start.
+- A pull was paused at most MAX_PAUSES times, and only if it can be measured and resumed.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from operator import attrgetter
+
+from criproxy.features.pulls.policy import PullSpec
+from criproxy.features.pulls.scheduling.allowance import ALLOWED_SECONDS
+from criproxy.features.pulls.scheduling.jam import SILENT_SECONDS, Jam
+from criproxy.features.pulls.scheduling.link import Hold, Link
+from criproxy.features.pulls.scheduling.registries import Registries
+from criproxy.features.pulls.scheduling.ticket import Phase, Reading, Ticket, Timeout, Wait
+
+#: With no `maxParallel`, the most pulls that are at work at once. A kubelet's 110 pods pull one image each.
+CEILING = 128
+MAX_PAUSES = 6
+#: A wait this long for a limit, or half of `queueTimeout`, is overdue.
+OVERDUE_SECONDS = 120.0
+#: Changing places costs a round trip to the registry, so near-equals don't.
+WORTH_A_PAUSE = 0.9
+#: A healthy opaque pull is as silent as a hung one, so it gets this many times `stallTimeout`.
+OPAQUE_STALL_FACTOR = 12
+
+_RANK = attrgetter("rank")
+#: These waits are our own choice, so they never time out.
+_CHOSEN = (None, Wait.LINK, Wait.SAME_TAG)
+
+
+class Scheduler:
+    def __init__(self, spec: PullSpec, clock: Callable[[], float]) -> None:
+        self.spec = spec
+        self.registries = Registries()
+        self.link = Link(self.registries)
+        self.disk_is_busy = False
+        #: As of the last step.
+        self.running: list[Ticket] = []
+        self.waiting: list[Ticket] = []
+        self.held: dict[Ticket, Hold] = {}
+        self._jam = Jam(self.link.gauge)
+        self._clock = clock
+        self._rank_is_due = False
+
+    def read(self, ticket: Ticket, reading: Reading, fetched_bytes: int = 0) -> None:
+        """Take a new reading, with the bytes that the pull has fetched since the last."""
+        bytes_left = None if reading.layers_left is None else sum(reading.layers_left)
+        if ticket.bytes_left is None and bytes_left is not None:
+            ticket.large = bytes_left > self.spec.large_bytes
+            ticket.unplaced = ticket.large and bool(self.spec.max_parallel_large)
+            ticket.place = self.link.even_bytes + bytes_left
+        ticket.reading, ticket.bytes_left = reading, bytes_left
+        self.link.gauge.count(ticket, fetched_bytes, self._clock())
+
+    def step(self, tickets: Collection[Ticket], late_seconds: float = 0.0) -> None:
+        """Call it often, and after each change. Time for which we didn't run is no pull's silence."""
+        now, spec = self._clock(), self.spec
+        self.running = [ticket for ticket in tickets if ticket.at_runtime]
+        self.waiting = [ticket for ticket in tickets if not (ticket.at_runtime or ticket.timeout)]
+        self._time_out(now, late_seconds)
+        if spec.max_parallel_large:
+            self._fit_large(spec.max_parallel_large, now)
+        if self.disk_is_busy:
+            best = min((t for t in self._active() if not t.is_unpacking), key=_RANK, default=None)
+            for ticket in self._pausable(now):
+                if ticket.large and ticket is not best:
+                    self._pause(ticket, Wait.DISK, now)
+        self._share_link(now)
+        self._admit(set(tickets), now)
+
+    def _share_link(self, now: float) -> None:
+        """No wait of our choosing outlasts `queueTimeout`: the pull is resumed."""
+        spec, live = self.spec, self.running + [ticket for ticket in self.waiting if ticket.pauses]
+        held = {t for t in self.held if spec.preempt and now - t.since < (spec.queue_timeout or math.inf)}
+        only_large = spec.max_parallel_large or spec.large_above is not None
+        pausable = {ticket for ticket in self._pausable(now) if ticket.large or not only_large}
+        self.link.plan(
+            live, pausable | (held & self.link.held.keys()), now, by_size=not spec.max_parallel_large
+        )
+        self.held = self.link.held | self._jam.plan(live, {*self._stoppable(now), *held}, now)
+        for ticket in self._active():
+            if ticket in self.held:
+                self._pause(ticket, Wait.LINK, now)
+
+    def _time_out(self, now: float, late_seconds: float) -> None:
+        spec, active = self.spec, self._active()
+        for ticket in self.waiting:
+            if ticket.limited_since is not None and 0 < spec.queue_timeout <= now - ticket.limited_since:
+                ticket.timeout = Timeout.QUEUE
+        self.waiting = [ticket for ticket in self.waiting if not ticket.timeout]
+        for ticket in active:
+            ticket.alive_at = min(ticket.alive_at + late_seconds, now)
+            if 0 < spec.pull_timeout <= ticket.pull_seconds(now):
+                ticket.timeout = Timeout.PULL
+            elif 0 < spec.stall_timeout <= now - ticket.alive_at and not (
+                ticket.opaque or ticket.is_unpacking
+            ):
+                ticket.timeout = Timeout.STALL
+        # Opaque pulls that fill the written slots in silence would hold them for ever.
+        jammed_seconds = OPAQUE_STALL_FACTOR * spec.stall_timeout
+        if (
+            len(active) == len(self.running) > 0
+            and all(ticket.opaque and 0 < jammed_seconds <= now - ticket.since for ticket in active)
+            and any(ticket.held_for not in (*_CHOSEN, Wait.COOL_DOWN) for ticket in self.waiting)
+        ):
+            min(active, key=attrgetter("since")).timeout = Timeout.STALL
+        for ticket in active:
+            if ticket.timeout:
+                ticket.enter(Phase.STOPPING, now)
+
+    def _fit_large(self, cap: int, now: float) -> None:
+        """A large pull that is one too many pauses, or a worse one does. So may a holder, for a better."""
+        for newcomer in [ticket for ticket in self._active() if ticket.unplaced]:
+            pausable = [ticket for ticket in self._pausable(now) if ticket.large]
+            if self._large_count() > cap and newcomer.phase is Phase.RUNNING:
+                loser = _displaced_by(newcomer, pausable, now) or newcomer
+                if loser not in pausable:
+                    continue
+                self._pause(loser, Wait.LARGE_SLOT, now)
+            newcomer.unplaced = False
+        in_line = [ticket for ticket in self.waiting if ticket.held_for is Wait.LARGE_SLOT]
+        if in_line and self._large_count() == cap and not self.disk_is_busy:
+            holders = [ticket for ticket in self._pausable(now) if ticket.large]
+            if loser_ := _displaced_by(min(in_line, key=_RANK), holders, now):
+                self._pause(loser_, Wait.LARGE_SLOT, now)
+
+    def _admit(self, live: set[Ticket], now: float) -> None:
+        """By rank, but those that are overdue get every other turn, the oldest first."""
+        spec = self.spec
+        caps = {limit.host: limit.max_parallel for limit in spec.registries}
+        loads = Counter(ticket.registry for ticket in self.running)
+        large_slots = (spec.max_parallel_large or math.inf) - self._large_count()
+        slots = (spec.max_parallel or CEILING) - sum(
+            bool(spec.max_parallel) or _is_at_work(ticket, now) for ticket in self.running
+        )
+
+        def waits_for(ticket: Ticket) -> Wait | None:
+            if (first := ticket.follows) and first in live and self._is_worth_following(ticket, first, now):
+                return Wait.SAME_TAG
+            ticket.follows = None
+            if self.registries.cooling_seconds(ticket.registry, ticket.account, now):
+                return Wait.COOL_DOWN
+            if loads[ticket.registry] >= caps.get(ticket.registry, math.inf):
+                return Wait.REGISTRY_SLOT
+            if ticket.needs_large_slot and large_slots <= 0:
+                return Wait.LARGE_SLOT
+            if ticket in self.held:
+                return Wait.LINK
+            if slots <= 0 and (spec.max_parallel or not ticket.pauses):
+                return Wait.SLOT
+            return Wait.DISK if self.disk_is_busy and self.running else None
+
+        def free(tickets: list[Ticket]) -> Iterator[Ticket]:
+            for ticket in tickets:
+                if not ticket.at_runtime:
+                    ticket.held_for = waits_for(ticket)
+                    if ticket.held_for in _CHOSEN or ticket.paused_for is Wait.LINK:
+                        ticket.limited_since = None
+                    elif ticket.limited_since is None:
+                        ticket.limited_since = now
+                    if ticket.held_for is None:
+                        yield ticket
+
+        overdue_at = now - min(OVERDUE_SECONDS, spec.queue_timeout / 2 or math.inf)
+        overdue = free(sorted((t for t in self.waiting if t.since <= overdue_at), key=attrgetter("since")))
+        self.waiting.sort(key=_RANK)
+        by_rank = free(self.waiting)
+        while ticket := (None if self._rank_is_due else next(overdue, None)) or next(by_rank, None):
+            ticket.aged = ticket.since <= overdue_at
+            self._rank_is_due = ticket.aged and not self._rank_is_due
+            ticket.enter(Phase.RUNNING, now)
+            self.running.append(ticket)
+            loads[ticket.registry] += 1
+            large_slots -= ticket.needs_large_slot
+            slots -= 1
+        self.waiting = [ticket for ticket in self.waiting if not ticket.at_runtime]
+
+    def _is_worth_following(self, ticket: Ticket, first: Ticket, now: float) -> bool:
+        """A later call for a tag waits for the layers, but not for a hung pull or a far registry."""
+        if not first.at_runtime:
+            return True
+        if first.opaque and first.large:
+            return now - first.since < (self.spec.stall_timeout or math.inf)
+        if first.bytes_left is None:
+            return now - ticket.created_at < ALLOWED_SECONDS
+        price = self.link.gauge.price(first)
+        is_nearly_done = price > 2 * ALLOWED_SECONDS and first.bytes_left <= price * (first.meter.rate or 0)
+        return not is_nearly_done and now - max(first.advanced_at, ticket.created_at) < SILENT_SECONDS
+
+    def _pausable(self, now: float) -> list[Ticket]:
+        return [ticket for ticket in self._stoppable(now) if ticket.bytes_left]
+
+    def _stoppable(self, now: float) -> list[Ticket]:
+        return [
+            ticket
+            for ticket in self._active()
+            if self.spec.preempt
+            and ticket.reading.opened
+            and not ticket.opaque
+            and ticket.pauses < MAX_PAUSES
+            and not self.registries.cooling_seconds(ticket.registry, ticket.account, now)
+            and now >= self.registries[ticket.registry].lossy_until
+        ]
+
+    def _large_count(self) -> int:
+        return sum(ticket.needs_large_slot for ticket in self._active())
+
+    def _active(self) -> list[Ticket]:
+        return [ticket for ticket in self.running if ticket.phase is Phase.RUNNING]
+
+    def _pause(self, ticket: Ticket, reason: Wait, now: float) -> None:
+        ticket.pauses += 1
+        ticket.held_for = ticket.paused_for = reason
+        ticket.enter(Phase.STOPPING, now)
+
+
+def _is_at_work(ticket: Ticket, now: float) -> bool:
+    """One that has only just begun counts for a moment, or a flood of calls would all pass at once."""
+    return now - ticket.advanced_at < (SILENT_SECONDS if ticket.advanced_at > ticket.since else 0.5)
+
+
+def _displaced_by(challenger: Ticket, holders: list[Ticket], now: float) -> Ticket | None:
+    """The worst of the holders that the challenger beats clearly."""
+
+    def loses(holder: Ticket) -> bool:
+        if holder.aged and now - holder.since < OVERDUE_SECONDS / 2:
+            return False
+        if holder.priority != challenger.priority:
+            return holder.priority < challenger.priority
+        return not holder.aged and challenger.rank[1] < WORTH_A_PAUSE * holder.rank[1]
+
+    return max(filter(loses, holders), key=_RANK, default=None)

@@ -1,0 +1,77 @@
+"""The scheduler with its real constants on a simulated link, beside the same pulls left to share it."""
+
+import math
+from dataclasses import replace
+
+import pytest
+
+from tests.features.pulls.scheduling.scenes import random_scene, storm
+from tests.features.pulls.scheduling.simulated_link import Image, Registry, Run, Scene
+
+BOTH = pytest.mark.parametrize("shared_slots", [False, True], ids=["own slots", "shared slots"])
+
+
+def excess_seconds(ours, direct):
+    """Beyond 5% and a second later than direct, in the mean or at the last."""
+    return max(ours.mean - 1.05 * direct.mean - 1, ours.last - 1.05 * direct.last - 1)
+
+
+def singles(*sizes, registry, apart=0):
+    return tuple(Image(n * apart, (mib,), registry) for n, mib in enumerate(sizes))
+
+
+@BOTH
+def test_the_storm_ends_in_order_of_size(shared_slots):
+    ours, direct = Run(storm(shared_slots)), Run(storm(shared_slots), scheduled=False)
+    assert ours.seconds[:4] == sorted(ours.seconds[:4], reverse=True)
+    assert ours.mean < direct.mean / (3.8 if shared_slots else 1.5)
+    assert ours.pauses <= 4
+    assert excess_seconds(ours, direct) <= 0
+
+
+@BOTH
+@pytest.mark.parametrize(
+    "weather",
+    [{"latency": 0}, {"latency": 0.5}, {"latency": 1}, {"each": 10}, {"each": 5}, {"ignores_range": True}],
+    ids=str,
+)
+def test_the_storm_is_no_worse_in_other_weather(shared_slots, weather):
+    scene = storm(shared_slots, **weather)
+    assert excess_seconds(Run(scene), Run(scene, scheduled=False)) <= 0
+
+
+@BOTH
+@pytest.mark.parametrize(
+    "scene",
+    [
+        Scene(100, singles(110, 130, 150, 170, registry=Registry(each=10))),
+        Scene(100, singles(*[1] * 36, registry=Registry(latency=1))),
+        Scene(30, singles(110, 130, 150, registry=Registry(latency=3))),
+        Scene(100, (*singles(*[8] * 6, registry=Registry("dead", math.inf)), Image(2, (2,)))),
+        Scene(200, (*singles(5, 6, registry=Registry("slow", rate=0.2)), Image(3, (125,)))),
+        Scene(25, singles(220, 130, 40, registry=Registry(latency=0.15, ignores_range=True), apart=3)),
+    ],
+    ids=["each limited", "many small", "far", "dead", "slow", "no ranges"],
+)
+def test_where_pausing_cannot_help_it_does_no_harm(shared_slots, scene):
+    scene = replace(scene, shared_slots=shared_slots)
+    assert excess_seconds(Run(scene), Run(scene, scheduled=False)) <= 0
+
+
+def test_a_higher_priority_goes_first_where_that_leaves_the_mean_no_worse():
+    def order(mib):
+        seconds = Run(Scene(20, (Image(0, (100,)), Image(0, (mib,), priority=1)))).seconds
+        return "urgent first" if seconds[1] < seconds[0] else "shared"
+
+    assert (order(180), order(400)) == ("urgent first", "shared")
+
+
+@pytest.mark.parametrize("first_seed", range(0, 40, 20))
+def test_random_scenes_are_no_worse_than_fair_sharing(first_seed):
+    means = []
+    for seed in range(first_seed, first_seed + 20):
+        scene = random_scene(seed)
+        ours, direct = Run(scene), Run(scene, scheduled=False)
+        assert excess_seconds(ours, direct) <= 0, f"seed {seed}"
+        means.append(ours.mean / direct.mean)
+    assert sum(means) < len(means)

@@ -1,0 +1,141 @@
+"""Wherever a bug strikes, the kubelet gets the runtime's answer, and nothing hangs or leaks."""
+
+import asyncio
+
+import pytest
+
+from criproxy.admin.v1 import pulls_pb2 as pb
+from criproxy.core.pods import PodFacts
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.notices.bus import FeedNotice
+from criproxy.policy.load import Source
+from criproxy.relay.call import CallError
+from criproxy.runtimes.containerd import leases
+from tests.features.node import Node, left_out
+from tests.features.pulls.conftest import Pods
+from tests.features.pulls.support import MIB, policy
+from tests.policy.samples import parse
+from tests.sweep import VirtualLoop, sweep
+
+# A bug may strike between the making of a coroutine and its start.
+pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+
+
+def policies(**spec):
+    return parse([Source("policy.json", policy(**spec).encode())])
+
+
+REPORTING = {"progress": {"interval": "1s", "podCondition": True}}
+UNTUNED = policies(**REPORTING)
+LIMITED = policies(maxParallel=2, maxParallelLarge=1, largeAbove="4Mi", pullTimeout="2s", maxIOPressure=100)
+SERIAL = policies(maxParallel=1)
+
+
+class PullNode(Node):
+    def __init__(self, **runtime):
+        self.pods = Pods()
+        super().__init__("pulls", pods=self.pods, **runtime)
+        self.simulator, self.feature = self.runtime._simulator, self.features["pulls"]
+        self.notices.subscribe(FeedNotice, lambda notice: notice.summary())
+        self.simulator.set_link_rate(20 * MIB)
+
+    def pull(self, image, pod="web", **definition):
+        """A task whose result is the image's ID, or the error's message."""
+        if definition:
+            self.simulator.define_image(image, **definition)
+        metadata = {"name": pod, "uid": pod, "namespace": "default"}
+        request = cri.PullImageRequest(image={"image": image}, sandbox_config={"metadata": metadata})
+
+        async def answer():
+            try:
+                return cri.PullImageResponse.FromString(await self.call("PullImage", request)).image_ref
+            except CallError as error:
+                return error.message
+
+        return self.start(answer())
+
+    async def look(self):
+        await self.admin("ListPulls", pb.ListPullsRequest(recent=True))
+        with self.guard("pulls", "status"):
+            self.feature.report()
+
+    async def assert_recovered(self, bug):
+        """A single slot still serves, in order, so none was lost and the clock runs."""
+        await asyncio.sleep(35)
+        assert bool(self.crashes) == bool(bug.strikes)
+        assert self.simulator.leases == {}
+        self.feature.configure(SERIAL)
+        calls = [self.pull("after-1"), self.pull("after-2")]
+        await asyncio.sleep(0.02)
+        assert [view.image for view in self.feature.pulls()] == ["after-1", "after-2"]
+        assert len(self.simulator.pulls_in_flight) <= 1
+        assert all(answer.startswith("sha256:") for answer in await asyncio.gather(*calls))
+        assert (self.feature.pulls(), self.feature.report().facts["callers"]) == ([], 0)
+        with bug.planted(), self.guard("pulls", "shutdown"):
+            self.feature.begin_shutdown()
+
+
+async def adapting(bug):
+    async with PullNode(max_downloads=3) as node:
+        node.feature.configure(UNTUNED)
+        node.pods.update("web", PodFacts(images=("large", "small")))
+        await asyncio.sleep(0)
+        with bug.planted():
+            node.start(node.admin("WatchPulls", pb.WatchPullsRequest(), []))
+            calls = [node.pull("large", layers=[16 * MIB] * 4)]
+            await asyncio.sleep(0.3)
+            calls += [node.pull("medium", "db", layers=[20 * MIB]), node.pull("large", "later")]
+            calls += [node.pull("small")]
+            await asyncio.sleep(1.2)
+            node.pods.update("db", PodFacts(priority=1))
+            await node.look()
+            assert all(answer.startswith("sha256:") for answer in await asyncio.gather(*calls))
+            await asyncio.sleep(0.5)
+        await node.assert_recovered(bug)
+
+
+async def limited(bug):
+    async with PullNode() as node:
+        await asyncio.sleep(0)
+        with bug.planted():
+            with node.guard("pulls", "configure"):
+                node.feature.configure(LIMITED)
+            calls = [node.pull("worse", layers=[12 * MIB]), node.pull("better", layers=[8 * MIB])]
+            calls += [node.pull("queued"), node.pull("queued", "twin")]
+            await asyncio.sleep(0.25)
+            await node.look()
+            assert all(answer.startswith("sha256:") for answer in await asyncio.gather(*calls))
+            assert await node.pull("busy.example/a", error="429 Too Many Requests") == "429 Too Many Requests"
+            await node.look()
+            await node.admin("PullImages", pb.PullImagesRequest(images=["ahead"], if_not_present=True), [])
+            ending = [node.pull(name, name, resolve_seconds=3) for name in ("slow", "deleted", "cancelled")]
+            left = node.pull("left", resolve_seconds=3)
+            await asyncio.sleep(0.1)
+            left.cancel()
+            node.pods.delete("deleted")
+            for pull in getattr(await node.admin("ListPulls", pb.ListPullsRequest()), "pulls", ()):
+                if pull.image == "cancelled":
+                    await node.admin("CancelPull", pb.CancelPullRequest(id=pull.id))
+            answers = await asyncio.gather(*ending)
+            await node.pull("again", "deleted")
+            assert all(
+                answer.startswith(("criproxy: ", "sha256:" if bug.strikes else "-")) for answer in answers
+            )
+        await node.assert_recovered(bug)
+
+
+async def opaque(bug):
+    async with PullNode(containerd_api=False) as node:
+        with bug.planted():  # the background work has yet to begin
+            assert (await node.pull("app")).startswith("sha256:")
+            assert (await node.pull("slow", resolve_seconds=3)).startswith("sha256:")
+        await node.assert_recovered(bug)
+
+
+def test_a_bug_costs_no_pull(monkeypatch):
+    monkeypatch.setattr(leases, "ABANDONED_SECONDS", 5)
+    packages, swept = ("criproxy.features.pulls", "criproxy.runtimes"), set()
+    for scenario in (opaque, limited, adapting):
+        swept |= sweep(scenario, *packages, skip=swept, loop_factory=VirtualLoop, limit_seconds=200)
+    only_after_trouble = {"interrupted", "queue_full", "Sampler._lose_sight"}
+    assert left_out("criproxy.features.pulls", swept) == only_after_trouble
