@@ -38,6 +38,8 @@ def test_a_parallel_kubelet_overlaps_held_pulls(node, proxy):
     with scenario(proxy, "pulls-held") as fault:
         create_pods_that_pull(node, "a", "b")
         fault.wait(2, timeout_seconds=PATIENCE_SECONDS)
+        held = sorted((pull.pods[0].pod, pull.summary) for pull in proxy.client.pulls.list())
+        assert held == [(name, "held by fault pulls-held") for name in "ab"]
         assert fault.release() == 2
         node.wait_ready("a")
         node.wait_ready("b")

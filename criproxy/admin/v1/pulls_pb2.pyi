@@ -159,6 +159,7 @@ class Pull(_message.Message):
     state: _builtins.str
     """queued, resolving, downloading, waiting (for another pull's layers), paused, unpacking, done or failed.
     On a runtime that tells no bytes: queued, pulling, done or failed.
+    One that a fault holds or delays is `held`, and has no ID.
     """
     bytes_done: _builtins.int
     """Of the layers, compressed, those that were already present included."""

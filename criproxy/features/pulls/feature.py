@@ -13,6 +13,7 @@ from criproxy.features.base import Context, Feature, Report
 from criproxy.features.pulls import listing, verdicts
 from criproxy.features.pulls.cluster import ClusterReports
 from criproxy.features.pulls.gate import MAX_CALLERS, Gate
+from criproxy.features.pulls.held import HeldPulls
 from criproxy.features.pulls.notices import PullFinished, Result
 from criproxy.features.pulls.policy import spec_in
 from criproxy.features.pulls.prepull import Batch
@@ -37,7 +38,8 @@ class PullFeature(Feature):
         self._context = context
         self._reports = ClusterReports(context.notices, context.pods, partial(image_id, context.runtime))
         self._gate = gate = Gate(context, self._reports)
-        self.watchers = Watchers(self.pulls, gate.clock.busy)
+        self._held = HeldPulls(context.notices)
+        self.watchers = Watchers(self.pulls, gate.clock.busy, self._held.any)
         context.notices.subscribe(PullFinished, lambda _: self.watchers.ended(gate.recent[-1]))
 
     def wants(self, method: Method) -> bool:
@@ -114,7 +116,7 @@ class PullFeature(Feature):
 
     def pulls(self, *, recent: bool = False) -> list[PullView]:
         """Those that have ended, if asked for; then those at the runtime; then the others, in order."""
-        return [*(self._gate.recent if recent else ()), *self._views().values()]
+        return [*(self._gate.recent if recent else ()), *self._views().values(), *self._held.views.values()]
 
     async def cancel(self, pull_id: str) -> PullView:
         if (pull := self._gate.pulls.get(pull_id)) is None:

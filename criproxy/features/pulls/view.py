@@ -20,6 +20,8 @@ class State(enum.StrEnum):
     UNPACKING = "unpacking"
     #: At a runtime that tells no more.
     PULLING = "pulling"
+    #: By a fault, before it is queued or after it has ended.
+    HELD = "held"
     DONE = "done"
     FAILED = "failed"
 
@@ -59,6 +61,8 @@ class PullView:
     pull_seconds: float = 0.0
     result: str = ""
     error: str = ""
+    #: Of one that is held: how, and by which fault.
+    remark: str = ""
 
     @property
     def is_over(self) -> bool:
@@ -77,6 +81,8 @@ class PullView:
             case State.QUEUED:
                 place = f" at position {self.position}" if self.position else ""
                 return f"queued{place}, {self._wait()}"
+            case State.HELD:
+                return self.remark
             case State.PAUSED:
                 return f"paused at {self._share()}, {self._wait()}"
             case State.DOWNLOADING:

@@ -22,7 +22,8 @@ def frame_seconds(pulls: int) -> float:
 class Watchers:
     """Two encoded lists, one after the other, are one list."""
 
-    def __init__(self, live: Callable[[], list[PullView]], busy: asyncio.Event) -> None:
+    def __init__(self, live: Callable[[], list[PullView]], *busy: asyncio.Event) -> None:
+        """One of `busy` is set whenever `live` has a pull."""
         #: For each watcher, the pulls that have ended since its last frame.
         self.inboxes: dict[object, deque[bytes]] = {}
         self._list_live = live
@@ -46,11 +47,19 @@ class Watchers:
                 yield frame
                 await asyncio.sleep(self._stale_at - time.monotonic())
                 if not (inbox or self._ended or self._live):
-                    await self._busy.wait()
+                    await self._until_busy()
                 if time.monotonic() >= self._stale_at - FRAME_SECONDS / 2:
                     self._build()
         finally:
             del self.inboxes[key]
+
+    async def _until_busy(self) -> None:
+        waits = [asyncio.create_task(event.wait()) for event in self._busy]
+        try:
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for wait in waits:
+                wait.cancel()
 
     def _build(self) -> None:
         ended = [list_message([view]).SerializeToString() for view in self._ended]

@@ -6,7 +6,9 @@ import pytest
 
 from criproxy.admin.v1 import pulls_pb2 as pb
 from criproxy.core.pods import PodFacts
+from criproxy.core.subject import NOBODY
 from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.faults.notices import CallKept, CallLetGo
 from criproxy.notices.bus import FeedNotice
 from criproxy.policy.load import Source
 from criproxy.relay.call import CallError
@@ -127,8 +129,13 @@ async def limited(bug):
 async def opaque(bug):
     async with PullNode(containerd_api=False) as node:
         with bug.planted():  # the background work has yet to begin
+            node.notices.publish(
+                CallKept(key=1, fault="f", method="PullImage", subject=NOBODY, held=True, answered=False)
+            )
             assert (await node.pull("app")).startswith("sha256:")
+            node.notices.publish(CallLetGo(key=1))
             assert (await node.pull("slow", resolve_seconds=3)).startswith("sha256:")
+        node.notices.publish(CallLetGo(key=1))  # a bug in hearing it leaves a row, which is bounded
         await node.assert_recovered(bug)
 
 
