@@ -138,7 +138,7 @@ class PullFeature(Feature):
             done: set[asyncio.Task[None]] = set()
             while not done:
                 done, _ = await asyncio.wait([work], timeout=frame_seconds(len(images)))
-                yield batch.views({view.id: view for view in self.pulls(recent=True)}.get)
+                yield batch.views({view.id or view.image: view for view in self.pulls(recent=True)}.get)
             work.result()
         finally:
             work.cancel()

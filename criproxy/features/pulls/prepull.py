@@ -43,10 +43,10 @@ class Batch:
             await asyncio.gather(*(self._pull(image, if_not_present) for image in self._calls))
 
     def views(self, live: Callable[[str], PullView | None]) -> list[PullView]:
-        """One for each image, in the order given."""
+        """One for each image, in the order given. `live` takes an ID, or the image of a held pull."""
         return [
             self._ended.get(image)
-            or live(call.notes.get("pull", ""))
+            or live(call.notes.get("pull", image))
             or PullView(id="", image=safe(image), state=State.QUEUED, waiting_for="its turn")
             for image, call in self._calls.items()
         ]

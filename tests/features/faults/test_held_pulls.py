@@ -36,3 +36,10 @@ def test_it_wakes_an_idle_watch_and_shows_in_the_table(arm, kubelet, daemon, cli
         kubelet.start_pull("app:1")
         assert [pull.state for pull in next(filter(None, frames))] == ["held"]
     assert "held by fault gate" in cli("pulls", daemon=daemon).stdout
+
+
+def test_a_batch_shows_it_for_its_own_image_only(arm, daemon):
+    arm("gate", "PullImage", hold=True)
+    with closing(daemon.client.pulls.pull(["a:1", "b:1"], serial=True)) as frames:
+        frame = next(frame for frame in frames if frame[0].state == "held")
+    assert [(pull.image, pull.state) for pull in frame] == [("a:1", "held"), ("b:1", "queued")]
