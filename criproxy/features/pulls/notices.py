@@ -122,6 +122,17 @@ class PullSized(Notice):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PullDownloaded(Notice):
+    """Its last byte was seen to arrive, so what remains is unpacking."""
+
+    name = "pull.downloaded"
+    level = "debug"
+
+    id: str
+    bytes_fetched: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class BytesFetched(Notice):
     name = "pulls.bytes_fetched"
     level = None

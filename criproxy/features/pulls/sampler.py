@@ -10,7 +10,7 @@ from weakref import WeakSet
 from criproxy.cri.client import LookupFailed
 from criproxy.features.base import Context
 from criproxy.features.pulls.clock import Clock
-from criproxy.features.pulls.notices import BytesFetched, PullSized, ResumeLostBytes
+from criproxy.features.pulls.notices import BytesFetched, PullDownloaded, PullSized, ResumeLostBytes
 from criproxy.features.pulls.pull import Pull
 from criproxy.features.pulls.scheduling.jam import SILENT_SECONDS
 from criproxy.features.pulls.scheduling.registries import LOSSY_SECONDS
@@ -51,6 +51,7 @@ class Sampler:
         self._notices = services.context.notices
         self._failures = 0
         self._bytes_reported = 0
+        self._is_downloaded = False
         self._unsized: dict[str, int] = {}
         self._resumption: Resumption | None = None
 
@@ -132,6 +133,9 @@ class Sampler:
             )
         if count:
             self._notices.publish(BytesFetched(registry=ticket.registry, count=count))
+        was_downloaded, self._is_downloaded = self._is_downloaded, bool(progress and not progress.bytes_left)
+        if self._is_downloaded and not (was_downloaded or ticket.opaque):
+            self._notices.publish(PullDownloaded(id=pull.id, bytes_fetched=self._bytes_reported))
         if progress:
             progress.mark(now)
             self._share({digest: at for digest, at in sample.offsets.items() if progress.layers[digest].own})

@@ -33,7 +33,7 @@ async def test_no_more_than_max_parallel_reach_the_runtime(rig):
     await all_succeed(rig, calls)
     assert rig.runtime.peak_pulls == 2
     names = [notice.name for notice in rig.notices if getattr(notice, "id", "") == rig.view("app5").id]
-    assert names == ["pull.queued", "pull.started", "pull.sized", "pull.finished"]
+    assert names == ["pull.queued", "pull.started", "pull.sized", "pull.downloaded", "pull.finished"]
     await until(lambda: not rig.runtime.leases)
 
 
