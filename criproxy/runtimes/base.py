@@ -5,7 +5,7 @@ The base classes are a runtime that speaks the CRI and nothing else.
 
 import enum
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple
 
@@ -16,7 +16,7 @@ from criproxy.relay.call import Code, Metadata
 from criproxy.runtimes.progress import Progress
 
 _RATE_LIMIT = re.compile(
-    r"429 Too Many Requests|toomanyrequests|too many requests to registry|StatusCode: 429\b", re.IGNORECASE
+    r"429 \(?too many requests|toomanyrequests|too many requests to registry|statuscode: 429\b"
 )
 
 
@@ -46,8 +46,8 @@ class Sample:
     offsets: dict[str, int] = field(default_factory=dict)
     #: The offsets of its unfinished downloads, manifests included. They outlast a pause.
     opened: dict[str, int] = field(default_factory=dict)
-    #: The ID that the image will have, once known.
-    image_id: str = ""
+    #: The image's ID will be one of these. There are none until the registry has let the pull in.
+    image_ids: Collection[str] = ()
     #: Some other download on the node moved.
     others_advanced: bool = False
     #: None of its missing layers is its own to fetch just now, and one is on its way for another pull.
@@ -132,7 +132,7 @@ class Runtime:
         return None
 
 
-def is_rate_limit(error: str) -> bool:
+def is_rate_limit(error: str, image: str) -> bool:
     """In any runtime's words, since a runtime also quotes the registry's."""
-    # Errors quote the image and its URLs, and an image's name mustn't be able to cool its registry down.
-    return _RATE_LIMIT.search(" ".join(word for word in error.split() if "/" not in word)) is not None
+    # Errors quote the image, whole or in parts, and its name mustn't be able to cool its registry down.
+    return any(words not in image.lower() for words in _RATE_LIMIT.findall(error.lower()))

@@ -180,7 +180,7 @@ def test_a_rate_limit_on_anonymous_pulls_delays_no_account(node, proxy, kubelet)
 
 
 @pytest.mark.parametrize("ending", ["timeout", "cancel"])
-def test_a_pull_that_we_end_succeeds_if_the_runtime_has_stored_the_image(node, tapped, ending):
+def test_a_pull_that_we_end_succeeds_if_the_runtime_has_stored_the_image(node, tapped, cli, ending):
     tap, proxy, kubelet = tapped
     image = node.push_image(f"stored-{ending}", [1])
     tap.hold_replies = True
@@ -190,7 +190,7 @@ def test_a_pull_that_we_end_succeeds_if_the_runtime_has_stored_the_image(node, t
     if ending == "timeout":
         configure(proxy, pullTimeout="1ms")
     else:
-        proxy.client.pulls.cancel(find(proxy, image).id)
+        assert "already stored" in cli("pulls", "cancel", find(proxy, image).id, daemon=proxy).stdout
     assert image_id(call) == image.config.digest
     assert wait_state(proxy, image, "done").result == "success"
 

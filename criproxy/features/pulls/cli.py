@@ -53,7 +53,8 @@ def cancel(context: click.Context, /, pull_id: str, **options: str) -> None:
     with Connection(options["admin_socket"]) as connection:
         pull = Pulls(connection).cancel(inert(pull_id))
     if options["output"] == "table":
-        click.echo(inert(f"Cancelled pull {pull.id} of {pull.image}."))
+        late = f"Pull {pull.id} succeeded, because the runtime had already stored {pull.image}."
+        click.echo(inert(late if pull.state == "done" else f"Cancelled pull {pull.id} of {pull.image}."))
     else:
         print_data(pull, options["output"])
 

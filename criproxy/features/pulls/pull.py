@@ -46,7 +46,7 @@ class Pull:
     #: What has come while the total is unknown.
     unsized_bytes: int = 0
     awaits_shared_layer: bool = False
-    #: If it can't be observed: the image's ID before it, or empty. None if that would prove nothing.
+    #: If it can't be observed: the image's ID before its call, or empty. None if that would prove nothing.
     id_before: str | None = None
     #: Set when there is something for the pull's task to look at.
     changed: asyncio.Event = field(default_factory=asyncio.Event)

@@ -34,6 +34,11 @@ class PullRequest:
     def is_by_digest(self) -> bool:
         return "@" in self.image
 
+    @property
+    def name(self) -> str:
+        """With no tag, digest or path: a runtime may complete a short name in its own way."""
+        return self.image.partition("@")[0].rpartition("/")[2].partition(":")[0]
+
 
 def read_request(call: Call) -> PullRequest | None:
     """None if the request can't be decoded."""

@@ -3,11 +3,10 @@
 import asyncio
 import time
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from weakref import WeakSet
 
-from criproxy.cri.client import LookupFailed
+from criproxy.cri.client import LOOKUP_SECONDS, LookupFailed
 from criproxy.features.base import Context
 from criproxy.features.pulls.clock import Clock
 from criproxy.features.pulls.notices import BytesFetched, PullDownloaded, PullSized, ResumeLostBytes
@@ -16,7 +15,7 @@ from criproxy.features.pulls.scheduling.jam import SILENT_SECONDS
 from criproxy.features.pulls.scheduling.registries import LOSSY_SECONDS
 from criproxy.features.pulls.scheduling.scheduler import Scheduler
 from criproxy.features.pulls.scheduling.ticket import Phase, Reading
-from criproxy.relay.call import Code, Reply
+from criproxy.relay.call import Reply
 from criproxy.runtimes.base import Observer, Sample
 from criproxy.runtimes.progress import Progress, Resumption
 
@@ -25,7 +24,7 @@ PERIOD_SECONDS = 0.1
 SECONDS_PER_PULL = 0.005
 #: For a pull that is silent or unpacking: nothing is about to be decided.
 IDLE_PERIODS = 5
-#: After this many samples fail in a row, the pull counts as one that can't be measured.
+#: After this many samples fail in a row, the pull counts as opaque until one succeeds.
 MAX_FAILURES = 5
 
 
@@ -42,8 +41,7 @@ class Services:
 
 class Sampler:
     def __init__(self, pull: Pull, services: Services) -> None:
-        #: The ID that the image will have, once known.
-        self.image_id = ""
+        self.image_ids: Collection[str] = ()
         self._pull = pull
         self._ticket = pull.ticket
         self._services = services
@@ -62,7 +60,7 @@ class Sampler:
                 await asyncio.sleep(self._pause_seconds())
                 # A resumed pull may find that its tag has moved, and have bytes to fetch after all.
                 if not self._ticket.is_unpacking or self._ticket.pauses:
-                    await self._look(observer)
+                    await self._look(observer, 2 * LOOKUP_SECONDS)
         except Exception:  # a bug costs the pull's progress, not the pull
             self._lose_sight()
             raise
@@ -72,9 +70,7 @@ class Sampler:
         """The call has left the runtime."""
         is_whole = isinstance(self._pull.outcome, Reply)
         if not (is_whole and self._ticket.is_unpacking):
-            with suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await self._look(observer)
+            await self._look(observer, seconds)
         if (progress := self._pull.progress) is None:
             return
         if is_whole:
@@ -91,16 +87,17 @@ class Sampler:
             periods *= IDLE_PERIODS
         return periods * PERIOD_SECONDS - now % (periods * PERIOD_SECONDS)
 
-    async def _look(self, observer: Observer) -> None:
+    async def _look(self, observer: Observer, seconds: float) -> None:
         try:
-            sample = await observer.sample()
-        except LookupFailed as error:
+            async with asyncio.timeout(seconds):
+                sample = await observer.sample()
+        except (LookupFailed, TimeoutError):
             self._failures += 1
             self._ticket.alive_at = time.monotonic()  # our blindness is not the pull's stall
-            if self._failures == MAX_FAILURES or error.code is Code.UNIMPLEMENTED:
+            if self._failures == MAX_FAILURES:
                 self._lose_sight()
         else:
-            self._failures, self.image_id = 0, sample.image_id
+            self._failures, self._ticket.opaque, self.image_ids = 0, False, sample.image_ids
             self._take(sample)
 
     def _lose_sight(self) -> None:
@@ -155,7 +152,7 @@ class Sampler:
     def _is_excused(self, sample: Sample) -> bool:
         """Whether its silence is no stall."""
         progress = sample.progress
-        if (progress or self._unsized) and not (sample.opened or sample.shares):
+        if sample.image_ids and not (sample.opened or sample.shares):
             return True  # the runtime is at something that shows no bytes
         if (
             sample.others_advanced

@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import replace
 
 from criproxy.cri.client import LookupFailed, RuntimeClient
-from criproxy.cri.images import normalise
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.pulls import verdicts
 from criproxy.features.pulls.notices import PullPaused, PullQueued, PullResumed, PullStarted, Result
@@ -82,8 +81,9 @@ class Transfer:
                 )
             elif ticket.phase is Phase.RUNNING:
                 headers = await self._observer.prepare()
-                if not (headers or ticket.opaque):
-                    await self._go_blind()
+                pull.id_before = None if headers else await self._image_id()
+                if not headers:
+                    self._go_blind()
                 if ticket.phase is Phase.RUNNING and not self._is_over():
                     await self._attempt(headers)
             elif clock.is_running:
@@ -98,14 +98,14 @@ class Transfer:
         await self._pull.changed.wait()
         self._pull.changed.clear()
 
-    async def _go_blind(self) -> None:
-        """With no size to go by, only an image that is present is small."""
-        ticket = self._ticket
-        self._pull.id_before = await self._image_id()
+    def _go_blind(self) -> None:
+        """With no size to go by, only an image that is present is small. One large too many waits again."""
+        ticket, scheduler = self._ticket, self._services.scheduler
         ticket.opaque = True
-        if ticket.bytes_left is None and not self._pull.id_before:
+        if ticket.bytes_left is None and not (ticket.large or self._pull.id_before):
             ticket.large = True
-            if self._services.scheduler.spec.max_parallel_large and ticket.phase is Phase.RUNNING:
+            count = sum(each.needs_large_slot and each.phase is Phase.RUNNING for each in scheduler.running)
+            if count > (scheduler.spec.max_parallel_large or math.inf) and ticket.phase is Phase.RUNNING:
                 ticket.enter(Phase.WAITING, time.monotonic())
                 self._services.clock.wake()
 
@@ -154,15 +154,13 @@ class Transfer:
 
         The kubelet must hear of that. An image that it has no record of pulling is open to every pod.
         """
-        pull, expected = self._pull, self._sampler.image_id
+        pull, expected = self._pull, self._sampler.image_ids
         if not pull.callers or not (expected or pull.id_before is not None):
             return None
-        found = await self._image_id()
-        if found != expected and self._is_over():
+        if self._is_over() or self._ticket.is_unpacking:
             await asyncio.sleep(SETTLE_SECONDS)
-            found = await self._image_id()
-        is_ours = found == expected if expected else pull.id_before not in (None, found)
-        return found if is_ours else None
+        found = await self._image_id()
+        return found if found in expected or pull.id_before not in (None, found) else None
 
     async def _image_id(self) -> str | None:
         request = self._pull.request
@@ -173,7 +171,8 @@ class Transfer:
         if isinstance(pull.outcome, Reply):
             pull.result = Result.SUCCESS
         elif pull.outcome:
-            pull.result = Result.RATE_LIMITED if is_rate_limit(pull.outcome.message) else Result.ERROR
+            is_limited = is_rate_limit(pull.outcome.message, pull.request.image)
+            pull.result = Result.RATE_LIMITED if is_limited else Result.ERROR
         elif pull.verdict:
             pull.result, pull.outcome = pull.verdict
         elif timeout:
@@ -200,11 +199,10 @@ class Transfer:
                 PullStarted(subject=subject, id=pull.id, queue_seconds=self._ticket.waited_seconds)
             )
         self._was_sent = True
-        # Where two accounts pull one image, its arrival doesn't tell whose pull was allowed.
-        image = normalise(pull.request.image)
+        # Where two accounts pull one image, by any tag or digest, its arrival doesn't tell who was allowed.
         for other in self._services.sent:
             is_rival = other.ticket.account != pull.ticket.account and not other.task.done()
-            if is_rival and normalise(other.request.image) == image:
+            if is_rival and other.request.name == pull.request.name:
                 other.id_before = pull.id_before = None
         self._services.sent.add(pull)
 

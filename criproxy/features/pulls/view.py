@@ -77,6 +77,7 @@ class PullView:
     def describe(self) -> str:
         """Such as `42% of 1.2 GiB, 30 MiB/s, 25s left`."""
         times = f"{_seconds(self.queue_seconds)} queued, {_seconds(self.pull_seconds)} pulling"
+        wait = f", {self._wait()}" if self.waiting_for else ""
         match self.state:
             case State.QUEUED:
                 place = f" at position {self.position}" if self.position else ""
@@ -86,7 +87,7 @@ class PullView:
             case State.PAUSED:
                 return f"paused at {self._share()}, {self._wait()}"
             case State.DOWNLOADING:
-                return self._share() + self._pace()
+                return self._share() + self._pace() + wait
             case State.WAITING:
                 return f"{self._share()}{self._pace()}, {self._wait()}"
             case State.UNPACKING:
@@ -97,7 +98,7 @@ class PullView:
                 return times if self.bytes_total is None else f"{format_bytes(self.bytes_total)}, {times}"
             case State.FAILED:
                 return f"{times}: {self.error}"
-        return f"{self.state} for {_seconds(self.pull_seconds)}"
+        return f"{self.state} for {_seconds(self.pull_seconds)}{wait}"
 
     def _wait(self) -> str:
         text = f"waiting for {self.waiting_for or 'a shared layer'}"

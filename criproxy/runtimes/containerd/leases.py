@@ -119,8 +119,8 @@ class Leases:
             while True:
                 self._changed.clear()
                 try:
-                    await self._inherit()
                     await self._delete_due()
+                    await self._inherit()
                 except LookupFailed:
                     await asyncio.sleep(backoff.miss())
                     continue

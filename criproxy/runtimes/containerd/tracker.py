@@ -84,8 +84,8 @@ class Tracker(Observer):
         if any(opened.values()) or (progress and progress.bytes_fetched):
             self._filled.add(self._lease)
         self._progress, self._downloads = progress, downloads
-        image_id = self._manifest.config if self._manifest else ""
-        return Sample(progress, offsets, opened, image_id, bool(moved - offsets.keys()), shares)
+        image_ids = {self._manifest.config} if self._manifest else self._blobs
+        return Sample(progress, offsets, opened, image_ids, bool(moved - offsets.keys()), shares)
 
     async def _read_lease(self, lease: Lease) -> None:
         resources = await self._containerd.resources(lease.id)
@@ -127,8 +127,12 @@ class Tracker(Observer):
         unread = sorted(self._blobs - self._documents.keys() - known)[: MAX_DOCUMENTS - len(self._documents)]
         self._documents.update(zip(unread, await asyncio.gather(*map(self._read, unread)), strict=True))
         found = manifest.find_manifests(self._documents)
-        begun = {*self._blobs, *self._ingests, *downloading} - known
-        chosen = [each for each in found if not begun.isdisjoint(dict(each.layers))]
+        own, others = (self._blobs | self._ingests) - known, set(downloading) - known
+        # Another pull may be fetching the image that we follow, in another compression.
+        config = self._manifest and self._manifest.config
+        chosen = [each for each in found if not own.isdisjoint(dict(each.layers))] or [
+            each for each in found if each.config != config and not others.isdisjoint(dict(each.layers))
+        ]
         # The config names the snapshots. Without it, layers whose blobs were discarded would seem to be due.
         if not chosen and len(found) == 1 and not self._progress and found[0].config in self._documents:
             chosen = found

@@ -7,24 +7,15 @@ import pytest
 from criproxy.admin.v1 import pulls_pb2 as pb
 from criproxy.core.pods import PodFacts
 from criproxy.core.subject import NOBODY
-from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.faults.notices import CallKept, CallLetGo
-from criproxy.notices.bus import FeedNotice
-from criproxy.policy.load import Source
-from criproxy.relay.call import CallError
 from criproxy.runtimes.containerd import leases
-from tests.features.node import Node, left_out
-from tests.features.pulls.conftest import Pods
-from tests.features.pulls.support import MIB, policy
-from tests.policy.samples import parse
+from tests.features.node import left_out
+from tests.features.pulls.node import PullNode, policies
+from tests.features.pulls.support import MIB
 from tests.sweep import VirtualLoop, sweep
 
 # A bug may strike between the making of a coroutine and its start.
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
-
-
-def policies(**spec):
-    return parse([Source("policy.json", policy(**spec).encode())])
 
 
 REPORTING = {"progress": {"interval": "1s", "podCondition": True}}
@@ -33,29 +24,7 @@ LIMITED = policies(maxParallel=2, maxParallelLarge=1, largeAbove="4Mi", pullTime
 SERIAL = policies(maxParallel=1)
 
 
-class PullNode(Node):
-    def __init__(self, **runtime):
-        self.pods = Pods()
-        super().__init__("pulls", pods=self.pods, **runtime)
-        self.simulator, self.feature = self.runtime._simulator, self.features["pulls"]
-        self.notices.subscribe(FeedNotice, lambda notice: notice.summary())
-        self.simulator.set_link_rate(20 * MIB)
-
-    def pull(self, image, pod="web", **definition):
-        """A task whose result is the image's ID, or the error's message."""
-        if definition:
-            self.simulator.define_image(image, **definition)
-        metadata = {"name": pod, "uid": pod, "namespace": "default"}
-        request = cri.PullImageRequest(image={"image": image}, sandbox_config={"metadata": metadata})
-
-        async def answer():
-            try:
-                return cri.PullImageResponse.FromString(await self.call("PullImage", request)).image_ref
-            except CallError as error:
-                return error.message
-
-        return self.start(answer())
-
+class SweptNode(PullNode):
     async def look(self):
         await self.admin("ListPulls", pb.ListPullsRequest(recent=True))
         with self.guard("pulls", "status"):
@@ -78,7 +47,7 @@ class PullNode(Node):
 
 
 async def adapting(bug):
-    async with PullNode(max_downloads=3) as node:
+    async with SweptNode(max_downloads=3) as node:
         node.feature.configure(UNTUNED)
         node.pods.update("web", PodFacts(images=("large", "small")))
         await asyncio.sleep(0)
@@ -97,7 +66,7 @@ async def adapting(bug):
 
 
 async def limited(bug):
-    async with PullNode() as node:
+    async with SweptNode() as node:
         await asyncio.sleep(0)
         with bug.planted():
             with node.guard("pulls", "configure"):
@@ -127,14 +96,15 @@ async def limited(bug):
 
 
 async def opaque(bug):
-    async with PullNode(containerd_api=False) as node:
+    async with SweptNode(containerd_api=False) as node:
         with bug.planted():  # the background work has yet to begin
             node.notices.publish(
                 CallKept(key=1, fault="f", method="PullImage", subject=NOBODY, held=True, answered=False)
             )
             assert (await node.pull("app")).startswith("sha256:")
             node.notices.publish(CallLetGo(key=1))
-            assert (await node.pull("slow", resolve_seconds=3)).startswith("sha256:")
+            calls = [node.pull("slow", user=user, resolve_seconds=3) for user in ("ann", "bob")]
+            assert all(answer.startswith("sha256:") for answer in await asyncio.gather(*calls))
         node.notices.publish(CallLetGo(key=1))  # a bug in hearing it leaves a row, which is bounded
         await node.assert_recovered(bug)
 

@@ -40,7 +40,9 @@ def test_list_cancel_and_metrics(runtime, daemon, cli):
     with testing.FakeKubelet(daemon.endpoint) as kubelet:
         calls = []
         for image, state in [("a", "downloading"), ("b", "downloading"), ("c\x1b[2J", "queued")]:
-            calls.append(kubelet.start_pull(image, pod=FakePod.named("web"), auth=("ann", "hunter2")))
+            calls.append(
+                kubelet.start_pull(image, pod=FakePod.named(f"web-{image[0]}"), auth=("ann", "hunter2"))
+            )
             wait_state(daemon, image.replace("\x1b", "\\x1b"), state)
         listed = json.loads(cli("pulls", "-o", "json", daemon=daemon).stdout)
         assert [(p["state"], p["bytesDone"], p["bytesTotal"]) for p in listed] == [
@@ -52,6 +54,10 @@ def test_list_cancel_and_metrics(runtime, daemon, cli):
         assert "default/web" in table
         assert "queued at position 1, waiting for a free slot" in table
         assert "\x1b" not in table
+        for pods, images in [(["web-b"], "b"), (["default/web-[ab]"], "ab"), (["x/web-a", "*-c"], "c")]:
+            chosen = cli("pulls", "-o", "json", *(f"--pod={pod}" for pod in pods), daemon=daemon).stdout
+            assert [pull["image"][0] for pull in json.loads(chosen)] == list(images)
+        assert "is no pod" in cli("pulls", "--pod=a/b/c", daemon=daemon, code=1).stderr
         assert [metric(daemon, f"criproxy_pulls_{name}") for name in ("in_flight", "queued", "paused")] == [
             2,
             1,

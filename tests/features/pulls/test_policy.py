@@ -6,7 +6,7 @@ from criproxy.features.pulls.notices import BytesFetched
 from criproxy.notices.bus import Notices
 from criproxy.policy.load import PolicyError, Source
 from tests.features.pulls.support import policy
-from tests.policy.samples import parse
+from tests.policy.samples import parse, pull, source
 
 
 @pytest.mark.parametrize(
@@ -34,3 +34,8 @@ def test_pods_cannot_make_metric_labels_without_bound():
         notices.publish(BytesFetched(registry=host, count=1))
     other = registry.get_sample_value("criproxy_pull_bytes_total", {"registry": "other"})
     assert other == 101 - metrics.MAX_REGISTRIES
+
+
+def test_a_blank_list_means_none_and_needs_no_warning_but_a_blank_match_takes_every_pull():
+    assert not parse([source(pull("priorities:\n  registries:"))]).warnings
+    assert parse([source(pull("priorities:\n  - priority: 1\n    match:"))]).warnings

@@ -131,7 +131,9 @@ async def test_waiting_for_a_shared_layer_and_unpacking_are_named_and_are_no_sta
     rig.runtime.define_image("second", [], shared={"os": 90 * MIB}, unpack_seconds=600)
     first, second = await begin(rig, "first"), rig.pull("second")
     view = await rig.state_of("second", "waiting")
-    assert view.describe().endswith("waiting for a shared layer")
+    assert view.describe().endswith(
+        f"waiting for a shared layer, behind pull {rig.view('first').id} of first"
+    )
     rig.runtime.set_link_rate(math.inf)
     await first
     so_far = (await rig.state_of("second", "unpacking")).pull_seconds
