@@ -12,6 +12,7 @@ from criproxy.features.events.client import EventStream, reconcile
 from criproxy.features.faults.client import Faults
 from criproxy.features.pulls.client import Pulls
 from criproxy.features.resize.client import Resizes
+from criproxy.features.starts.client import Starts
 
 __all__ = ["AdminError", "Client", "Event", "EventStream", "reconcile"]
 
@@ -42,6 +43,7 @@ class Client:
         self._stub = DaemonStub(self._connection.channel)
         self.pulls = Pulls(self._connection)
         self.resizes = Resizes(self._connection)
+        self.starts = Starts(self._connection)
         self.faults = Faults(self._connection)
 
     def status(self) -> pb.Status:

@@ -107,6 +107,13 @@ def _flag(name: str, *aliases: str, **details: Any) -> Callable[[F], F]:
     show_default="all",
     help=f"Those that run, of {', '.join(features.FEATURES)}; or `none`. Other calls pass through.",
 )
+@_flag(
+    "--slow-start",
+    "slow_start_seconds",
+    type=_Parsed("duration", _duration),
+    default="30s",
+    help="A pod's start that takes longer gets a SlowStart Event; `0s` is off. Needs --kubeconfig.",
+)
 @_flag("--enable-faults", is_flag=True, help="Allow fault injection. For test nodes only.")
 @_flag(
     "--drain-timeout",

@@ -42,6 +42,21 @@ class PodSpec(NamedTuple):
     resources: Resources = Resources()
 
 
+class PodProgress(NamedTuple):
+    """How far a pod has come. Times are the API's stamps, in Unix seconds and cut to whole ones."""
+
+    pod: Pod
+    #: None for a static pod, which is never bound.
+    bound_at: float | None = None
+    #: None while it isn't Ready.
+    ready_at: float | None = None
+    has_containers: bool = False
+    #: It has succeeded or failed for good.
+    has_ended: bool = False
+    #: It comes from a list, so it may have been like this for some time.
+    is_listed: bool = False
+
+
 class PodWatch:
     """Knows nothing. The API-server link replaces it when there is one. No method waits or does I/O."""
 
@@ -56,6 +71,9 @@ class PodWatch:
         """Those that the kubelet may be applying, the newest first. None if the pod isn't being watched."""
         return None
 
+    def progress(self, uid: str) -> PodProgress | None:
+        return None
+
     def node_labels(self) -> Mapping[str, str] | None:
         """None until they are known. The node is watched from the first time that they are asked for."""
         return None
@@ -66,6 +84,9 @@ class PodWatch:
 
     def on_change(self, listener: Callable[[str], object]) -> None:
         """Call `listener(uid)` on the event loop when a pod appears, is deleted or its facts change."""
+
+    def on_any_change(self, observer: Callable[[str], object]) -> None:
+        """Like `on_change`, and for changes of status too."""
 
     def refreshed(self, pod: Pod) -> Pod:
         """The pod with today's labels. Those in CRI date from the sandbox's creation."""

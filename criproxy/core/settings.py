@@ -34,6 +34,8 @@ class Settings:
     features: tuple[str, ...] | None = None
     enable_faults: bool = False
     event_source: EventSource = "auto"
+    #: 0 is off.
+    slow_start_seconds: float = 30.0
     drain_seconds: float = 5.0
     #: The bypass's own name. `listen` is taken from it even while it is live.
     take_over: Path | None = None

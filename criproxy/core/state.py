@@ -125,6 +125,13 @@ class StateFolder:
         written.add_done_callback(lambda _: done.set_result(None))
         return done
 
+    def note(self, name: str, problem: str | None) -> None:
+        """For a file that a feature writes by itself: what is wrong with it, or None once nothing is."""
+        if problem is None:
+            self._problems.pop(name, None)
+        else:
+            self._trouble(name, problem)
+
     def close(self) -> None:
         wait([self._writer.submit(self._finish)], CLOSE_SECONDS)
         self._release()

@@ -8,11 +8,18 @@ from pathlib import Path
 import grpc
 
 from criproxy.core.text import format_seconds
-from criproxy.demo import events, faults, pulls, relay, resize
+from criproxy.demo import events, faults, pulls, relay, resize, starts
 from criproxy.demo.screen import Screen
 from criproxy.demo.stage import SceneError, Stage
 
-SCENES = {"relay": relay, "pulls": pulls, "resize": resize, "events": events, "faults": faults}
+SCENES = {
+    "relay": relay,
+    "pulls": pulls,
+    "starts": starts,
+    "resize": resize,
+    "events": events,
+    "faults": faults,
+}
 
 _LONGEST_TEMP_BYTES = 60  # what leaves room for a socket's name
 

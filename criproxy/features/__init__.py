@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 #: In the order in which they see a call.
 FEATURES = [
+    "starts",
     "faults",
     "pulls",
     "resize",

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from criproxy.core.pods import PodFacts, PodSpec, PodWatch
+from criproxy.core.pods import PodFacts, PodProgress, PodSpec, PodWatch
 from criproxy.core.recent import Recent
 from criproxy.core.subject import Pod
 from criproxy.kube.notices import PodsCounted
@@ -57,6 +57,9 @@ class SeenPod:
     resizing_generation: int | None = None
     resizing_spec: PodSpec | None = None
     terminating: bool = False
+    bound_at: float | None = None
+    ready_at: float | None = None
+    has_ended: bool = False
     images: Images = Images()
     #: Ours alone, by type.
     conditions: Mapping[str, Condition] = field(default_factory=dict)
@@ -78,6 +81,7 @@ class PodTable(PodWatch):
         self.node: Mapping[str, str] | None = None
         self.node_is_wanted = asyncio.Event()
         self._current_until = math.inf
+        self._is_listing = False
         self._notices = notices
         self._pods: dict[str, SeenPod] = {}
         self._deleted = Recent[str, None](MAX_DELETED)
@@ -103,6 +107,18 @@ class PodTable(PodWatch):
             return None
         return [spec for spec in (None if seen.resize_pending else seen.spec, seen.resizing_spec) if spec]
 
+    def progress(self, uid: str) -> PodProgress | None:
+        if (seen := self._pods.get(uid)) is None:
+            return None
+        return PodProgress(
+            Pod(seen.namespace, seen.name, uid, static=seen.is_mirror),
+            bound_at=None if seen.is_mirror else seen.bound_at,
+            ready_at=seen.ready_at,
+            has_containers=bool(seen.images.container_ids),
+            has_ended=seen.has_ended,
+            is_listed=self._is_listing,
+        )
+
     def node_labels(self) -> Mapping[str, str] | None:
         self.node_is_wanted.set()
         return self.node
@@ -121,7 +137,6 @@ class PodTable(PodWatch):
         self._listeners.append(listener)
 
     def on_any_change(self, observer: Callable[[str], object]) -> None:
-        """Like `on_change`, and for changes of status too."""
         self._observers.append(observer)
 
     def replace(self, pods: Iterable[SeenPod]) -> None:
@@ -129,8 +144,12 @@ class PodTable(PodWatch):
         listed = {pod.uid: pod for pod in pods}
         for missing in [pod for uid, pod in self._pods.items() if uid not in listed]:
             self.remove(missing)
-        for pod in listed.values():
-            self.update(pod)
+        self._is_listing = True
+        try:
+            for pod in listed.values():
+                self.update(pod)
+        finally:
+            self._is_listing = False
 
     def update(self, pod: SeenPod) -> None:
         old = self._pods.get(pod.uid)

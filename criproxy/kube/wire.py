@@ -6,6 +6,7 @@ all, never become objects.
 
 import functools
 from collections.abc import Mapping
+from datetime import datetime
 from urllib.parse import quote
 
 import msgspec
@@ -40,6 +41,7 @@ class _Metadata(Struct, rename="camel"):
     uid: str
     resource_version: str = ""
     generation: int = 0
+    creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
     labels: dict[str, str] = {}
     annotations: _Annotations = field(default_factory=_Annotations)
@@ -100,6 +102,7 @@ class _Condition(Struct, rename="camel"):
 
 
 class _Status(Struct, rename="camel"):
+    phase: str = ""
     qos_class: str = ""
     conditions: list[_Condition] = []
     init_container_statuses: list[_Container] = []
@@ -146,6 +149,7 @@ def read_pod(data: bytes) -> SeenPod:
     images = dict.fromkeys(container.image for container in spec.init_containers + spec.containers)
     # A kubelet that doesn't say which generation a condition is about means the latest.
     about = {c.type: c.observed_generation or metadata.generation for c in pod.status.conditions}
+    true_since = {c.type: c.last_transition_time for c in pod.status.conditions if c.status == "True"}
     return SeenPod(
         namespace=metadata.namespace,
         name=metadata.name,
@@ -157,6 +161,10 @@ def read_pod(data: bytes) -> SeenPod:
         resize_pending=about.get("PodResizePending") == metadata.generation,
         resizing_generation=about.get("PodResizeInProgress"),
         terminating=metadata.deletion_timestamp is not None,
+        # A pod that names its node itself is bound from its creation.
+        bound_at=_unix(true_since.get("PodScheduled") or metadata.creation_timestamp),
+        ready_at=_unix(true_since.get("Ready")),
+        has_ended=pod.status.phase in ("Succeeded", "Failed"),
         images=_images(pod.status),
         conditions={
             c.type: Condition(c.status == "True", c.reason, c.message, c.last_transition_time or "")
@@ -164,6 +172,13 @@ def read_pod(data: bytes) -> SeenPod:
             if c.type.startswith(CONDITION_PREFIX)
         },
     )
+
+
+def _unix(stamp: str | None) -> float | None:
+    try:
+        return datetime.fromisoformat(stamp or "").timestamp()
+    except ValueError:
+        return None
 
 
 def _spec(spec: _Spec) -> PodSpec | None:

@@ -91,7 +91,7 @@ class LocalRuntime:
 
 
 class Node:
-    def __init__(self, *names, pods=None, **runtime):
+    def __init__(self, *names, pods=None, state=None, **runtime):
         pods = PodWatch() if pods is None else pods
         self.runtime = LocalRuntime(**runtime)
         self.notices = notices = Notices()
@@ -104,7 +104,14 @@ class Node:
         self.directory = Directory(client, pods)
         self.journal = Journal(self.directory, notices)
         context = SimpleNamespace(
-            settings=SimpleNamespace(event_source="auto", enable_faults=True, kubeconfig="given"),
+            settings=SimpleNamespace(
+                event_source="auto",
+                enable_faults=True,
+                kubeconfig="given",
+                node_name="node",
+                slow_start_seconds=30,
+            ),
+            state=state,
             notices=notices,
             runtime=client,
             runtimes=Runtimes(client, NoState(), notices),

@@ -108,8 +108,17 @@ def test_a_feature_that_is_off_leaves_calls_alone_and_says_so(runtime, start_dae
         assert re.search(rf"policy.yaml:{line}: .*the feature {name} is off, so add it to --features", status)
     assert len(daemon.client.status().policies.in_force) == len(daemon.logs("policies.warning")) == 3
     assert status.count("off; --features leaves it out") == len(features.FEATURES)
-    assert not re.search("criproxy_(pull|resize|event|fault)", get(daemon, "/metrics")[1])
-    for command in ("pulls", "pulls --watch", "pull nginx", "resizes", "events", "fault list", "fault reset"):
+    assert not re.search("criproxy_(pull|resize|event|fault|start_)", get(daemon, "/metrics")[1])
+    for command in (
+        "pulls",
+        "pulls --watch",
+        "pull nginx",
+        "resizes",
+        "explain",
+        "events",
+        "fault list",
+        "fault reset",
+    ):
         error = cli(*command.split(), daemon=daemon, code=1).stderr
         assert "runs without this feature; see its --features" in error
 
@@ -126,5 +135,5 @@ def test_those_that_are_named_run(runtime, start_daemon, cli, text, running):
 
 @pytest.mark.parametrize("text", ["", "pull", "pulls,none"])
 def test_a_wrong_list_is_refused_with_the_choices(runtime, start_daemon, text):
-    with pytest.raises(RuntimeError, match="write some of faults,pulls,"):
+    with pytest.raises(RuntimeError, match="write some of starts,faults,pulls,"):
         start_daemon(runtime.endpoint, f"--features={text}")

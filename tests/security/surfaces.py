@@ -7,7 +7,7 @@ from urllib.parse import quote
 import grpc
 from click.testing import CliRunner
 
-from criproxy.admin.v1 import daemon_pb2, events_pb2, faults_pb2, pulls_pb2, resizes_pb2
+from criproxy.admin.v1 import daemon_pb2, events_pb2, faults_pb2, pulls_pb2, resizes_pb2, starts_pb2
 from criproxy.cli.main import criproxy
 from criproxy.relay.options import CHANNEL_OPTIONS
 from tests.real.harness import find_program
@@ -52,7 +52,7 @@ def admin_replies(daemon):
     """The raw answer to every admin RPC, those added later included. It ends by deleting the faults."""
     replies = {}
     with grpc.insecure_channel(f"unix://{daemon.admin_socket}", CHANNEL_OPTIONS) as channel:
-        for module in (daemon_pb2, events_pb2, pulls_pb2, resizes_pb2, faults_pb2):
+        for module in (daemon_pb2, events_pb2, pulls_pb2, resizes_pb2, starts_pb2, faults_pb2):
             for service in module.DESCRIPTOR.services_by_name.values():
                 for name in service.methods_by_name:
                     request = _REQUESTS[name].SerializeToString() if name in _REQUESTS else b""
@@ -75,7 +75,17 @@ def _answer(call, endless):
 def listings(daemon):
     """The commands that only look, and end by themselves. The doctor is kept within the test's folder."""
     doctor = f"doctor --root={daemon.policies_dir}"
-    return ("status", "calls", "pulls --all", "resizes", "events --no-follow", "fault list", "reload", doctor)
+    return (
+        "status",
+        "calls",
+        "pulls --all",
+        "resizes",
+        "explain",
+        "events --no-follow",
+        "fault list",
+        "reload",
+        doctor,
+    )
 
 
 def command_outputs(daemon, commands=None, styles=("table", "json", "yaml")):
@@ -92,7 +102,7 @@ def command_outputs(daemon, commands=None, styles=("table", "json", "yaml")):
 
 def files(daemon):
     paths = [daemon.log_path, *(path for path in daemon.state_dir.rglob("*") if path.is_file())]
-    return {path.name: path.read_text() for path in paths}
+    return {path.name: path.read_text(errors="replace") for path in paths}
 
 
 def promtool_complaints(page):

@@ -1,0 +1,24 @@
+"""`Client.starts`."""
+
+from criproxy.admin.connection import Connection
+from criproxy.admin.v1 import starts_pb2 as pb
+from criproxy.admin.v1.starts_pb2_grpc import StartsStub
+from criproxy.core.patterns import Patterns, as_list
+
+
+class Starts:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._stub = StartsStub(connection.channel)
+
+    def explain(self, pod: str, *, namespace: str = "") -> pb.Start:
+        """The pod's latest start. Raises AdminError, with the code `NotFound` if none is kept."""
+        request = pb.ExplainStartRequest(pod=pod, namespace=namespace)
+        return self._connection.call(self._stub.ExplainStart, request)
+
+    def slowest(
+        self, *, namespace: str = "", pod: Patterns = "", pods: Patterns = (), limit: int = 20
+    ) -> list[pb.Start]:
+        """The slowest first, those that are under way included."""
+        request = pb.ListStartsRequest(namespace=namespace, pods=as_list(pod, pods), limit=limit)
+        return list(self._connection.call(self._stub.ListStarts, request).starts)

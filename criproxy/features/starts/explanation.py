@@ -1,0 +1,107 @@
+"""A start in words."""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+
+from criproxy.core.text import format_bytes, format_seconds
+from criproxy.features.starts.phases import Cause, Phase, Segment, timeline
+from criproxy.features.starts.record import Start
+
+MAX_DETAILS = 3
+
+#: Each completes "the time went on".
+_DOING = {
+    Phase.BEFORE_SANDBOX: "admission, volumes and other work before the sandbox",
+    Phase.SANDBOX: "setting up the sandbox and its network",
+    Phase.QUEUED: "queueing to pull {}",
+    Phase.DOWNLOAD: "downloading {}",
+    Phase.UNPACK: "unpacking {}",
+    Phase.PULL: "pulling {}",
+    Phase.BACKOFF: "waiting to try {} again",
+    Phase.INIT: "running the init container {}",
+    Phase.CREATE: "creating the container {}",
+    Phase.START: "starting the container {}",
+    Phase.READINESS: "waiting for the pod to become Ready",
+    Phase.KUBELET: "the kubelet's own work between calls",
+    Phase.UNKNOWN: "something that criproxy didn't see or keep",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    start: Start
+    segments: list[Segment]
+    #: The milliseconds of each cause, in order of first appearance, and its words.
+    causes: Counter[Cause]
+    details: dict[Cause, str]
+
+    @property
+    def total_seconds(self) -> float:
+        return self.causes.total() / 1000
+
+    def phases(self, after_ms: int = 0) -> dict[Phase, float]:
+        """The seconds of each, in order of first appearance."""
+        sums = Counter[Phase]()
+        for segment in self.segments:
+            if segment.ended_ms > after_ms:
+                sums[segment.cause.phase] += segment.ended_ms - max(segment.began_ms, after_ms)
+        return {phase: ms / 1000 for phase, ms in sums.items()}
+
+    def detail(self, phase: Phase) -> str:
+        """Its largest causes."""
+        found = [self.details[cause] for cause, _ in self.causes.most_common() if cause.phase is phase]
+        more = f"; and {len(found) - MAX_DETAILS} more" if len(found) > MAX_DETAILS else ""
+        return "; ".join(found[:MAX_DETAILS]) + more
+
+    def summary(self) -> str:
+        if not self.causes:
+            return "No time has passed."
+        ((cause, ms),) = self.causes.most_common(1)
+        total = format_seconds(self.total_seconds) + (" so far" if self.start.ended is None else "")
+        return f"{format_seconds(ms / 1000)} of {total} went on {self.details[cause]}."
+
+    def breakdown(self) -> str:
+        """For an Event. It leaves out phases of under a hundredth."""
+        parts = [
+            f"{phase} {format_seconds(seconds)}"
+            for phase, seconds in self.phases().items()
+            if seconds >= self.total_seconds / 100
+        ]
+        since = "binding" if self.start.since == "binding" else "its sandbox"
+        until = {"ready": "Ready", "failed": "its failure"}.get(self.start.until or "", "its last start")
+        took = format_seconds(self.total_seconds)
+        return f"The pod took {took} from {since} to {until}: {', '.join(parts)}. {self.summary()}"
+
+
+def explain(start: Start, now: float) -> Explanation:
+    segments = timeline(start, now)
+    causes = Counter[Cause]()
+    for segment in segments:
+        causes[segment.cause] += segment.ms
+    return Explanation(start, segments, causes, {cause: _words(cause, start) for cause in causes})
+
+
+def _words(cause: Cause, start: Start) -> str:
+    phase, subject, note = cause
+    doing = _DOING[phase].format(subject)
+    if note == "sidecar":
+        return f"waiting for the sidecar {subject} to start"
+    if phase is Phase.QUEUED:
+        return f"{doing} (waiting for {note})" if note else doing
+    if note:
+        return f"{doing} ({'after' if phase is Phase.BACKOFF else 'failed with'} {note})"
+    return doing + (_amount(subject, start) if phase is Phase.DOWNLOAD else "")
+
+
+def _amount(image: str, start: Start) -> str:
+    """The rate is over the whole download, also where only a part of that held the pod up."""
+    pulls = [step for step in start.steps if step.subject == ("pull", image) and not step.error]
+    largest = max(pulls, key=lambda step: (step.bytes_fetched or 0, step.bytes_total or 0))
+    if largest.bytes_fetched is None:
+        return f" ({format_bytes(largest.bytes_total or 0)} in all)"
+    marks = largest.marks
+    seconds = sum(b.at - a.at for a, b in pairwise(marks) if a.state == "running")
+    if not (largest.bytes_fetched and seconds > 0):
+        return " (no new bytes)"
+    return f" ({format_bytes(largest.bytes_fetched)} at {format_bytes(largest.bytes_fetched / seconds)}/s)"

@@ -1,0 +1,186 @@
+"""Records each pod's start, and says where its time went."""
+
+import asyncio
+import heapq
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from criproxy.core.backoff import wait_at_most
+from criproxy.core.errors import UserError
+from criproxy.core.subject import Pod
+from criproxy.core.supervision import keep_running
+from criproxy.features.base import Context, Feature, Report, guarded
+from criproxy.features.starts import traces
+from criproxy.features.starts.calls import METHODS, Calls
+from criproxy.features.starts.explanation import Explanation, explain
+from criproxy.features.starts.history import History
+from criproxy.features.starts.notices import StartFinished
+from criproxy.features.starts.pulls import PullStates
+from criproxy.features.starts.record import Row
+from criproxy.features.starts.tracker import SETTLE_SECONDS, Followed, Tracker
+from criproxy.notices.cluster import ClusterEvent
+from criproxy.notices.daemon import Degraded
+from criproxy.policy.load import PolicySet
+from criproxy.relay.call import Call, Forward, Method, Reply
+
+#: Changes are gathered for this long, so a kill loses no more.
+REST_SECONDS = 0.1
+#: A start that has made no call for a while is looked at less often, since it may stay so for days.
+LIVELY_SECONDS = 30.0
+STUCK_SECONDS = 10.0
+#: With no start under way, it only has old ones to remove.
+IDLE_SECONDS = 3600.0
+
+PodTest = Callable[[Pod | None], bool]
+
+
+class StartFeature(Feature):
+    name = "starts"
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._history = History(context.state)
+        self._traces = traces.Traces(context.settings.node_name)
+        self._tracker = Tracker(context.pods, time.monotonic, time.time, self._changed, self._finished)
+        self._calls = Calls(self._tracker, PullStates(context.notices))
+        self._has_news = asyncio.Event()
+        self._is_restored = False
+        self._finished_count = 0
+        context.pods.on_any_change(guarded(context.notices, self.name, self._tracker.pod_changed))
+
+    def wants(self, method: Method) -> bool:
+        return method.name in METHODS
+
+    async def unary(self, call: Call, forward: Forward) -> Reply:
+        return await self._calls.unary(call, forward)
+
+    def check(self, policies: PolicySet) -> list[str]:
+        problems = self._history.check()
+        try:
+            if self._traces.is_on:
+                traces.exporter_class()
+        except UserError as error:
+            problems.append(str(error))
+        return problems
+
+    async def run(self) -> None:
+        if not self._is_restored:  # no call is served before the first `await`
+            self._is_restored = True
+            self._restore()
+        crashed = partial(self._context.notices.crashed, self.name, "background work")
+        async with asyncio.TaskGroup() as group:
+            group.create_task(keep_running(self._export, crashed))
+            await keep_running(self._keep, crashed)
+
+    def report(self) -> Report:
+        facts = {
+            "underWay": len(self._tracker.under_way()),
+            "finished": self._finished_count,
+            "unsaved": len(self._history.unsaved),
+            "exportsTraces": self._traces.is_on,
+        }
+        warnings = [self._traces.problem] if self._traces.problem else []
+        return Report(facts, warnings, "{underWay} under way, {finished} finished".format_map(facts))
+
+    # For the admin API
+
+    async def latest(self, is_wanted: PodTest, most: int) -> list[Explanation]:
+        """The latest start of each pod name that fits, the newest first."""
+
+        def choose(rows: list[Row]) -> list[Row]:
+            by_name = {(row.namespace, row.name): row for row in sorted(rows, key=lambda row: row.began)}
+            return heapq.nlargest(most, by_name.values(), key=lambda row: row.began)
+
+        return await self._find(is_wanted, choose)
+
+    async def slowest(self, is_wanted: PodTest, most: int) -> list[Explanation]:
+        now = time.time()
+        return await self._find(
+            is_wanted, partial(heapq.nlargest, most, key=lambda row: (row.ended or now) - row.began)
+        )
+
+    async def _find(self, is_wanted: PodTest, choose: Callable[[list[Row]], list[Row]]) -> list[Explanation]:
+        tracker = self._tracker
+        self._refresh()
+        found = await self._history.find(
+            lambda rows: choose([row for row in rows if is_wanted(Pod(row.namespace, row.name, ""))]),
+            [tracker.as_it_stands(each) for each in tracker.followed.values()],
+        )
+        explanations = []
+        for start in found:
+            followed = tracker.followed.get(start.uid)
+            explanations.append(explain(start, tracker.now(followed) if followed else time.time()))
+            await asyncio.sleep(0)  # calls go first
+        return explanations
+
+    def _restore(self) -> None:
+        starts, alive_at = self._history.unfinished()
+        for start in starts:
+            start.is_watched &= self._context.settings.kubeconfig is not None
+            self._tracker.restore(start, alive_at)
+
+    def _changed(self, followed: Followed) -> None:
+        self._history.unsaved[followed.start.id] = followed.start
+        self._has_news.set()
+
+    def _finished(self, followed: Followed) -> None:
+        # A copy, since the start may yet go on, and a trace is made later.
+        explanation, before = explain(replace(start := followed.start), 0), followed.reported_ms
+        followed.reported_ms, total = explanation.causes.total(), explanation.total_seconds
+        if before == followed.reported_ms:  # a container has only restarted
+            return
+        self._finished_count += before is None
+        publish = self._context.notices.publish
+        publish(
+            StartFinished(
+                pod=start.pod,
+                until=start.until or "",
+                total_seconds=total,
+                phases={phase.value: seconds for phase, seconds in explanation.phases(before or 0).items()},
+                continued=before is not None,
+            )
+        )
+        self._traces.send(explanation)
+        limit = self._context.settings.slow_start_seconds
+        if (before or 0) / 1000 <= limit < total and limit and start.until not in ("deleted", "abandoned"):
+            publish(
+                ClusterEvent(pod=start.pod, key=start.id, reason="SlowStart", message=explanation.breakdown())
+            )
+
+    async def _keep(self) -> None:
+        """While a start is under way, each save also marks how long criproxy was there to see it."""
+        try:
+            while True:
+                await wait_at_most(self._has_news, self._pause_seconds())
+                self._tracker.tick()
+                await self._save()
+                await asyncio.sleep(REST_SECONDS)
+        except asyncio.CancelledError:
+            with self._context.notices.guard(self.name, "shutdown"):
+                if self._tracker.under_way() or self._history.unsaved:
+                    await self._save()
+                await self._history.close()
+            raise
+
+    async def _save(self) -> None:
+        self._refresh()
+        self._has_news.clear()
+        await self._history.save()
+
+    def _refresh(self) -> None:
+        for followed in self._calls.refresh():
+            self._changed(followed)
+
+    def _pause_seconds(self) -> float:
+        starts = self._tracker.under_way()
+        if any(self._tracker.now(each) < each.start.last_activity() + LIVELY_SECONDS for each in starts):
+            return SETTLE_SECONDS / 2
+        return STUCK_SECONDS if starts or self._history.unsaved else IDLE_SECONDS
+
+    async def _export(self) -> None:
+        if self._traces.is_on:
+            await self._traces.run()
+        if self._traces.problem:
+            self._context.notices.publish(Degraded(problem=self._traces.problem))

@@ -1,0 +1,145 @@
+"""The starts on disk, in SQLite. Every method blocks, and one thread at a time may call them."""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from criproxy.core.state import read_start
+from criproxy.features.starts.record import Row, Start, StoreError
+
+VERSION = 1
+KEEP_SECONDS = 7 * 86400
+#: The oldest go beyond this. The file may be a little larger for a while, and SQLite's log comes on top.
+MAX_BYTES = 16 * 2**20
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE starts (
+    id TEXT PRIMARY KEY, namespace TEXT NOT NULL, name TEXT NOT NULL,
+    began REAL NOT NULL, ended REAL, seen REAL NOT NULL, record BLOB NOT NULL
+);
+CREATE INDEX by_age ON starts (seen);
+CREATE INDEX by_end ON starts (ended);
+CREATE TABLE daemon (id INTEGER PRIMARY KEY, alive_at REAL NOT NULL);
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+# With a log, a commit waits for no disk, and a power cut loses only the latest.
+_SETTINGS = """
+PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 128;
+PRAGMA journal_size_limit = 1048576; PRAGMA cache_size = 32; PRAGMA temp_store = MEMORY;
+"""
+#: These may pass. Any other error is the file's own fault.
+_PASSING = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_BUSY", "SQLITE_NOMEM")
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._connection: sqlite3.Connection | None = None
+
+    @staticmethod
+    def encode(start: Start) -> tuple[Row, bytes]:
+        return start.row, msgspec.json.encode(start)
+
+    def check(self) -> list[str]:
+        """From the file's header, which holds the version, since another daemon may have the lock."""
+        with suppress(OSError):
+            if (header := read_start(self._path, 63)).startswith(b"SQLite format 3"):
+                version = int.from_bytes(header[60:])
+                if version not in (0, VERSION):
+                    return [
+                        f"{self._path} can't be read: {_other(version)}; move it away to start without it"
+                    ]
+        return []
+
+    def write(self, starts: Sequence[tuple[Row, bytes]], now: float) -> None:
+        """Also notes that the daemon is alive, and removes what is too old or too much."""
+        with self._open() as db:
+            db.execute("REPLACE INTO daemon VALUES (1, ?)", [now])
+            for row, record in starts:
+                db.execute("REPLACE INTO starts VALUES (?, ?, ?, ?, ?, ?, ?)", [*row, now, record])
+            db.execute("DELETE FROM starts WHERE seen < ?", [now - KEEP_SECONDS])
+            oldest = "DELETE FROM starts WHERE rowid = (SELECT rowid FROM starts ORDER BY seen LIMIT 1)"
+            while self._bytes_used(db) > MAX_BYTES and db.execute(oldest).rowcount:
+                pass
+
+    def unfinished(self) -> tuple[list[Start], float]:
+        """With the time at which the daemon was last known to be alive."""
+        with self._open() as db:
+            (alive_at,) = db.execute("SELECT coalesce(max(alive_at), 0) FROM daemon").fetchone()
+            return _decoded(
+                db.execute("SELECT record FROM starts WHERE ended IS NULL ORDER BY began")
+            ), float(alive_at)
+
+    def finished(self, now: float) -> list[Row]:
+        with self._open() as db:
+            listing = "SELECT id, namespace, name, began, ended FROM starts WHERE ended >= ?"
+            return msgspec.convert(db.execute(listing, [now - KEEP_SECONDS]).fetchall(), list[Row])
+
+    def get(self, start_id: str) -> Start | None:
+        with self._open() as db:
+            return next(
+                iter(_decoded(db.execute("SELECT record FROM starts WHERE id = ?", [start_id]))), None
+            )
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = None
+
+    @contextmanager
+    def _open(self) -> Iterator[sqlite3.Connection]:
+        """One transaction. After trouble the file is opened afresh. A damaged one is moved aside."""
+        try:
+            if not self._path.exists():  # someone has removed it
+                self.close()
+            with self._connection or self._connect() as db:
+                yield db
+        except (sqlite3.Error, OSError, StoreError, ValueError, TypeError) as error:
+            self.close()
+            may_pass = isinstance(error, OSError) or getattr(error, "sqlite_errorname", "").startswith(
+                _PASSING
+            )
+            if not may_pass or self._path.is_dir():
+                aside = self._path.with_suffix(".unreadable")
+                with suppress(OSError):
+                    self._path.replace(aside)
+                    raise StoreError(f"{self._path} was set aside as {aside.name}: {error}") from None
+            raise StoreError(f"can't use {self._path}: {error}") from None
+
+    def _connect(self) -> sqlite3.Connection:
+        self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        self._connection = db = sqlite3.connect(self._path, timeout=0, check_same_thread=False)
+        db.execute("PRAGMA locking_mode = EXCLUSIVE")  # the log then needs no shared memory
+        (version,) = db.execute("PRAGMA user_version").fetchone()
+        if version == 0:
+            db.executescript(_SCHEMA)
+        elif version != VERSION:
+            raise StoreError(_other(version))
+        db.executescript(_SETTINGS)
+        return db
+
+    @staticmethod
+    def _bytes_used(db: sqlite3.Connection) -> int:
+        pages, free, size = (
+            int(db.execute(f"PRAGMA {name}").fetchone()[0])
+            for name in ("page_count", "freelist_count", "page_size")
+        )
+        return (pages - free) * size
+
+
+def _other(version: int) -> str:
+    return f"it has format version {version}, and we read {VERSION}"
+
+
+def _decoded(rows: sqlite3.Cursor) -> list[Start]:
+    """A damaged record costs only itself."""
+    starts = []
+    for (record,) in rows:
+        with suppress(ValueError, TypeError, msgspec.DecodeError):
+            starts.append(msgspec.json.decode(record, type=Start))
+    return starts

@@ -1,0 +1,115 @@
+"""The feature before the simulator, with a real pod table and store, for a virtual clock."""
+
+import asyncio
+import json
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from unittest import mock
+
+from criproxy.admin.v1 import starts_pb2 as pb
+from criproxy.core.state import StateFolder
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.starts.notices import StartFinished
+from criproxy.kube.pods import PodTable
+from criproxy.kube.wire import read_pod
+from criproxy.notices.bus import Notices
+from criproxy.notices.cluster import ClusterEvent
+from criproxy.relay.call import CallError
+from tests.features.node import Node
+from tests.kube.apiserver import pod_json
+from tests.sweep import VirtualLoop
+
+EPOCH = 1_800_000_000
+IMAGE = "r.example/app:1"
+
+
+def wall_clock():
+    """`time.time` follows the virtual clock too. Add to the result's `step` to set it."""
+
+    def now():
+        return EPOCH + patch.step + time.monotonic()
+
+    patch = mock.patch("time.time", now)
+    patch.step = 0
+    return patch
+
+
+def stamp(seconds_ago=0):
+    return datetime.fromtimestamp(time.time() - seconds_ago, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def play(scenario, clock=None):
+    with clock or wall_clock(), asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        runner.run(scenario)
+
+
+class StartNode(Node):
+    def __init__(self, folder, *names, **options):
+        self.pods, self.problems = PodTable(Notices()), []
+        self.state = StateFolder(folder, self.problems.append)
+        super().__init__("starts", *names, pods=self.pods, state=self.state, **options)
+        self.feature, self.simulator = self.features["starts"], self.runtime._simulator
+        self.events, self.finished = [], []
+        self.notices.subscribe(
+            ClusterEvent, lambda event: event.reason == "SlowStart" and self.events.append(event)
+        )
+        self.notices.subscribe(StartFinished, self.finished.append)
+
+    async def __aenter__(self):
+        await super().__aenter__()
+        await asyncio.sleep(0.001)
+        return self
+
+    def show(self, name="web", *, listed=False, bound=None, ready=None, inits=(), phase="", **metadata):
+        """As the API server would. `bound` and `ready` are stamps."""
+        spec = {"initContainers": [{"name": each} for each in inits], "containers": [{"name": "app"}]}
+        conditions = [{"type": "PodScheduled", "status": "True", "lastTransitionTime": bound or stamp()}]
+        conditions += [{"type": "Ready", "status": "True", "lastTransitionTime": ready}] if ready else []
+        status = {"phase": phase, "conditions": conditions}
+        pod = read_pod(json.dumps(pod_json(name, name, metadata=metadata, spec=spec, status=status)).encode())
+        self.pods.replace([pod]) if listed else self.pods.update(pod)
+
+    @staticmethod
+    def config(name):
+        return cri.PodSandboxConfig(metadata={"name": name, "namespace": "default", "uid": name})
+
+    async def sandbox(self, name="web", attempt=0):
+        request = cri.RunPodSandboxRequest(config=self.config(name))
+        request.config.metadata.attempt = attempt
+        return cri.IdRequest.FromString(await self.call("RunPodSandbox", request)).id
+
+    async def pull(self, image=IMAGE, name="web"):
+        """Whether it worked."""
+        with suppress(CallError):
+            request = cri.PullImageRequest(image={"image": image}, sandbox_config=self.config(name))
+            return bool(await self.call("PullImage", request))
+        return False
+
+    async def container(self, sandbox, container="app", name="web", attempt=0):
+        self.simulator.define_image(IMAGE, present=True)
+        config = cri.ContainerConfig(metadata={"name": container, "attempt": attempt}, image={"image": IMAGE})
+        request = cri.CreateContainerRequest(
+            pod_sandbox_id=sandbox, config=config, sandbox_config=self.config(name)
+        )
+        created = cri.IdRequest.FromString(await self.call("CreateContainer", request))
+        await self.call("StartContainer", created)
+        return created.id
+
+    async def exit(self, container_id, code=0):
+        """The kubelet notices a second later."""
+        with mock.patch("time.time_ns", return_value=int(time.time() * 1e9)):
+            self.simulator._pods._last_ns = 0
+            self.runtime.exit(container_id, code)
+        await asyncio.sleep(1)
+        await self.call("ContainerStatus", cri.ContainerStatusRequest(container_id=container_id))
+
+    async def explain(self, name="web"):
+        """None if there is no start."""
+        return await self.admin("ExplainStart", pb.ExplainStartRequest(pod=name))
+
+    async def story(self, name="web"):
+        """Its two ends, and its phases in whole seconds without those that took none."""
+        start = await self.explain(name)
+        phases = {each.name: round(each.seconds) for each in start.phases if round(each.seconds)}
+        return start.since, start.until, phases

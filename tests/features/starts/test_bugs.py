@@ -1,0 +1,103 @@
+"""Wherever a bug strikes, every call gets the runtime's answer, and later starts are explained."""
+
+import shutil
+import tempfile
+from asyncio import sleep
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import pytest
+
+from criproxy.admin.v1 import starts_pb2 as pb
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.starts import store
+from tests.features.node import left_out
+from tests.features.starts.rig import StartNode, play, stamp, wall_clock
+from tests.sweep import VirtualLoop, sweep
+from tests.waiting import until
+
+# A bug may strike between the making of a coroutine and its start.
+pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+
+
+async def starting(node):
+    node.show(listed=True, bound=stamp(40), inits=["setup"])
+    sandbox = await node.sandbox()
+    node.simulator.define_image("typo", error="not found")
+    node.simulator.define_image("large", [2**20])
+    node.simulator.set_link_rate(2**22)
+    assert [await node.pull("typo"), await node.pull("large")] == [False, True]
+    await node.exit(await node.container(sandbox, "setup"))
+    await node.container(sandbox)
+    node.show(inits=["setup"], ready=stamp())
+    unwatched, _ = await node.run_pod("unwatched")
+    await node.explain("unwatched")
+    await node.call("StopPodSandbox", cri.IdRequest(id=unwatched))
+    await node.explain()
+    await node.admin("ListStarts", pb.ListStartsRequest())
+    with node.guard("starts", "status"):
+        node.feature.report()
+        node.feature.check(None)
+    assert len(node.simulator._pods.containers) == 3
+
+
+def test_a_bug_costs_no_call(tmp_path, monkeypatch):
+    async def earlier():
+        async with StartNode(tmp_path) as node:
+            await node.sandbox("unfinished")
+
+    async def scenario(bug):
+        shutil.copy(tmp_path / "starts.db", folder := Path(tempfile.mkdtemp(dir=tmp_path)))
+        node = StartNode(folder, "pulls")
+        try:
+            with bug.planted():
+                await starting(await node.__aenter__())
+            sandbox, _ = await node.run_pod("later")
+            await node.call("StopPodSandbox", cri.IdRequest(id=sandbox))
+            await until(lambda: not node.feature.report().facts["unsaved"], timeout=100)
+            assert node.finished[-1].pod.name == (await node.explain("later")).pod == "later"
+        finally:
+            with bug.planted():
+                await node.__aexit__()
+        assert bool(node.crashes) == bool(bug.strikes)
+
+    play(earlier())
+    # Each run would wait for the disk several times.
+    monkeypatch.setattr(store, "_SETTINGS", "PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF")
+    with wall_clock():
+        swept = sweep(scenario, "criproxy.features.starts", loop_factory=VirtualLoop, limit_seconds=200)
+    traces = {"Traces.run", "Traces._provider", "_record", "exporter_class", "is_asked_for", "_setting"}
+    at_a_limit = {"Start._drop_retries", "_other"}
+    assert {
+        name for name in left_out("criproxy.features.starts", swept) if "<" not in name
+    } == traces | at_a_limit
+
+
+def test_after_a_bug_later_starts_are_exported(tmp_path, monkeypatch):
+    pytest.importorskip("opentelemetry.sdk")
+    from opentelemetry.exporter.otlp.proto.http import trace_exporter
+    from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "otlp")
+
+    async def scenario(bug):
+        exporters = []
+        monkeypatch.setattr(
+            trace_exporter,
+            "OTLPSpanExporter",
+            lambda: exporters.append(InMemorySpanExporter()) or exporters[-1],
+        )
+        async with AsyncExitStack() as stack:
+            node = StartNode(Path(tempfile.mkdtemp(dir=tmp_path)))
+            with bug.planted():
+                await stack.enter_async_context(node)
+                await node.run_pod()
+                await sleep(4)
+            await node.run_pod("later")
+            await sleep(35)
+        assert exporters[-1].get_finished_spans()[-1].attributes["k8s.pod.name"] == "later"
+        assert bool(node.crashes) == bool(bug.strikes)
+
+    with wall_clock():
+        swept = sweep(scenario, "criproxy.features.starts.traces", loop_factory=VirtualLoop)
+    assert "criproxy.features.starts.traces:_record" in swept

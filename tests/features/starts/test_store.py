@@ -1,0 +1,101 @@
+"""The store's limits, its format, and trouble with it."""
+
+import random
+import sqlite3
+from asyncio import sleep
+from contextlib import closing, suppress
+from pathlib import Path
+
+import pytest
+
+from criproxy.features.starts import store
+from criproxy.features.starts.explanation import explain
+from criproxy.features.starts.record import Start, Step, StoreError
+from criproxy.features.starts.store import Store
+from tests.features.starts.rig import StartNode, play
+
+
+def finished(number, at=0.0):
+    steps = [Step("pull", at, at + 1, image="x" * 400)] * 5
+    return Store.encode(Start(str(number), "shop", f"web-{number}", "uid", at, steps=steps, ended=at + 1))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "starts.db"
+
+
+def test_starts_are_kept_for_a_week(path):
+    with closing(Store(path)) as kept:
+        kept.write([finished(1)], 1)
+        assert [len(kept.finished(days * 86400)) for days in (6.9, 7.1)] == [1, 0]
+        kept.write([], 7.1 * 86400)
+        assert kept.get("1") is None
+
+
+def test_the_oldest_make_room(path, monkeypatch):
+    monkeypatch.setattr(store, "MAX_BYTES", 2**18)
+    with closing(Store(path)) as kept:
+        for number in range(600):
+            kept.write([finished(number, number)], number)
+        names = sorted(int(row.id) for row in kept.finished(600))
+        assert (names, 20 < len(names) < 100) == (list(range(600 - len(names), 600)), True)
+        assert sum(each.stat().st_size for each in path.parent.iterdir()) < 2**18 + 2**20
+    assert path.stat().st_size < 1.1 * 2**18
+
+
+def test_a_record_of_version_1_opens(path):
+    record = Path(__file__).with_name("start-v1.json").read_bytes()
+    with closing(Store(path)) as kept:
+        kept.write([(finished(1)[0], record)], 0)
+        found = explain(kept.get("1"), 0)
+    assert found.phases().keys() >= {"beforeSandbox", "sandbox", "download", "init", "readiness"}
+
+
+def test_another_version_fails_the_check_and_is_set_aside_whole(path):
+    with closing(sqlite3.connect(path)) as db:
+        db.execute("PRAGMA user_version = 2")
+    before = path.read_bytes()
+    with closing(Store(path)) as kept:
+        assert "it has format version 2" in kept.check()[0]
+        with pytest.raises(StoreError, match=r"set aside as starts\.unreadable: it has format version 2"):
+            kept.unfinished()
+        kept.write([finished(1)], 0)
+        assert (kept.check(), path.with_suffix(".unreadable").read_bytes()) == ([], before)
+
+
+def test_after_any_damage_it_soon_works_again(path):
+    with closing(Store(path)) as kept:
+        kept.write([finished(number) for number in range(5)], 0)
+    whole = path.read_bytes()
+    for seed in range(60):
+        rng, data = random.Random(seed), bytearray(whole)
+        for _ in range(rng.choice([1, 10, 100])):
+            data[rng.randrange(rng.choice([100, 4096, len(data)]))] = rng.randrange(256)
+        path.write_bytes(data[: rng.choice([None, None, rng.randrange(len(data))])])
+        with closing(Store(path)) as kept:
+            for use in (kept.unfinished, lambda: [kept.get(row.id) for row in kept.finished(0)]):
+                with suppress(StoreError):
+                    use()
+            with suppress(StoreError):
+                kept.write([finished(9)], 0)
+            kept.write([finished(9)], 0)
+            assert kept.get("9"), seed
+
+
+def test_starts_wait_in_memory_until_the_folder_works(tmp_path):
+    (folder := tmp_path / "state").touch()
+
+    async def scenario():
+        async with StartNode(folder) as node:
+            await node.run_pod()
+            await sleep(60)
+            assert (await node.explain()).until == "started"
+            assert "can't use" in node.state.problems[0]
+            folder.unlink()
+            await sleep(60)
+            assert node.state.problems == node.crashes == []
+        async with StartNode(folder) as node:
+            assert (await node.explain()).until == "started"
+
+    play(scenario())

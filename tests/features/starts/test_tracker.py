@@ -1,0 +1,186 @@
+"""When a start begins and ends, and who is told, on a virtual clock."""
+
+from asyncio import sleep
+
+import pytest
+
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.starts import tracker
+from tests.features.starts.rig import IMAGE, StartNode, play, stamp, wall_clock
+
+MIB = 2**20
+
+
+@pytest.fixture
+def on_node(tmp_path):
+    def run(scenario, *features, clock=None):
+        async def whole():
+            async with StartNode(tmp_path, *features) as node:
+                await scenario(node)
+                assert node.crashes == node.problems == []
+
+        play(whole(), clock)
+
+    return run
+
+
+def test_from_binding_to_ready_with_one_event_although_clocks_differ_and_step(on_node):
+    clock = wall_clock()
+
+    async def scenario(node):
+        node.show(bound=stamp(3600))
+        await sleep(3)
+        sandbox = await node.sandbox()
+        node.simulator.define_image(IMAGE, [80 * MIB], unpack_seconds=4)
+        node.simulator.set_link_rate(10 * MIB)
+        pulling = node.start(node.pull())
+        await sleep(5)
+        assert await node.story() == ("binding", "now", {"beforeSandbox": 3, "download": 5})
+        await pulling
+        await node.container(sandbox)
+        clock.step = -3600
+        await sleep(20)
+        for ready in (stamp(), None, stamp()):
+            node.show(ready=ready)
+            await sleep(5)
+        phases = {"beforeSandbox": 3, "download": 8, "unpack": 4, "readiness": 20}
+        assert await node.story() == ("binding", "ready", phases)
+        ((event,), (_,)) = node.events, node.finished
+        assert event.message.startswith(
+            "The pod took 35s from binding to Ready: beforeSandbox 3s, download 8"
+        )
+
+    on_node(scenario, "pulls", clock=clock)
+
+
+@pytest.mark.parametrize(("limit", "events"), [(0, 0), (9, 1), (11, 0)])
+def test_the_limit_decides_on_the_event(on_node, limit, events):
+    async def scenario(node):
+        node.feature._context.settings.slow_start_seconds = limit
+        node.show()
+        await node.container(await node.sandbox())
+        await sleep(10)
+        node.show(ready=stamp())
+        assert len(node.events) == events
+
+    on_node(scenario)
+
+
+def test_news_that_comes_late_is_timed_by_its_stamp(on_node):
+    async def scenario(node):
+        await sleep(10)
+        node.show(listed=True, bound=stamp(30))
+        await node.container(await node.sandbox())
+        await sleep(100)
+        node.show(ready=stamp(95))
+        _, until, phases = await node.story()
+        assert until == "ready"
+        assert phases == pytest.approx({"unknown": 20, "beforeSandbox": 10, "readiness": 5}, abs=1)
+
+    on_node(scenario)
+
+
+def test_a_running_pod_has_no_start_until_it_gets_a_new_sandbox(on_node):
+    async def scenario(node):
+        node.show(listed=True, bound=stamp(9000), ready=stamp(8000))
+        assert await node.explain() is None
+        sandbox = await node.sandbox()
+        await sleep(4)
+        await node.container(sandbox)
+        assert await node.story() == ("sandbox", "started", {"kubelet": 4})
+
+    on_node(scenario)
+
+
+def test_a_pod_that_never_becomes_ready(on_node):
+    async def scenario(node):
+        for name in ("job", "broken", "gone"):
+            node.show(name, inits=["setup"] if name == "broken" else [])
+        await node.container(await node.sandbox("job"), name="job")
+        await node.container(await node.sandbox("broken"), "setup", name="broken")
+        await sleep(40)
+        node.show("job", phase="Succeeded")
+        node.show("broken", inits=["setup"], phase="Failed")
+        node.show("gone", deletionTimestamp=stamp())
+        await node.sandbox("gone")
+        await sleep(5)
+        assert await node.story("job") == ("binding", "started", {})
+        assert await node.story("broken") == ("binding", "failed", {"init": 40})
+        assert await node.story("gone") == ("binding", "deleted", {"beforeSandbox": 40})
+        assert [event.pod.name for event in node.events] == ["broken"]
+        assert node.feature._tracker.followed == node.feature._tracker.ids == {}
+
+    on_node(scenario)
+
+
+def test_without_the_api_server_a_long_init_container_is_counted_once(on_node):
+    async def scenario(node):
+        sandbox = await node.sandbox()
+        setup = await node.container(sandbox, "setup")
+        await sleep(300)
+        await node.exit(setup)
+        app = await node.container(sandbox)
+        await sleep(100)
+        await node.exit(app, 1)
+        await node.container(sandbox, attempt=1)
+        await sleep(100)
+        await node.container(sandbox, "debugger")
+        await sleep(100)
+        assert await node.story() == ("sandbox", "started", {"init": 300, "kubelet": 1})
+        told = sum(sum(each.phases.values()) for each in node.finished)
+        assert told == pytest.approx((await node.explain()).total_seconds)
+        assert [each.continued for each in node.finished] == [False, True]
+
+    on_node(scenario)
+
+
+def test_without_the_api_server_a_failing_start_ends_with_its_sandbox_or_in_silence(on_node):
+    async def scenario(node):
+        node.simulator.define_image("typo", error="429 Too Many Requests, says a secret")
+        sandboxes = [await node.sandbox(name) for name in ("web", "lost")]
+        await node.container(sandboxes[0])
+        assert not any([await node.pull("typo", name) for name in ("web", "lost")])
+        await sleep(60)
+        assert await node.story() == ("sandbox", "now", {"backoff": 60})
+        assert (await node.explain()).summary.endswith("waiting to try typo again (after a rate limit).")
+        await node.call("StopPodSandbox", cri.IdRequest(id=sandboxes[0]))
+        await sleep(2 * tracker.ABANDONED_SECONDS)
+        assert await node.story() == ("sandbox", "deleted", {"backoff": 60})
+        assert await node.story("lost") == ("sandbox", "abandoned", {})
+
+    on_node(scenario)
+
+
+def test_a_start_goes_on_after_a_restart_and_calls_the_gap_unknown(tmp_path):
+    async def scenario():
+        async with StartNode(tmp_path) as first:
+            first.show(inits=["setup"])
+            sandbox = await first.sandbox()
+            setup = await first.container(sandbox, "setup")
+            await sleep(10)
+        await sleep(20)
+        async with StartNode(tmp_path) as node:
+            vars(node.runtime).update(vars(first.runtime))
+            node.simulator = first.simulator
+            node.show(listed=True, inits=["setup"])
+            await sleep(5)
+            await node.exit(setup)
+            await node.container(sandbox)
+            node.show(inits=["setup"], ready=stamp())
+            assert await node.story() == ("binding", "ready", {"init": 15, "unknown": 21})
+
+    play(scenario())
+
+
+def test_only_so_many_starts_are_followed(on_node, monkeypatch):
+    monkeypatch.setattr(tracker, "MAX_FOLLOWED", 3)
+
+    async def scenario(node):
+        await node.sandbox("waiting")
+        for number in range(6):
+            await node.container(await node.sandbox(f"p{number}"), name=f"p{number}")
+            await sleep(5)
+        assert list(node.feature._tracker.followed) == ["waiting", "p4", "p5"]
+        assert (len(node.feature._tracker.ids), (await node.explain("p0")).until) == (5, "started")
+
+    on_node(scenario)

@@ -1,0 +1,110 @@
+"""Starts under a real kubelet, explained after the pods were deleted and criproxy was killed.
+
+They are compared with what the registry, containerd and the API server saw, since a busy machine stretches
+any delay that a test asks for.
+"""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from criproxy.testing import FakeKubelet
+from tests.real.harness import BUSYBOX, REGISTRY
+from tests.waiting import wait_for
+
+SLOW_SANDBOX = """
+apiVersion: criproxy/v1
+kind: Fault
+metadata: {name: slow-sandbox}
+spec: {match: {methods: [RunPodSandbox], pods: [slow]}, delay: 6s}
+"""
+PROBE = {"exec": {"command": ["test", "-e", "/dev/shm/ready"]}, "periodSeconds": 1}
+READY_LATE = {"command": ["sh", "-c", "sleep 5; touch /dev/shm/ready; sleep 999"], "readinessProbe": PROBE}
+
+
+def moment(condition):
+    wait_for(condition, timeout=180)
+    return time.time()
+
+
+def ready_at(node, pod):
+    return moment(lambda: node.pod_condition(pod, "Ready").get("status") == "True")
+
+
+def status(node, pod, container=None):
+    with FakeKubelet(node.containerd_endpoint) as runtime:
+        return runtime.container_status(node.container_id(pod, container))
+
+
+def calls(proxy, method, pod):
+    """When each began and ended."""
+    began = ((call.started_at.ToNanoseconds() / 1e9, call) for call in proxy.client.calls(method, pod=pod))
+    return [(at, at + call.duration_seconds) for at, call in began]
+
+
+def slow(node, proxy):
+    image = node.push_image("slow", [16])
+    node.link.rate = 2
+    created = node.create_pod("slow", image, containers=[READY_LATE]) and time.time()
+    first_byte = moment(lambda: node.link.in_flight["slow"])
+    assert proxy.client.starts.explain("slow").until == "now"
+    last_byte = moment(lambda: not node.link.in_flight["slow"])
+    ready = ready_at(node, "slow")
+    ((began, ended),) = calls(proxy, "RunPodSandbox", "slow")
+    readiness = ready - status(node, "slow").started_at / 1e9
+    assert (ended - began >= 6, last_byte - first_byte >= 7, readiness >= 4.5) == (True,) * 3
+    return {
+        "beforeSandbox": began - created,
+        "sandbox": ended - began,
+        "download": last_byte - first_byte,
+        "readiness": readiness,
+        "total": ready - created,
+    }
+
+
+def missing(node, proxy):
+    created = node.create_pod("missing", f"{REGISTRY}/missing:1") and time.time()
+    wait_for(lambda: proxy.client.calls("PullImage", pod="missing", failed=True))
+    node.push_image("missing")
+    ready = ready_at(node, "missing")
+    failed, retried = calls(proxy, "PullImage", "missing")
+    return {"backoff": retried[0] - failed[1], "total": ready - created}
+
+
+def staged(node, proxy):
+    sidecar = {"name": "mesh", "image": BUSYBOX, "restartPolicy": "Always"}
+    setup = {"name": "setup", "image": BUSYBOX, "command": ["sleep", "4"]}
+    created = node.create_pod("staged", spec={"initContainers": [setup, sidecar]}) and time.time()
+    ready = ready_at(node, "staged")
+    ran, mesh, app = (status(node, "staged", name) for name in ("setup", "mesh", "app"))
+    seconds = (ran.finished_at - ran.started_at + app.created_at - mesh.started_at) / 1e9
+    return {"init": seconds, "total": ready - created}
+
+
+def test_starts_are_explained_to_within_a_second(node, cli):
+    proxy = node.start_proxy("--enable-faults", "--slow-start=18s", policies=SLOW_SANDBOX, kube=True)
+    node.start_kubelet(proxy.endpoint)
+    with ThreadPoolExecutor() as pool:
+        scenes = {scene.__name__: pool.submit(scene, node, proxy) for scene in (slow, missing, staged)}
+    expected = {pod: scene.result() for pod, scene in scenes.items()}
+
+    wait_for(lambda: "SlowStart" in node.kubectl("describe", "pod", "slow"))
+    (event,) = (each for each in node.pod_events("slow") if each["reason"] == "SlowStart")
+    assert event["count"] == 1
+    assert all(
+        words in event["message"] for words in ("binding to Ready", "sandbox ", "download ", "went on")
+    )
+
+    node.delete_all_pods()
+    proxy.kill()
+    proxy.start()
+    for pod, seconds in expected.items():
+        found = json.loads(cli("explain", f"default/{pod}", "-o", "json", daemon=proxy).stdout)
+        print(cli("explain", pod, daemon=proxy).stdout, seconds)
+        phases = {phase["name"]: phase["seconds"] for phase in found["phases"]}
+        assert (found["since"], found["until"], "unknown" in phases) == ("binding", "ready", False)
+        assert sum(phases.values()) == pytest.approx(found["totalSeconds"])
+        phases["total"] = found["totalSeconds"]
+        assert {name: phases[name] for name in seconds} == pytest.approx(seconds, abs=1)
