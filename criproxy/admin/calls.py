@@ -20,6 +20,7 @@ from criproxy.relay.call import Code
 from criproxy.telemetry.journal import MAX_ENTRIES, Entry, Journal
 
 _MAX_COMPARED = 500
+_REVIEW_SECONDS = 0.05
 
 
 class CallFilter:
@@ -92,11 +93,17 @@ async def wait_calls(journal: Journal, request: pb.WaitCallsRequest) -> pb.ListC
             consider(entry)
         async with asyncio.timeout_at(deadline):
             while len(found) < count:
-                if not news:
-                    woken.clear()
-                    await woken.wait()
-                await journal.identify(entry := news.popleft())
-                consider(entry)
+                if news:
+                    await journal.identify(entry := news.popleft())
+                    consider(entry)
+                    continue
+                woken.clear()
+                # A fault may hit a call at any time in its flight, which the journal doesn't hear of.
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_REVIEW_SECONDS if request.filter.fault else None):
+                        await woken.wait()
+                for entry in journal.noted_in_flight() if request.filter.fault else ():
+                    consider(entry)
     if len(found) < count:
         why = _why_short(await journal.entries(), wanted, request.filter.after, bool(found))
         short = f"got {len(found)} of {count} calls: timed out after {format_seconds(seconds)}"

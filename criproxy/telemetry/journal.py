@@ -105,6 +105,9 @@ class Journal(Interceptor):
     def in_flight(self) -> int:
         return len(self._in_flight)
 
+    def noted_in_flight(self) -> list[Entry]:
+        return [entry for entry in self._in_flight.values() if entry.notes]
+
     def wants(self, method: Method) -> bool:
         return True
 
