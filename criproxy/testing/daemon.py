@@ -6,8 +6,8 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -30,13 +30,27 @@ class Process(Protocol):
 Spawn = Callable[[Sequence[str], Path], Process]
 
 
-def _spawn(command: Sequence[str], log: Path) -> Process:
+def _spawn(command: Sequence[str], log: Path, stdin: int = subprocess.DEVNULL) -> Process:
     # The flags say everything; an operator's own settings mustn't leak into a test's daemon.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("CRIPROXY_")}
     with log.open("ab") as output:
-        return subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment
-        )
+        return subprocess.Popen(command, stdin=stdin, stdout=output, stderr=output, env=environment)
+
+
+#: Like `python -m`, but it stops when its standard input is closed.
+_TIED = """
+import os, runpy, signal, sys, threading
+threading.Thread(target=lambda: os.read(0, 1) or os.kill(os.getpid(), signal.SIGTERM), daemon=True).start()
+runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
+"""
+
+
+@contextmanager
+def tied_spawn() -> Iterator[Spawn]:
+    """Its daemons stop when this process ends, even if it is killed."""
+    theirs, ours = os.pipe()
+    with open(theirs), open(ours, "w"):
+        yield lambda command, log: _spawn([command[0], "-c", _TIED, *command[2:]], log, theirs)
 
 
 class Daemon:

@@ -15,7 +15,7 @@ from criproxy.client import AdminError, CallFilters, Client
 from criproxy.core.endpoints import socket_path
 from criproxy.core.errors import UserError
 from criproxy.core.patterns import Patterns, as_list
-from criproxy.testing.daemon import Daemon
+from criproxy.testing.daemon import Daemon, tied_spawn
 from criproxy.testing.fault import Fault, code_name
 from criproxy.testing.kubelet import FakeKubelet
 from criproxy.testing.simulator import SimulatedRuntime
@@ -79,7 +79,10 @@ class Proxy:
             if runtime_endpoint is None:
                 runtime = stack.enter_context(SimulatedRuntime(folder / "runtime.sock"))
                 runtime_endpoint = runtime.endpoint
-            daemon = Daemon(folder, runtime_endpoint, "--enable-faults", *flags, policies=policies)
+            spawn = stack.enter_context(tied_spawn())
+            daemon = Daemon(
+                folder, runtime_endpoint, "--enable-faults", *flags, policies=policies, spawn=spawn
+            )
             stack.enter_context(daemon)
             yield cls(stack, daemon.admin_socket, daemon, runtime)
 
@@ -163,7 +166,7 @@ class Proxy:
             "reply": reply,
         }
         # The number gives the order, and the random part keeps apart runs that share a daemon.
-        metadata = {"name": name or f"{len(self._faults) + 1:04}-{_test_name()}-{secrets.token_hex(3)}"}
+        metadata = {"name": name or f"test-{len(self._faults) + 1:04}-{_test_name()}-{secrets.token_hex(3)}"}
         document = {"apiVersion": "criproxy/v1", "kind": "Fault", "metadata": metadata, "spec": spec}
         return self._track(document, required)
 
@@ -227,7 +230,7 @@ class Proxy:
 
 def _test_name() -> str:
     current = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0].partition("::")[2]
-    return re.sub("[^A-Za-z0-9_]+", ".", current)[:100].strip(".") or "test"
+    return re.sub("[^A-Za-z0-9_]+", ".", current)[:100].strip(".") or "unnamed"
 
 
 def _duration(value: Duration | None) -> str | None:

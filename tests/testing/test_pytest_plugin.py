@@ -1,11 +1,13 @@
 """The plugin as another project meets it: through its entry point, in a pytest of its own."""
 
+import os
 import subprocess
 import sys
 import textwrap
 
 import pytest
 
+from criproxy.core.endpoints import is_live
 from criproxy.testing import FakeKubelet
 from tests.waiting import wait_for
 
@@ -110,8 +112,23 @@ def test_a_fault_is_named_after_its_test_and_ends_when_pytest_is_killed(pytester
         finally:
             theirs.kill()
         call.result(60)
-    assert fault.name.startswith("0001-test_stuck.")
+    assert fault.name.startswith("test-0001-test_stuck.")
     assert daemon.client.faults.list() == []
+
+
+def test_a_daemon_that_the_fixture_started_stops_when_pytest_is_killed(pytester, runtime, folder):
+    pytester.makepyfile(
+        """
+        import os
+
+        def test_killed(criproxy):
+            os.kill(os.getpid(), 9)
+        """
+    )
+    command = [sys.executable, "-m", "pytest", f"--criproxy-runtime-endpoint={runtime.endpoint}"]
+    assert subprocess.run(command, env=os.environ | {"TMPDIR": str(folder)}, check=False).returncode == -9
+    (theirs,) = folder.glob("criproxy*/criproxy.log")
+    wait_for(lambda: not is_live(theirs.with_name("admin.sock")))
 
 
 def test_it_starts_before_a_given_runtime_serves_async_tests_and_shows_its_log(run, runtime):
