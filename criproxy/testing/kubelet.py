@@ -62,7 +62,12 @@ class FakePod:
         resources: Size | None = None,
         cgroup_parent: str = "",
     ) -> Self:
-        """A pod that the runtime hasn't heard of yet. That is enough to pull for it."""
+        """A pod that the runtime hasn't heard of yet. That is enough to pull for it.
+
+        The name may be `NAMESPACE/NAME`.
+        """
+        if "/" in name:
+            namespace, name = name.split("/", 1)
         metadata = pb.PodSandboxMetadata(name=name, namespace=namespace, uid=uid or str(uuid.uuid4()))
         linux = pb.LinuxPodSandboxConfig(
             cgroup_parent=cgroup_parent, resources=_cgroup_values(resources or {})

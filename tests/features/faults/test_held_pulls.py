@@ -19,10 +19,10 @@ from tests.waiting import wait_for
 @pytest.mark.parametrize("end", ["release", "delete", "cancel"])
 def test_it_is_listed_until_it_is_let_go(arm, faults, kubelet, daemon, spec, summary, end):
     arm("gate", "PullImage", "ListImages", **spec)
-    call = kubelet.start_pull("r.example/app:1", pod=FakePod.named("web"))
+    call = kubelet.start_pull("r.example/app:1", pod=FakePod.named("default/web"))
     kubelet.start_call("ListImages")
     faults.wait("gate", 2)
-    (pull,) = daemon.client.pulls.list(pods="default/w*")
+    (pull,) = daemon.client.pulls.list(pod="default/w*")
     assert (pull.image, pull.state, pull.summary) == ("r.example/app:1", "held", summary)
     assert daemon.client.pulls.list() == [pull]
     call.cancel() if end == "cancel" else getattr(faults, end)("gate")
