@@ -78,7 +78,7 @@ class Budget:
 
 def read_trees(file: str, data: bytes, budget: Budget) -> list[tuple[int, Any]]:
     """The first line and the value of each document that isn't empty."""
-    text = _decode(file, data)
+    text = decode_text(file, data)
     builder = _Builder(file, text, budget)
     for event in _events(file, text):
         builder.take(event)
@@ -87,7 +87,7 @@ def read_trees(file: str, data: bytes, budget: Budget) -> list[tuple[int, Any]]:
     return builder.trees
 
 
-def _decode(file: str, data: bytes) -> str:
+def decode_text(file: str, data: bytes) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise PolicyError(
             [Problem(file=file, message="larger than 1 MiB", cure="split it into several files")]

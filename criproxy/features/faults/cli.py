@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import BinaryIO
@@ -12,12 +11,10 @@ import click
 from criproxy.admin.connection import Connection
 from criproxy.admin.output import admin_socket_option, daemon_options, print_data, print_table, timeout_option
 from criproxy.admin.v1.faults_pb2 import Fault
-from criproxy.core.errors import UserError
 from criproxy.core.text import format_seconds, safe
 from criproxy.features.faults.client import Faults, never_fired
 
-#: As for a policy file.
-MAX_FILE_BYTES = 2**20
+_SIGNALS = [signal.Signals[f"SIG{name}"] for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "CHLD")]
 
 
 @click.group()
@@ -52,51 +49,46 @@ def run(file: BinaryIO, admin_socket: str, command: tuple[str, ...]) -> None:
     They end with this process too, even if it is killed.
     """
     name, text = _read(file)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # before gRPC's threads, which inherit this
     with Connection(admin_socket) as connection, Faults(connection).lease(text, filename=name) as faults:
         names = [item.name for item in faults]
         _warn(warning for item in faults for warning in item.warnings)
-        status = _run(command, os.environ | {"CRIPROXY_ADMIN_SOCKET": str(connection.path)})
+        status = _run(command, os.environ | {"CRIPROXY_ADMIN_SOCKET": str(connection.path)}, mask)
     _warn(never_fired(item) for item in faults if not item.hits)
     ended = {item.name for item in faults}
     _warn(f"fault {name} was gone before the command ended" for name in names if name not in ended)
     sys.exit(status)
 
 
-def _run(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    """The exit status, as a shell would give it."""
-    child: subprocess.Popen[bytes] | None = None
-    early: list[int] = []
-
-    def pass_on(number: int, frame: object) -> None:
-        if child is None:
-            early.append(number)
-        # A terminal sends these to the command too, which may take a second one for impatience.
-        elif number not in (signal.SIGINT, signal.SIGQUIT) or not any(map(os.isatty, range(3))):
-            child.send_signal(number)
-
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup, which the command inherits
-            signal.signal(number, pass_on)
+def _run(command: tuple[str, ...], environment: Mapping[str, str], mask: Iterable[int]) -> int:
+    """The exit status, as a shell would give it. `_SIGNALS` must be blocked; `mask` is for the command."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the status is lost
+    ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
     try:
-        child = subprocess.Popen(command, env=environment, close_fds=False)
-    except OSError as error:
-        click.echo(f"Error: can't run {safe(command[0])}: {error.strerror}", err=True)
-        return 127 if isinstance(error, FileNotFoundError) else 126
-    for missed in early:
-        child.send_signal(missed)
-    status = child.wait()
+        pid = os.posix_spawnp(command[0], command, environment, setsigmask=mask, setsigdef=ignored_by_python)
+    except (OSError, ValueError) as error:
+        click.echo(
+            f"Error: can't run {safe(command[0])!r}: {getattr(error, 'strerror', 'no name')}", err=True
+        )
+        return 127 if isinstance(error, FileNotFoundError | ValueError) else 126
+    early = signal.sigpending()
+    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+        info = signal.sigwaitinfo(_SIGNALS)
+        # Those from the keyboard reach the command too, which may take a second one for impatience.
+        is_typed = info.si_signo in (signal.SIGINT, signal.SIGQUIT) and info.si_code > 0
+        if info.si_signo != signal.SIGCHLD and (info.si_signo in early or not is_typed):
+            os.kill(pid, info.si_signo)
+        early.discard(info.si_signo)
+    status = os.waitstatus_to_exitcode(ended[1])
     return status if status >= 0 else 128 - status
 
 
 def _read(file: BinaryIO) -> tuple[str, str]:
     """Its name and its text."""
-    name, data = safe(str(getattr(file, "name", "<stdin>"))), file.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
-        raise UserError(f"{name} is larger than 1 MiB; split it")
-    try:
-        return name, data.decode()
-    except UnicodeDecodeError as error:
-        raise UserError(f"{name} isn't UTF-8, at byte {error.start}; save it as UTF-8") from None
+    from criproxy.policy.tree import MAX_FILE_BYTES, decode_text  # slow to import, for `--help`
+
+    name = safe(str(getattr(file, "name", "<stdin>")))
+    return name, decode_text(name, file.read(MAX_FILE_BYTES + 1))
 
 
 def _warn(warnings: Iterable[str]) -> None:

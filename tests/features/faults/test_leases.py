@@ -1,5 +1,6 @@
 """Faults that end with their client, and `fault run`."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -44,6 +45,7 @@ def test_run_arms_for_the_command_and_passes_on_its_output_and_status(cli, run, 
 
 def test_run_with_a_command_that_cannot_start_or_that_removes_the_fault(cli, run, faults, folder):
     assert "can't run" in cli(*run, folder / "absent", code=127).stderr
+    assert "can't run" in cli(*run, "", code=127).stderr
     assert "can't run" in cli(*run, folder, code=126).stderr
     assert faults.list() == []
     assert "was gone before" in cli(*run[:-1], *CRIPROXY, "fault", "reset", "-o", "json").stderr
@@ -68,3 +70,28 @@ def test_a_signal_to_run_frees_what_was_held(run, faults, kubelet, number, statu
         assert process.wait(60) == status
         call.result(60)  # after SIGKILL, while the command still runs
     wait_for(lambda: faults.list() == [])
+
+
+@pytest.mark.parametrize("sender", ["keyboard", "kill"])
+def test_on_a_terminal_the_command_gets_an_interrupt_once(run, sender):
+    script = """
+import signal, sys
+wanted = {signal.SIGINT, signal.SIGUSR1}
+signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
+count = 0
+while print(flush=True) or signal.sigwait(wanted) == signal.SIGINT:
+    count += 1
+sys.exit(40 + count)
+"""
+    keyboard, terminal = os.openpty()
+    command = ["setsid", "--ctty", "env", "--default-signal", *CRIPROXY, *run, sys.executable, "-c", script]
+    with (
+        open(keyboard),
+        open(terminal),
+        subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE) as process,
+    ):
+        process.stdout.readline()
+        os.write(keyboard, b"\x03") if sender == "keyboard" else process.send_signal(signal.SIGINT)
+        process.stdout.readline()
+        process.send_signal(signal.SIGUSR1)
+        assert process.wait(60) == 41
