@@ -109,7 +109,10 @@ def test_a_container_that_exits_behind_a_frozen_status_stays_ready_and_is_not_re
 def test_an_image_that_looks_absent_is_pulled_again_or_refused(node, proxy):
     image = node.push_image("hidden")
     node.run_pod("first", image)
+    found = proxy.kubelet.call("ImageStatus", cri.ImageStatusRequest(image={"image": image.reference})).image
     with scenario(proxy, "image-absent"):
+        by_id = proxy.kubelet.call("ImageStatus", cri.ImageStatusRequest(image={"image": found.id}))
+        assert (found.size > 0, by_id.HasField("image")) == (True, False)
         node.create_pod("never", image, containers=[{"imagePullPolicy": "Never"}])
         node.run_pod("again", image)
         wait_for_event(node, "never", "ErrImageNeverPull", "is not present")

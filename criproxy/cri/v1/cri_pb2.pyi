@@ -7,6 +7,25 @@ collides with `runtime.v1`.
 """
 
 from collections import abc as _abc
+from criproxy.cri.v1 import usage_pb2 as _usage_pb2
+from criproxy.cri.v1.usage_pb2 import COUNTER as COUNTER
+from criproxy.cri.v1.usage_pb2 import ContainerMetrics as ContainerMetrics
+from criproxy.cri.v1.usage_pb2 import CpuUsage as CpuUsage
+from criproxy.cri.v1.usage_pb2 import FilesystemIdentifier as FilesystemIdentifier
+from criproxy.cri.v1.usage_pb2 import FilesystemUsage as FilesystemUsage
+from criproxy.cri.v1.usage_pb2 import GAUGE as GAUGE
+from criproxy.cri.v1.usage_pb2 import Int64Value as Int64Value
+from criproxy.cri.v1.usage_pb2 import IoUsage as IoUsage
+from criproxy.cri.v1.usage_pb2 import MemoryUsage as MemoryUsage
+from criproxy.cri.v1.usage_pb2 import Metric as Metric
+from criproxy.cri.v1.usage_pb2 import MetricType as MetricType
+from criproxy.cri.v1.usage_pb2 import NetworkInterfaceUsage as NetworkInterfaceUsage
+from criproxy.cri.v1.usage_pb2 import NetworkUsage as NetworkUsage
+from criproxy.cri.v1.usage_pb2 import ProcessUsage as ProcessUsage
+from criproxy.cri.v1.usage_pb2 import PsiData as PsiData
+from criproxy.cri.v1.usage_pb2 import PsiStats as PsiStats
+from criproxy.cri.v1.usage_pb2 import SwapUsage as SwapUsage
+from criproxy.cri.v1.usage_pb2 import UInt64Value as UInt64Value
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
@@ -246,20 +265,95 @@ class RuntimeStatus(_message.Message):
 Global___RuntimeStatus: _TypeAlias = RuntimeStatus  # noqa: Y015
 
 @_typing.final
+class RuntimeHandlerFeatures(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECURSIVE_READ_ONLY_MOUNTS_FIELD_NUMBER: _builtins.int
+    USER_NAMESPACES_FIELD_NUMBER: _builtins.int
+    recursive_read_only_mounts: _builtins.bool
+    user_namespaces: _builtins.bool
+    def __init__(
+        self,
+        *,
+        recursive_read_only_mounts: _builtins.bool = ...,
+        user_namespaces: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["recursive_read_only_mounts", b"recursive_read_only_mounts", "user_namespaces", b"user_namespaces"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RuntimeHandlerFeatures: _TypeAlias = RuntimeHandlerFeatures  # noqa: Y015
+
+@_typing.final
+class RuntimeHandler(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    @_builtins.property
+    def features(self) -> Global___RuntimeHandlerFeatures: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        features: Global___RuntimeHandlerFeatures | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["features", b"features"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RuntimeHandler: _TypeAlias = RuntimeHandler  # noqa: Y015
+
+@_typing.final
+class RuntimeFeatures(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUPPLEMENTAL_GROUPS_POLICY_FIELD_NUMBER: _builtins.int
+    USER_NAMESPACES_HOST_NETWORK_FIELD_NUMBER: _builtins.int
+    supplemental_groups_policy: _builtins.bool
+    user_namespaces_host_network: _builtins.bool
+    def __init__(
+        self,
+        *,
+        supplemental_groups_policy: _builtins.bool = ...,
+        user_namespaces_host_network: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["supplemental_groups_policy", b"supplemental_groups_policy", "user_namespaces_host_network", b"user_namespaces_host_network"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RuntimeFeatures: _TypeAlias = RuntimeFeatures  # noqa: Y015
+
+@_typing.final
 class StatusResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     STATUS_FIELD_NUMBER: _builtins.int
+    RUNTIME_HANDLERS_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def status(self) -> Global___RuntimeStatus: ...
+    @_builtins.property
+    def runtime_handlers(self) -> _containers.RepeatedCompositeFieldContainer[Global___RuntimeHandler]: ...
+    @_builtins.property
+    def features(self) -> Global___RuntimeFeatures: ...
     def __init__(
         self,
         *,
         status: Global___RuntimeStatus | None = ...,
+        runtime_handlers: _abc.Iterable[Global___RuntimeHandler] | None = ...,
+        features: Global___RuntimeFeatures | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "runtime_handlers", b"runtime_handlers", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -303,44 +397,6 @@ class RuntimeConfigResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RuntimeConfigResponse: _TypeAlias = RuntimeConfigResponse  # noqa: Y015
-
-@_typing.final
-class Int64Value(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    VALUE_FIELD_NUMBER: _builtins.int
-    value: _builtins.int
-    def __init__(
-        self,
-        *,
-        value: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Int64Value: _TypeAlias = Int64Value  # noqa: Y015
-
-@_typing.final
-class UInt64Value(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    VALUE_FIELD_NUMBER: _builtins.int
-    value: _builtins.int
-    def __init__(
-        self,
-        *,
-        value: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___UInt64Value: _TypeAlias = UInt64Value  # noqa: Y015
 
 @_typing.final
 class LinuxContainerResources(_message.Message):
@@ -512,7 +568,7 @@ class Image(_message.Message):
     @_builtins.property
     def repo_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
-    def uid(self) -> Global___Int64Value: ...
+    def uid(self) -> _usage_pb2.Int64Value: ...
     def __init__(
         self,
         *,
@@ -520,7 +576,7 @@ class Image(_message.Message):
         repo_tags: _abc.Iterable[_builtins.str] | None = ...,
         repo_digests: _abc.Iterable[_builtins.str] | None = ...,
         size: _builtins.int = ...,
-        uid: Global___Int64Value | None = ...,
+        uid: _usage_pb2.Int64Value | None = ...,
         username: _builtins.str = ...,
         pinned: _builtins.bool = ...,
     ) -> None: ...
@@ -695,70 +751,20 @@ class RemoveImageRequest(_message.Message):
 Global___RemoveImageRequest: _TypeAlias = RemoveImageRequest  # noqa: Y015
 
 @_typing.final
-class FilesystemIdentifier(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    MOUNTPOINT_FIELD_NUMBER: _builtins.int
-    mountpoint: _builtins.str
-    def __init__(
-        self,
-        *,
-        mountpoint: _builtins.str = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["mountpoint", b"mountpoint"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___FilesystemIdentifier: _TypeAlias = FilesystemIdentifier  # noqa: Y015
-
-@_typing.final
-class FilesystemUsage(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    TIMESTAMP_FIELD_NUMBER: _builtins.int
-    FS_ID_FIELD_NUMBER: _builtins.int
-    USED_BYTES_FIELD_NUMBER: _builtins.int
-    INODES_USED_FIELD_NUMBER: _builtins.int
-    timestamp: _builtins.int
-    @_builtins.property
-    def fs_id(self) -> Global___FilesystemIdentifier: ...
-    @_builtins.property
-    def used_bytes(self) -> Global___UInt64Value: ...
-    @_builtins.property
-    def inodes_used(self) -> Global___UInt64Value: ...
-    def __init__(
-        self,
-        *,
-        timestamp: _builtins.int = ...,
-        fs_id: Global___FilesystemIdentifier | None = ...,
-        used_bytes: Global___UInt64Value | None = ...,
-        inodes_used: Global___UInt64Value | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fs_id", b"fs_id", "inodes_used", b"inodes_used", "used_bytes", b"used_bytes"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fs_id", b"fs_id", "inodes_used", b"inodes_used", "timestamp", b"timestamp", "used_bytes", b"used_bytes"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___FilesystemUsage: _TypeAlias = FilesystemUsage  # noqa: Y015
-
-@_typing.final
 class ImageFsInfoResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     IMAGE_FILESYSTEMS_FIELD_NUMBER: _builtins.int
     CONTAINER_FILESYSTEMS_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def image_filesystems(self) -> _containers.RepeatedCompositeFieldContainer[Global___FilesystemUsage]: ...
+    def image_filesystems(self) -> _containers.RepeatedCompositeFieldContainer[_usage_pb2.FilesystemUsage]: ...
     @_builtins.property
-    def container_filesystems(self) -> _containers.RepeatedCompositeFieldContainer[Global___FilesystemUsage]: ...
+    def container_filesystems(self) -> _containers.RepeatedCompositeFieldContainer[_usage_pb2.FilesystemUsage]: ...
     def __init__(
         self,
         *,
-        image_filesystems: _abc.Iterable[Global___FilesystemUsage] | None = ...,
-        container_filesystems: _abc.Iterable[Global___FilesystemUsage] | None = ...,
+        image_filesystems: _abc.Iterable[_usage_pb2.FilesystemUsage] | None = ...,
+        container_filesystems: _abc.Iterable[_usage_pb2.FilesystemUsage] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -2112,191 +2118,9 @@ class UrlResponse(_message.Message):
 Global___UrlResponse: _TypeAlias = UrlResponse  # noqa: Y015
 
 @_typing.final
-class CpuUsage(_message.Message):
+class ContainerAttributes(_message.Message):
     """Statistics"""
 
-    DESCRIPTOR: _descriptor.Descriptor
-
-    TIMESTAMP_FIELD_NUMBER: _builtins.int
-    USAGE_CORE_NANO_SECONDS_FIELD_NUMBER: _builtins.int
-    USAGE_NANO_CORES_FIELD_NUMBER: _builtins.int
-    timestamp: _builtins.int
-    @_builtins.property
-    def usage_core_nano_seconds(self) -> Global___UInt64Value: ...
-    @_builtins.property
-    def usage_nano_cores(self) -> Global___UInt64Value: ...
-    def __init__(
-        self,
-        *,
-        timestamp: _builtins.int = ...,
-        usage_core_nano_seconds: Global___UInt64Value | None = ...,
-        usage_nano_cores: Global___UInt64Value | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["usage_core_nano_seconds", b"usage_core_nano_seconds", "usage_nano_cores", b"usage_nano_cores"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["timestamp", b"timestamp", "usage_core_nano_seconds", b"usage_core_nano_seconds", "usage_nano_cores", b"usage_nano_cores"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___CpuUsage: _TypeAlias = CpuUsage  # noqa: Y015
-
-@_typing.final
-class MemoryUsage(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    TIMESTAMP_FIELD_NUMBER: _builtins.int
-    WORKING_SET_BYTES_FIELD_NUMBER: _builtins.int
-    AVAILABLE_BYTES_FIELD_NUMBER: _builtins.int
-    USAGE_BYTES_FIELD_NUMBER: _builtins.int
-    RSS_BYTES_FIELD_NUMBER: _builtins.int
-    PAGE_FAULTS_FIELD_NUMBER: _builtins.int
-    MAJOR_PAGE_FAULTS_FIELD_NUMBER: _builtins.int
-    timestamp: _builtins.int
-    @_builtins.property
-    def working_set_bytes(self) -> Global___UInt64Value: ...
-    @_builtins.property
-    def available_bytes(self) -> Global___UInt64Value: ...
-    @_builtins.property
-    def usage_bytes(self) -> Global___UInt64Value: ...
-    @_builtins.property
-    def rss_bytes(self) -> Global___UInt64Value: ...
-    @_builtins.property
-    def page_faults(self) -> Global___UInt64Value: ...
-    @_builtins.property
-    def major_page_faults(self) -> Global___UInt64Value: ...
-    def __init__(
-        self,
-        *,
-        timestamp: _builtins.int = ...,
-        working_set_bytes: Global___UInt64Value | None = ...,
-        available_bytes: Global___UInt64Value | None = ...,
-        usage_bytes: Global___UInt64Value | None = ...,
-        rss_bytes: Global___UInt64Value | None = ...,
-        page_faults: Global___UInt64Value | None = ...,
-        major_page_faults: Global___UInt64Value | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["available_bytes", b"available_bytes", "major_page_faults", b"major_page_faults", "page_faults", b"page_faults", "rss_bytes", b"rss_bytes", "usage_bytes", b"usage_bytes", "working_set_bytes", b"working_set_bytes"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["available_bytes", b"available_bytes", "major_page_faults", b"major_page_faults", "page_faults", b"page_faults", "rss_bytes", b"rss_bytes", "timestamp", b"timestamp", "usage_bytes", b"usage_bytes", "working_set_bytes", b"working_set_bytes"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___MemoryUsage: _TypeAlias = MemoryUsage  # noqa: Y015
-
-@_typing.final
-class SwapUsage(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    TIMESTAMP_FIELD_NUMBER: _builtins.int
-    SWAP_AVAILABLE_BYTES_FIELD_NUMBER: _builtins.int
-    SWAP_USAGE_BYTES_FIELD_NUMBER: _builtins.int
-    timestamp: _builtins.int
-    @_builtins.property
-    def swap_available_bytes(self) -> Global___UInt64Value: ...
-    @_builtins.property
-    def swap_usage_bytes(self) -> Global___UInt64Value: ...
-    def __init__(
-        self,
-        *,
-        timestamp: _builtins.int = ...,
-        swap_available_bytes: Global___UInt64Value | None = ...,
-        swap_usage_bytes: Global___UInt64Value | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["swap_available_bytes", b"swap_available_bytes", "swap_usage_bytes", b"swap_usage_bytes"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["swap_available_bytes", b"swap_available_bytes", "swap_usage_bytes", b"swap_usage_bytes", "timestamp", b"timestamp"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___SwapUsage: _TypeAlias = SwapUsage  # noqa: Y015
-
-@_typing.final
-class NetworkInterfaceUsage(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    NAME_FIELD_NUMBER: _builtins.int
-    RX_BYTES_FIELD_NUMBER: _builtins.int
-    RX_ERRORS_FIELD_NUMBER: _builtins.int
-    TX_BYTES_FIELD_NUMBER: _builtins.int
-    TX_ERRORS_FIELD_NUMBER: _builtins.int
-    name: _builtins.str
-    @_builtins.property
-    def rx_bytes(self) -> Global___UInt64Value: ...
-    @_builtins.property
-    def rx_errors(self) -> Global___UInt64Value: ...
-    @_builtins.property
-    def tx_bytes(self) -> Global___UInt64Value: ...
-    @_builtins.property
-    def tx_errors(self) -> Global___UInt64Value: ...
-    def __init__(
-        self,
-        *,
-        name: _builtins.str = ...,
-        rx_bytes: Global___UInt64Value | None = ...,
-        rx_errors: Global___UInt64Value | None = ...,
-        tx_bytes: Global___UInt64Value | None = ...,
-        tx_errors: Global___UInt64Value | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["rx_bytes", b"rx_bytes", "rx_errors", b"rx_errors", "tx_bytes", b"tx_bytes", "tx_errors", b"tx_errors"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "rx_bytes", b"rx_bytes", "rx_errors", b"rx_errors", "tx_bytes", b"tx_bytes", "tx_errors", b"tx_errors"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___NetworkInterfaceUsage: _TypeAlias = NetworkInterfaceUsage  # noqa: Y015
-
-@_typing.final
-class NetworkUsage(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    TIMESTAMP_FIELD_NUMBER: _builtins.int
-    DEFAULT_INTERFACE_FIELD_NUMBER: _builtins.int
-    INTERFACES_FIELD_NUMBER: _builtins.int
-    timestamp: _builtins.int
-    @_builtins.property
-    def default_interface(self) -> Global___NetworkInterfaceUsage: ...
-    @_builtins.property
-    def interfaces(self) -> _containers.RepeatedCompositeFieldContainer[Global___NetworkInterfaceUsage]: ...
-    def __init__(
-        self,
-        *,
-        timestamp: _builtins.int = ...,
-        default_interface: Global___NetworkInterfaceUsage | None = ...,
-        interfaces: _abc.Iterable[Global___NetworkInterfaceUsage] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["default_interface", b"default_interface"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["default_interface", b"default_interface", "interfaces", b"interfaces", "timestamp", b"timestamp"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___NetworkUsage: _TypeAlias = NetworkUsage  # noqa: Y015
-
-@_typing.final
-class ProcessUsage(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    TIMESTAMP_FIELD_NUMBER: _builtins.int
-    PROCESS_COUNT_FIELD_NUMBER: _builtins.int
-    timestamp: _builtins.int
-    @_builtins.property
-    def process_count(self) -> Global___UInt64Value: ...
-    def __init__(
-        self,
-        *,
-        timestamp: _builtins.int = ...,
-        process_count: Global___UInt64Value | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["process_count", b"process_count"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["process_count", b"process_count", "timestamp", b"timestamp"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___ProcessUsage: _TypeAlias = ProcessUsage  # noqa: Y015
-
-@_typing.final
-class ContainerAttributes(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
@@ -2375,28 +2199,32 @@ class ContainerStats(_message.Message):
     MEMORY_FIELD_NUMBER: _builtins.int
     WRITABLE_LAYER_FIELD_NUMBER: _builtins.int
     SWAP_FIELD_NUMBER: _builtins.int
+    IO_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def attributes(self) -> Global___ContainerAttributes: ...
     @_builtins.property
-    def cpu(self) -> Global___CpuUsage: ...
+    def cpu(self) -> _usage_pb2.CpuUsage: ...
     @_builtins.property
-    def memory(self) -> Global___MemoryUsage: ...
+    def memory(self) -> _usage_pb2.MemoryUsage: ...
     @_builtins.property
-    def writable_layer(self) -> Global___FilesystemUsage: ...
+    def writable_layer(self) -> _usage_pb2.FilesystemUsage: ...
     @_builtins.property
-    def swap(self) -> Global___SwapUsage: ...
+    def swap(self) -> _usage_pb2.SwapUsage: ...
+    @_builtins.property
+    def io(self) -> _usage_pb2.IoUsage: ...
     def __init__(
         self,
         *,
         attributes: Global___ContainerAttributes | None = ...,
-        cpu: Global___CpuUsage | None = ...,
-        memory: Global___MemoryUsage | None = ...,
-        writable_layer: Global___FilesystemUsage | None = ...,
-        swap: Global___SwapUsage | None = ...,
+        cpu: _usage_pb2.CpuUsage | None = ...,
+        memory: _usage_pb2.MemoryUsage | None = ...,
+        writable_layer: _usage_pb2.FilesystemUsage | None = ...,
+        swap: _usage_pb2.SwapUsage | None = ...,
+        io: _usage_pb2.IoUsage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attributes", b"attributes", "cpu", b"cpu", "memory", b"memory", "swap", b"swap", "writable_layer", b"writable_layer"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attributes", b"attributes", "cpu", b"cpu", "io", b"io", "memory", b"memory", "swap", b"swap", "writable_layer", b"writable_layer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attributes", b"attributes", "cpu", b"cpu", "memory", b"memory", "swap", b"swap", "writable_layer", b"writable_layer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attributes", b"attributes", "cpu", b"cpu", "io", b"io", "memory", b"memory", "swap", b"swap", "writable_layer", b"writable_layer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2607,28 +2435,32 @@ class LinuxPodSandboxStats(_message.Message):
     NETWORK_FIELD_NUMBER: _builtins.int
     PROCESS_FIELD_NUMBER: _builtins.int
     CONTAINERS_FIELD_NUMBER: _builtins.int
+    IO_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def cpu(self) -> Global___CpuUsage: ...
+    def cpu(self) -> _usage_pb2.CpuUsage: ...
     @_builtins.property
-    def memory(self) -> Global___MemoryUsage: ...
+    def memory(self) -> _usage_pb2.MemoryUsage: ...
     @_builtins.property
-    def network(self) -> Global___NetworkUsage: ...
+    def network(self) -> _usage_pb2.NetworkUsage: ...
     @_builtins.property
-    def process(self) -> Global___ProcessUsage: ...
+    def process(self) -> _usage_pb2.ProcessUsage: ...
     @_builtins.property
     def containers(self) -> _containers.RepeatedCompositeFieldContainer[Global___ContainerStats]: ...
+    @_builtins.property
+    def io(self) -> _usage_pb2.IoUsage: ...
     def __init__(
         self,
         *,
-        cpu: Global___CpuUsage | None = ...,
-        memory: Global___MemoryUsage | None = ...,
-        network: Global___NetworkUsage | None = ...,
-        process: Global___ProcessUsage | None = ...,
+        cpu: _usage_pb2.CpuUsage | None = ...,
+        memory: _usage_pb2.MemoryUsage | None = ...,
+        network: _usage_pb2.NetworkUsage | None = ...,
+        process: _usage_pb2.ProcessUsage | None = ...,
         containers: _abc.Iterable[Global___ContainerStats] | None = ...,
+        io: _usage_pb2.IoUsage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cpu", b"cpu", "memory", b"memory", "network", b"network", "process", b"process"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cpu", b"cpu", "io", b"io", "memory", b"memory", "network", b"network", "process", b"process"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["containers", b"containers", "cpu", b"cpu", "memory", b"memory", "network", b"network", "process", b"process"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["containers", b"containers", "cpu", b"cpu", "io", b"io", "memory", b"memory", "network", b"network", "process", b"process"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2722,15 +2554,23 @@ class PodSandboxMetrics(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     POD_SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
+    CONTAINER_METRICS_FIELD_NUMBER: _builtins.int
     pod_sandbox_id: _builtins.str
+    @_builtins.property
+    def metrics(self) -> _containers.RepeatedCompositeFieldContainer[_usage_pb2.Metric]: ...
+    @_builtins.property
+    def container_metrics(self) -> _containers.RepeatedCompositeFieldContainer[_usage_pb2.ContainerMetrics]: ...
     def __init__(
         self,
         *,
         pod_sandbox_id: _builtins.str = ...,
+        metrics: _abc.Iterable[_usage_pb2.Metric] | None = ...,
+        container_metrics: _abc.Iterable[_usage_pb2.ContainerMetrics] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pod_sandbox_id", b"pod_sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["container_metrics", b"container_metrics", "metrics", b"metrics", "pod_sandbox_id", b"pod_sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,6 +5,7 @@ import json
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from typing import Any
 
 from criproxy.admin.connection import AdminError, Connection, explained
@@ -95,6 +96,15 @@ def never_fired(fault: pb.Fault) -> str:
     return ". ".join(filter(None, (f"fault {fault.name} never fired: {matched}", fault.misses)))
 
 
+def _plain(value: object) -> object:
+    """For what a test may put in `reply`, such as an exec's output or a `datetime`."""
+    if isinstance(value, bytes):
+        return value.decode()
+    if isinstance(value, datetime):
+        return value.astimezone().isoformat()
+    raise TypeError(f"a fault can't hold a {type(value).__name__}")
+
+
 def _request(faults: str | Mapping[str, Any], filename: str) -> pb.ApplyFaultsRequest:
-    text = faults if isinstance(faults, str) else json.dumps(dict(faults), ensure_ascii=False)
+    text = faults if isinstance(faults, str) else json.dumps(dict(faults), ensure_ascii=False, default=_plain)
     return pb.ApplyFaultsRequest(text=text, filename=filename)

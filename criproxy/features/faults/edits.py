@@ -3,7 +3,9 @@
 import re
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
 from difflib import get_close_matches
 from typing import Any
 
@@ -16,6 +18,8 @@ from criproxy.policy.units import parse_bytes
 
 #: Of a path, and of a text.
 MAX_TEXT = 16_384
+#: In one `set`, and in one list of mappings.
+MAX_EDITS = 100
 
 #: For a time: the moment of each reply.
 _NOW = object()
@@ -33,10 +37,13 @@ class Edit:
     #: The fields on the way, each with the index of the one element meant, if it has several.
     through: tuple[tuple[Any, int | None], ...]
     field: Any
-    #: None clears the field.
+    #: None clears the field. For a list of messages, the edits that make each one.
     value: Any
     #: Where the field is a map.
     key: str | None = None
+
+    def contradicts(self, other: "Edit") -> bool:
+        return self.value != other.value and self == replace(other, value=self.value)
 
     def apply(self, message: Message) -> None:
         targets: list[Any] = [message]
@@ -57,6 +64,12 @@ class Edit:
                 getattr(target, name)[self.key] = self.value
             elif self.value is None:
                 target.ClearField(name)
+            elif self.field.message_type:
+                target.ClearField(name)
+                for edits in self.value:
+                    element = getattr(target, name).add()
+                    for edit in edits:
+                        edit.apply(element)
             elif self.field.is_repeated:
                 getattr(target, name)[:] = self.value
             else:
@@ -74,9 +87,7 @@ def entries(values: Mapping[str, Any], at: FieldPath = ()) -> Iterator[tuple[Fie
 
 def edit_of(view: View, path: str, value: Any) -> Edit:
     """Raises Invalid if the reply has no such field, or the value doesn't suit it."""
-    if len(path) > MAX_TEXT:
-        raise Invalid("has no field with so long a path", f"keep it to {MAX_TEXT} characters")
-    parts = re.sub(r"\[([0-9]{1,6})\]", r".\1", path).split(".")
+    parts = _parts(path)
     message: Any = view.kind.DESCRIPTOR
     if view.is_list:
         parts = parts[1:] if len(parts) > 1 and _plain(parts[0]) == _plain(view.head) else parts
@@ -84,7 +95,19 @@ def edit_of(view: View, path: str, value: Any) -> Edit:
         view.head and not _find(message, parts[0]) and _find(_find(message, view.head).message_type, parts[0])
     ):
         parts = [view.head, *parts]
+    return _edit(message, parts, path, value)
 
+
+def _parts(path: str) -> list[str]:
+    """As in kubectl's JSONPath, a dot may come first, and an index or a key may stand in brackets."""
+    if len(path) > MAX_TEXT:
+        raise Invalid("has no field with so long a path", f"keep it to {MAX_TEXT} characters")
+    return (
+        re.sub(r"""\[['"]?([^]['"*]+)['"]?\]""", r".\1", path.replace("[*]", "")).removeprefix(".").split(".")
+    )
+
+
+def _edit(message: Any, parts: list[str], path: str, value: Any) -> Edit:
     through: list[tuple[Any, int | None]] = []
     while True:
         name, *parts = parts
@@ -94,15 +117,18 @@ def edit_of(view: View, path: str, value: Any) -> Edit:
                 _nearest(message, name, through, path),
             )
         message = field.message_type
-        if message and message.GetOptions().map_entry and parts:
-            text = None if value is None else _scalar(message.fields_by_name["value"], value)
+        is_map = message and message.GetOptions().map_entry
+        if is_map and any(parts):
+            text = None if value is None else _scalar(message.fields_by_name["value"], value, path)
             return Edit(tuple(through), field, text, ".".join(parts))
         if message is None and parts:
             raise Invalid(f"has no fields inside {field.json_name}", "end the path there")
-        if not parts and (value is None or (field.is_repeated and value == [])):
+        if not parts and (value is None or (field.is_repeated and value in ([], {}))):
             return Edit(tuple(through), field, None)
         if message is None:
-            return Edit(tuple(through), field, _value(field, value))
+            return Edit(tuple(through), field, _value(field, value, path))
+        if not parts and field.is_repeated and not is_map and isinstance(value, list):
+            return Edit(tuple(through), field, _elements(message, value))
         index = (
             int(parts.pop(0))
             if field.is_repeated and parts and re.fullmatch("[0-9]{1,6}", parts[0])
@@ -112,8 +138,17 @@ def edit_of(view: View, path: str, value: Any) -> Edit:
         if not parts and message.name.endswith("Int64Value"):
             parts = ["value"]
         elif not parts:
-            example = "KEY" if message.GetOptions().map_entry else message.fields[0].json_name
+            example = "KEY" if is_map else message.fields[0].json_name
             raise Invalid(f"has several values in {field.json_name}", f"name one, such as {path}.{example}")
+
+
+def _elements(message: Any, items: list[Any]) -> list[list[Edit]]:
+    if not all(isinstance(item, Mapping) for item in items):
+        raise Invalid("has a list of mappings there", f"write [{{{message.fields[0].json_name}: ...}}]")
+    fields = [[(".".join(map(str, at)), value) for at, value in entries(item)] for item in items]
+    if max(len(fields), sum(map(len, fields))) > MAX_EDITS:
+        raise Invalid("can't take so long a list", f"give at most {MAX_EDITS} fields")
+    return [[_edit(message, _parts(path), path, value) for path, value in item] for item in fields]
 
 
 def _plain(name: str) -> str:
@@ -143,15 +178,15 @@ def _nearest(message: Any, name: str, through: list[tuple[Any, int | None]], pat
     return f"use one of {', '.join(field.json_name for field in message.fields)}"
 
 
-def _value(field: Any, value: Any) -> Any:
+def _value(field: Any, value: Any, path: str) -> Any:
     if not field.is_repeated:
-        return _scalar(field, value)
+        return _scalar(field, value, path)
     if not isinstance(value, list):
         raise Invalid("has a list there", "write [a, b]")
-    return [_scalar(field, item) for item in value]
+    return [_scalar(field, item, path) for item in value]
 
 
-def _scalar(field: Any, value: Any) -> Any:
+def _scalar(field: Any, value: Any, path: str) -> Any:
     """A file's scalars arrive as text, so the field's type decides what `137` is."""
     if not isinstance(value, str | int | float):
         raise Invalid("has one value there", "write it without brackets or braces")
@@ -167,9 +202,20 @@ def _scalar(field: Any, value: Any) -> Any:
         if text.lower() not in ("true", "false"):
             raise Invalid("has a boolean there", "write true or false")
         return text.lower() == "true"
-    if text == "now" and field.name.endswith(("_at", "timestamp")):
-        return _NOW
-    return _enum(field, text) if field.enum_type else _number(field, text)
+    if field.type == FieldDescriptor.TYPE_DOUBLE:
+        if not re.fullmatch(r"-?[0-9]{1,30}(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?", text):
+            raise Invalid("has a number there", "write it like 12.5")
+        return float(text)
+    if field.name.endswith(("_at", "timestamp")) and not text.isdecimal():
+        return _NOW if text == "now" else _number(field, str(_nanoseconds(text)), path)
+    return _enum(field, text) if field.enum_type else _number(field, text, path)
+
+
+def _nanoseconds(text: str) -> int:
+    with suppress(ValueError):
+        if (moment := datetime.fromisoformat(text)).tzinfo:
+            return round(moment.timestamp() * 10**6) * 1000
+    raise Invalid("has a time there", "write now, 2030-01-31T12:00:00Z, or nanoseconds since 1970")
 
 
 def _enum(field: Any, text: str) -> int:
@@ -182,7 +228,7 @@ def _enum(field: Any, text: str) -> int:
     raise Invalid(f"has no such {field.json_name}", suggest(short[close[0]] if close else "", numbers))
 
 
-def _number(field: Any, text: str) -> int:
+def _number(field: Any, text: str, path: str) -> int:
     allowed = _RANGES[field.type]
     if re.fullmatch("[-+]?[0-9]{1,30}", text):
         number = int(text)
@@ -190,7 +236,8 @@ def _number(field: Any, text: str) -> int:
         try:
             number = parse_bytes(text)
         except Invalid as error:
-            raise Invalid("has a whole number there", error.cure) from None
+            cure = error.cure if re.search("bytes|size", path.lower()) else "write it in digits"
+            raise Invalid("has a whole number there", cure) from None
     else:
         raise Invalid("has a whole number there", "write it in digits")
     if number not in allowed:

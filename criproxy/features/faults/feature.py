@@ -16,7 +16,7 @@ from criproxy.features.faults.registry import MAX_RULES
 from criproxy.features.faults.replies import Rewriter, RewritingSink, Snapshots
 from criproxy.features.faults.rule import Rule
 from criproxy.features.faults.streams import Tap
-from criproxy.features.faults.subjects import ItemSubjects, MessageSubjects
+from criproxy.features.faults.subjects import ItemSubjects, MessageSubjects, with_image_names
 from criproxy.notices.bus import FeatureCrashed
 from criproxy.policy.load import PolicySet
 from criproxy.relay.call import (
@@ -137,6 +137,8 @@ class FaultFeature(Feature):
             subject = self._known_subject(call)
         else:
             subject = await self._context.directory.subject(call)
+            if call.method.name in ("ImageStatus", "RemoveImage"):
+                subject = await with_image_names(self._context.runtime, subject)
         name, brief, matching = call.method.name, subject.brief(), []
         for rule in rules:
             rule.saw(call.method)

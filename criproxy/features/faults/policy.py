@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, WithJsonSchema, model_validator
 from criproxy.core.patterns import Globs
 from criproxy.core.subject import NOBODY
 from criproxy.cri.methods import IMAGE_SERVICE, METHODS, RUNTIME_SERVICE, check_method_name
-from criproxy.features.faults.edits import Edit, edit_of, entries
+from criproxy.features.faults.edits import MAX_EDITS, Edit, edit_of, entries
 from criproxy.features.faults.views import CALL_KEYS, MESSAGE_KEYS, VIEWS
 from criproxy.policy.match import MAX_PATTERN, Match
 from criproxy.policy.model import Caution, Document, Invalid, Model, Written
@@ -18,7 +18,6 @@ from criproxy.policy.units import Duration, PositiveDuration
 from criproxy.relay.call import Code, Method, Shape
 
 MAX_MESSAGE = 16_384
-MAX_EDITS = 100
 #: The largest whole number that JSON carries exactly.
 MAX_COUNT = 2**53
 
@@ -234,11 +233,17 @@ class FaultSpec(Model):
             errors = []
             for name, fitting in edits.items():
                 try:
-                    fitting.append(edit_of(VIEWS[name], ".".join(map(str, at)), value))
+                    edit = edit_of(VIEWS[name], ".".join(map(str, at)), value)
                 except Invalid as error:
                     whose = f"an item of {name}" if VIEWS[name].is_list else f"the reply to {name}"
                     errors.append(Invalid(f"{whose} {error.message}", error.cure, at=("reply", "set", *at)))
                     misfits.setdefault(name, errors[-1])
+                    continue
+                if any(map(edit.contradicts, fitting)):
+                    raise Invalid(
+                        "another path gives this field another value", "remove one", at=("reply", "set", *at)
+                    )
+                fitting.append(edit)
             if len(errors) == len(edits):
                 # The method that has the field, or a near one, has the most to say.
                 raise min(errors, key=lambda each: ("no field" in each.message, "mean" not in each.cure))
@@ -250,6 +255,10 @@ class FaultSpec(Model):
     def warnings(self, written: Written) -> Iterator[Caution]:
         if self.probability == 0:
             yield Caution("the fault never fires", "raise it above 0", ("probability",))
+        expiry = min(filter(None, (self.expires_after, self.expires_after_first_hit)), default=None)
+        if (self.error or self.reply) and expiry and self.delay >= expiry:
+            message = "the fault expires before any delay ends, and then lets its calls go untouched"
+            yield Caution(message, "shorten it, or let the fault last longer", ("delay",))
         if self.reply and self.reply.freeze and self.times == 1:
             yield Caution("the first hit only keeps the reply, so none is repeated", "raise it", ("times",))
         if self.reply and written.get("when") == "Before":
@@ -271,6 +280,11 @@ class FaultSpec(Model):
         names = [each.name for each in selected if self.covers(each)]
         if not names and (selected or self.reply):
             return f"selects no method that this `{'reply' if self.reply else 'stream'}` suits", "remove it"
+        if names == ["GetContainerEvents"] and self.when == "After":
+            return (
+                "never fires `After`, because this stream has no last reply",
+                "use `stream`, or remove `when`",
+            )
         keys = self.match.unmet(NOBODY)
         lacking = {
             name: [key for key in keys if key not in self._keys_of(name)] for name in names or [pattern]

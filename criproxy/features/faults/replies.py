@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable
 
 from criproxy.core.subject import NOBODY, Subject
 from criproxy.cri.client import decode
+from criproxy.cri.images import normalise
+from criproxy.cri.subjects import id_in
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.faults.injector import Injector
 from criproxy.features.faults.rule import Rule
@@ -59,6 +61,9 @@ class Rewriter:
         elif VIEWS[name].is_list or decode(VIEWS[name].kind, body) is None:
             rule.misses.add(name, subject, "had a reply that can't be decoded")
             return body
+        elif spec.reply.omit and not cri.ImageStatusResponse.FromString(body).HasField("image"):
+            rule.misses.add(name, subject, "was about an image that is really absent")
+            return body
         else:
             items, chosen = [body], {0: subject}
 
@@ -77,7 +82,7 @@ class Rewriter:
         if not (await self._injector.outcome(ticket, rule, call, subject)).rewrites or is_first:
             return body
 
-        if spec.reply.set:
+        if spec.reply.set or (spec.reply.omit and listing is None):
             items = [
                 _edited(rule, name, item) if index in chosen else item for index, item in enumerate(items)
             ]
@@ -122,12 +127,24 @@ def _edited(rule: Rule, method: str, data: bytes) -> bytes:
     message = VIEWS[method].kind.FromString(data)
     for edit in rule.spec.edits[method]:
         edit.apply(message)
+    if rule.spec.reply and rule.spec.reply.omit:
+        message.ClearField("image")
     return message.SerializeToString()
 
 
 def _key(call: Call) -> bytes:
+    """What a call asks about. Its bytes vary with `verbose`, a pod's annotations and the order of a map."""
+    name, about = call.method.name, call.request
+    if name in ("ImageStatus", "PullImage"):
+        about = normalise(
+            (decode(cri.ImageStatusRequest, about) or cri.ImageStatusRequest()).image.image
+        ).encode()
+    elif name in ("ContainerStatus", "PodSandboxStatus"):
+        about = (id_in(call) or "").encode()
+    elif request := decode(getattr(cri, f"{name}Request", cri.Empty), about):
+        about = request.SerializeToString(deterministic=True)
     # A request can be large, and an exec's command can hold a secret.
-    return hashlib.sha256(call.method.name.encode() + b"\0" + call.request).digest()
+    return hashlib.sha256(name.encode() + b"\0" + about).digest()
 
 
 def _size(items: list[bytes]) -> int:

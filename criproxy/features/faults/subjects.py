@@ -1,6 +1,7 @@
-"""Whom a stream's message or a list's item is about."""
+"""Whom a stream's message, a list's item or an image's ID is about."""
 
 import json
+import re
 from contextlib import suppress
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from google.protobuf.message import Message
 from criproxy.core.pods import PodWatch
 from criproxy.core.recent import Recent
 from criproxy.core.subject import NOBODY, Pod, Subject
-from criproxy.cri.client import LookupFailed, decode
+from criproxy.cri.client import LookupFailed, RuntimeClient, decode
 from criproxy.cri.directory import Directory
 from criproxy.cri.images import spellings
 from criproxy.cri.subjects import images_of, pod_of
@@ -20,6 +21,16 @@ from criproxy.relay.call import Method
 #: Past this the oldest are forgotten.
 MAX_REMEMBERED = 5000
 MAX_LABEL_BYTES = 8 * 2**20
+
+
+async def with_image_names(runtime: RuntimeClient, subject: Subject) -> Subject:
+    """The kubelet removes an image by its ID, but people know the name."""
+    if subject.image and re.fullmatch("(sha256:)?[0-9a-f]{64}", subject.image):
+        request = cri.ImageStatusRequest(image=cri.ImageSpec(image=subject.image))
+        with suppress(LookupFailed):
+            image = (await runtime.call("ImageStatus", request, cri.ImageStatusResponse)).image
+            return Subject(images=spellings(*image.repo_tags, *image.repo_digests, subject.image))
+    return subject
 
 
 class MessageSubjects:

@@ -3,6 +3,7 @@
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 
 import pytest
 
@@ -114,7 +115,9 @@ def test_the_commands(cli, daemon, kubelet, folder):
     assert json.loads(run("list", "-o", "json").stdout) == []
 
     (folder / "binary.yaml").write_bytes(b"kind: \xff")
-    assert "binary.yaml isn't UTF-8" in run("apply", "-f", folder / "binary.yaml", code=1).stderr
+    assert "0xff is not UTF-8" in run("apply", "-f", folder / "binary.yaml", code=1).stderr
+    (folder / "windows.json").write_text(text(document("wide", "Exec", hold=True)), "utf-16")
+    assert run("apply", "-f", folder / "windows.json").stdout == "wide armed\n"
     assert "not a duration" in run("wait", "gate", "--timeout", "soon", code=2).stderr
 
 
@@ -161,3 +164,24 @@ def test_a_shutdown_frees_held_calls(runtime, start_daemon):
         assert daemon.stop() == 0
         call.result(60)
         assert failure(next, events)[0] == "UNAVAILABLE"
+
+
+def test_a_wait_for_calls_sees_a_fault_hit_one_in_flight(arm, faults, daemon, kubelet):
+    arm("first", "ListImages", hold=True)
+    arm("second", "ListImages", hold=True, when="After")
+    kubelet.start_call("ListImages")
+    faults.wait("first")
+    with ThreadPoolExecutor() as pool:
+        waiter = pool.submit(daemon.client.wait_calls, fault="second")
+        with pytest.raises(AdminError):  # which gives the other wait time to begin
+            daemon.client.wait_calls(fault="second", timeout_seconds=0.1)
+        faults.release("first")
+        assert [call.HasField("code") for call in waiter.result()] == [False]
+
+
+def test_python_may_give_bytes_and_a_datetime(arm, faults, kubelet):
+    container = kubelet.run_pod("typed").container_id
+    values = {"message": b"bye", "finishedAt": datetime.fromtimestamp(5, UTC)}
+    arm("typed", "ContainerStatus", reply={"set": values})
+    status = kubelet.container_status(container)
+    assert (status.message, status.finished_at) == ("bye", 5 * 10**9)

@@ -17,7 +17,7 @@ from tests.policy.samples import parse
 from tests.sweep import VirtualLoop, sweep
 
 PACKAGE = "criproxy.features.faults"
-VALIDATORS = r"\.(policy|views|edits):(?!Edit\.)"
+VALIDATORS = r"\.(policy|views|edits):(?!Edit\.apply)"
 EVENTS = "GetContainerEvents"
 
 # A bug may strike between the making of a coroutine and its start.
@@ -116,12 +116,14 @@ async def replies(node, bug):
 
     _, container = await node.run_pod("web", direct=True)
     await node.run_pod("other", direct=True)
-    values = {"state": "CONTAINER_EXITED", "exitCode": 137}
+    values = {"state": "CONTAINER_EXITED", "exitCode": 137, "finishedAt": "2030-01-31T12:00:00Z"}
     lies = text(
         document("dead", "ContainerStatus", "ListContainers", match={"pods": ["web"]}, reply={"set": values}),
         document("gone", "StreamContainers", match={"pods": ["other"]}, reply={"omit": True}),
         document("still", "ContainerStats", reply={"freeze": True}, delay="1ms"),
         document("vain", "ListImages", match={"pods": ["web"]}, hold=True),
+        document("bare", "ImageStatus", match={"images": ["web"]}, reply={"omit": True}),
+        document("ready", "Status", reply={"set": {"conditions": [{"type": "RuntimeReady"}]}}),
     )
     await node.admin(
         "ApplyFaults", pb.ApplyFaultsRequest(text=text(document("typo", "Version", reply={"set": {"x": 1}})))
@@ -130,6 +132,7 @@ async def replies(node, bug):
     await settle()
     for method in ("ContainerStats", "ContainerStats", "ListImages", "ContainerStatus"):
         body = await node.call(method, cri.IdRequest(id=container))
+    await node.call("ImageStatus")
     status = cri.ContainerStatusResponse.FromString(body).status
     # The whole lie, or the truth.
     assert (status.state, status.exit_code) in [(2, 137)] + [(1, 0)] * bool(bug.strikes)

@@ -44,6 +44,8 @@ def why(faults, name):
         ("/acme.v1.Runtime/Freeze", PODS, {}, "`pods`"),
         ("ListContainers", PODS, {}, "use `reply`"),
         ("GetContainerEvents", PODS, {}, "use `stream`"),
+        ("GetContainerEvents", {}, {"when": "After", "error": {}}, "no last reply"),
+        ("Exec", {}, {"delay": "1m", "expiresAfter": "30s", "error": {}}, "expires before any delay ends"),
         ("StreamContainers", PODS, DROP, "`pods`"),
         ("*Container", {}, DROP, "no method that this `stream` suits"),
         ("ListImages", PODS, OMIT, "`pods`"),

@@ -81,6 +81,15 @@ def container(pod, **fields):
         ("ContainerStats", {"set": {"workingSetBytes": 1}}, "did you mean stats.memory.workingSetBytes?"),
         ("ContainerStats", {"set": {"memory.workingSetBytes": "8GB"}}, "write 8Gi"),
         ("ContainerStats", {"set": {"memory.workingSetBytes": -1}}, "from 0"),
+        ("ContainerStats", {"set": {"cpu.usageNanoCores": "500m"}}, "write it in digits"),
+        ("ContainerStats", {"set": {"io.psi.some.avg10": "nan"}}, "like 12.5"),
+        ("ContainerStatus", {"set": {"exitCode": 1, "status.exit_code": 2}}, "another value"),
+        ("ContainerStatus", {"set": {"finishedAt": "2030-01-31 12:00"}}, "has a time there"),
+        ("ContainerStatus", {"set": {"finishedAt": "9999-01-01T00:00:00Z"}}, "has no room"),
+        ("ContainerStatus", {"set": {"labels.": "x"}}, "has no field"),
+        ("PodSandboxStatus", {"set": {"network.additionalIps": ["::1"]}}, "write [{ip: ...}]"),
+        ("PodSandboxStatus", {"set": {"network.additionalIps": [{"ipp": "::1"}]}}, "did you mean ip?"),
+        ("Status", {"set": {"conditions": [{}] * 101}}, "at most 100"),
         ("ImageStatus", {"set": {"pinned": "maybe"}}, "true or false"),
         ("ImageStatus", {"set": {"repoTags": "a:1"}}, "write [a, b]"),
         ("ListContainers", {"set": {"status.state": "CONTAINER_EXITED"}}, "did you mean state?"),
@@ -143,6 +152,35 @@ def test_a_reply_goes_with_no_error():
             {"status": {"conditions": [{"status": True}, {"status": True}]}},
             {"conditions[1].status": False, "conditions.reason": "x", "conditions.7.type": "y"},
             {"status": {"conditions": [{"status": True, "reason": "x"}, {"reason": "x"}]}},
+        ),
+        (
+            "PodSandboxStatus",
+            {"status": {"network": {"additional_ips": [{"ip": "::1"}]}, "annotations": {"a": "1"}}},
+            {
+                "network.additionalIps": [{"ip": "::2"}, {"ip": "::3"}],
+                ".status.labels['x.io/y']": "z",
+                "annotations": {},
+                "createdAt": "1970-01-01T01:00:01.5+01:00",
+            },
+            {
+                "status": {
+                    "network": {"additional_ips": [{"ip": "::2"}, {"ip": "::3"}]},
+                    "labels": {"x.io/y": "z"},
+                    "created_at": 1_500_000_000,
+                }
+            },
+        ),
+        (
+            "Status",
+            {"runtime_handlers": [{"name": "runc"}]},
+            {"runtimeHandlers[*].features.userNamespaces": True},
+            {"runtime_handlers": [{"name": "runc", "features": {"user_namespaces": True}}]},
+        ),
+        (
+            "ContainerStats",
+            {},
+            {"memory.psi.full.avg10": 99.5, "stats.memory.psi.full.avg10": "99.5"},
+            {"stats": {"memory": {"psi": {"full": {"avg10": 99.5}}}}},
         ),
         ("ImageStatus", {"image": {"id": "a"}}, {"image": None}, {}),
         (
@@ -217,6 +255,65 @@ async def test_an_image_is_absent_from_its_status_and_the_list(node):
             bool(await node.call("ImageStatus", cri.ImageStatusRequest(image={"image": image}))) == is_present
         )
     assert [each.repo_tags for each in (await ask(node, "ListImages")).images] == [["r.example/app:1"]]
+
+
+async def test_omit_keeps_the_rest_of_an_images_status_and_an_absent_image_is_no_hit(node):
+    rule = arm(node, "ImageStatus", reply={"omit": True})
+    assert (await changed(node, "ImageStatus", b""), rule.hits) == (b"", 0)
+    assert "really absent" in rule.why_short()
+    body = cri.ImageStatusResponse(image={"id": "a"}).SerializeToString() + UNKNOWN
+    assert (await changed(node, "ImageStatus", body), rule.hits) == (UNKNOWN, 1)
+
+
+async def test_an_images_name_matches_calls_that_give_its_id(node):
+    requests = []
+    for name in ("nginx:1", "other:1"):
+        node.runtime._simulator.define_image(name, present=True)
+        body = await node.call("ImageStatus", cri.ImageStatusRequest(image={"image": name}))
+        requests.append(
+            cri.ImageStatusRequest(image={"image": cri.ImageStatusResponse.FromString(body).image.id})
+        )
+    arm(node, "ImageStatus", match={"images": ["nginx:*"]}, reply={"omit": True})
+    arm(node, "RemoveImage", name="stuck", match={"images": ["nginx:*"]}, error={})
+    assert [bool(await node.call("ImageStatus", request)) for request in requests] == [False, True]
+    await node.call("RemoveImage", requests[1])
+    with pytest.raises(CallError, match="injected"):
+        await node.call("RemoveImage", requests[0])
+
+
+def labelled(*keys):
+    """A list's request whose selector has its keys in this order, as Go leaves to chance."""
+    parts = (cri.ListContainersRequest(filter={"label_selector": {key: ""}}) for key in keys)
+    return b"".join(part.SerializeToString() for part in parts)
+
+
+@pytest.mark.parametrize(
+    ("method", "requests"),
+    [
+        (
+            "ContainerStatus",
+            [{"container_id": "a"}, {"container_id": "a", "verbose": True}, {"container_id": "b"}],
+        ),
+        (
+            "ImageStatus",
+            [
+                {"image": {"image": "a", "annotations": {"seen": "1"}}},
+                {"image": {"image": "docker.io/library/a:latest"}},
+                {"image": {"image": "b"}},
+            ],
+        ),
+        ("ListContainers", [labelled("a", "b"), labelled("b", "a"), labelled("a")]),
+    ],
+)
+async def test_freeze_goes_by_what_is_asked_and_not_by_how(node, method, requests):
+    arm(node, method, reply={"freeze": True})
+    kind = getattr(cri, f"{method}Request")
+    requests = [each if isinstance(each, bytes) else kind(**each).SerializeToString() for each in requests]
+    bodies = [
+        cri.AnyList(items=[cri.IdRequest(id=mark).SerializeToString()]).SerializeToString() for mark in "123"
+    ]
+    got = [await changed(node, method, body, request) for body, request in zip(bodies, requests, strict=True)]
+    assert got == [bodies[0], bodies[0], bodies[2]]
 
 
 async def test_freeze_keeps_each_containers_own_status_even_after_its_removal(node):
