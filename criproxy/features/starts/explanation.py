@@ -90,6 +90,7 @@ def _words(cause: Cause, start: Start) -> str:
     if phase is Phase.QUEUED:
         return f"{doing} (waiting for {note})" if note else doing
     if note:
+        note = note if " " in note else f"the error {note}"
         return f"{doing} ({'after' if phase is Phase.BACKOFF else 'failed with'} {note})"
     return doing + (_amount(subject, start) if phase is Phase.DOWNLOAD else "")
 

@@ -116,7 +116,9 @@ def _claims(start: Start) -> Iterator[_Claim]:
         ended = math.inf if step.ended is None else step.ended
         yield from _own_time(step, ended)
         # A container whose start failed is created anew.
-        retry = next_try.get(("create", step.container) if step.kind == "start" else step.subject, math.inf)
+        retry = next_try.get(("create", step.container) if step.kind == "start" else step.subject)
+        if retry is None:  # it may have come in our absence, and a pod that has failed for good gets none
+            retry = -math.inf if start.until == "failed" else next_absence
         if step.kind == "unknown":
             yield _Claim(_Rank.AFTER_ABSENCE, 0, ended, next_step, Cause(Phase.UNKNOWN))
             next_absence = step.began
@@ -125,10 +127,10 @@ def _claims(start: Start) -> Iterator[_Claim]:
             is_moot = retry == math.inf and all_started is not None and all_started > ended
             moot_at = all_started if all_started and is_moot and start.is_watched else math.inf
             cause = Cause(Phase.BACKOFF, step.container or step.image or "the sandbox", step.error)
-            yield _Claim(_Rank.LIKELY, step.began, ended, min(retry, next_absence, moot_at), cause)
+            yield _Claim(_Rank.LIKELY, step.began, ended, min(retry, moot_at), cause)
         elif step.kind == "start":
             role = roles.get(step.container) or _guess_role(step, next_container)
-            yield from _run_time(step, ended, role, min(retry, next_absence), min(next_step, next_absence))
+            yield from _run_time(step, ended, role, retry, min(next_step, next_absence))
         next_try[step.subject] = next_step = step.began
         if step.kind == "create":
             next_try["pull", step.image] = step.began

@@ -114,6 +114,15 @@ def test_a_sidecar_counts_until_the_kubelet_goes_on_and_a_crash_is_not_readiness
 def test_what_happened_in_our_absence_is_unknown():
     steps = Step("sandbox", 0, 1), pull("app:1", 1, 2, error="NotFound"), Step("unknown", 5, 50)
     assert phases(*steps, ended=60) == {"sandbox": 1, "pull": 1, "backoff": 3, "unknown": 55}
+    retried = phases(*steps, pull("app:1", 58, None), now=60)
+    assert (retried["unknown"], retried["backoff"]) == (45, 3 + 8)
+
+
+def test_a_pod_that_has_failed_for_good_waits_for_no_retry():
+    start = start_of(Step("sandbox", 0, 1), *run("setup", 1, exited=5, exit_code=1), containers=[INIT, APP])
+    assert explain(start, 9).phases()["backoff"] == 4
+    start.ended, start.until = 9, "failed"
+    assert "backoff" not in explain(start, 9).phases()
 
 
 def test_endless_retries_keep_a_bounded_record_with_its_beginning_and_end():
