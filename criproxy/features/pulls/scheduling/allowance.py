@@ -34,17 +34,22 @@ class Allowance:
     def update(self, pending: list[Ticket], held: set[Ticket], byte_count: int, now: float) -> float | None:
         """Charge for the time since the last update. If the pauses leave the link idle, returns its rate."""
         gauge, rate, self._pending = self._gauge, self.full_rate, pending
-        idle_seconds = FULL_SHARE * (now - self._now) - byte_count / rate
+        # Shared slots that all carry layers of one registry would carry no more with other pulls.
+        streams = sum(ticket.reading.streams for ticket in pending if ticket not in held)
+        is_full = gauge.slots_are_shared and streams >= gauge.slots and len(gauge.sources) == 1
+        share = 1 - 2 * ERROR_SHARE if is_full else FULL_SHARE
+        idle_seconds = share * (now - self._now) - byte_count / rate
         prepaid_seconds = min(max(idle_seconds, 0), self.credit_seconds)
         self.credit_seconds -= prepaid_seconds
         deficit = max(self._deficit_seconds + idle_seconds - prepaid_seconds, 0) if held else 0
-        self.charge(deficit - self._deficit_seconds if held else 0)
+        if held and (deficit > self._deficit_seconds or not is_full):
+            self.charge(deficit - self._deficit_seconds)
         self._deficit_seconds, self._now = deficit, now
         if not deficit:
             self._full_at = now
         elif deficit > min(map(gauge.price, held)) + STEP_BYTES * gauge.meter.streams / rate:
             gauge.meter = Meter(peak=(1 - ERROR_SHARE) * rate)  # the full rate may be what was wrong
-            return rate * (FULL_SHARE - deficit / (now - self._full_at))
+            return rate * (share - deficit / (now - self._full_at))
         self.full_rate = max(rate if held else gauge.meter.rate or math.inf, gauge.meter.peak)
         age_seconds = now - min((ticket.created_at for ticket in pending), default=now)
         busy_seconds = age_seconds + sum(ticket.bytes_left or 0 for ticket in pending) / self.full_rate

@@ -5,6 +5,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from statistics import fmean
 
 from criproxy.features.pulls.scheduling.meter import Meter
 from criproxy.features.pulls.scheduling.ticket import Phase, Ticket
@@ -36,7 +37,7 @@ class Gauge:
         self._unmarked_bytes = 0
 
     def count(self, ticket: Ticket, byte_count: int, now: float) -> None:
-        source = self.sources[ticket.registry]
+        source, ticket.read_at = self.sources[ticket.registry], now
         if (ticket.reading.opened or ticket.bytes_left) and not ticket.pauses:
             source.request_seconds = min(source.request_seconds, now - ticket.since)
         for meter in (self.meter, source.meter, ticket.meter):
@@ -62,8 +63,10 @@ class Gauge:
             if count or (ticket.bytes_left and has_asked and not ticket.blocked_since):
                 count = max(count, min(reading.opened, 1 if self.slots_are_shared else self.slots))
             streams[ticket.registry] += count
-            ticket.meter.mark(now, count)
+            ticket.meter.mark(ticket.read_at, count)
             source.stream_peak = max(source.stream_peak, ticket.meter.stream_peak)
+        # On a busy node the looks come late, and a count is only as new as they are.
+        now = fmean([t.read_at for t in running if t.reading.streams and now - t.advanced_at < 1] or [now])
         for registry, count in streams.items():
             source = self.sources[registry]
             source.meter.mark(now, count)

@@ -9,6 +9,7 @@ until others step aside.
 """
 
 from collections.abc import Collection
+from operator import attrgetter
 from typing import NamedTuple
 
 from criproxy.features.pulls.scheduling.allowance import FULL_SHARE, Allowance
@@ -39,6 +40,8 @@ class Link:
         self.even_bytes = 0.0
         #: The blocked pulls for which others step aside.
         self._let_in: set[Ticket] = set()
+        #: The registries of the pulls that have a download slot or want one.
+        self._in_line: set[str] = set()
 
     def plan(self, live: Collection[Ticket], pausable: set[Ticket], now: float, *, by_size: bool) -> None:
         """Choose whom to hold. Unless `by_size`, a written limit does that, and leaves us the blocked."""
@@ -47,6 +50,7 @@ class Link:
         byte_count, was_held = gauge.mark(live, now), self.held.keys() & pending
         self.even_bytes += byte_count / max(sum(bool(ticket.bytes_left) for ticket in pending), 1)
         self._let_in &= {ticket for ticket in pending if ticket.blocked_since and ticket not in was_held}
+        self._in_line = {ticket.registry for ticket in pending if ticket.reading.opened}
         holds, self.held = self.held, {}
         if (lone_rate := allowance.update(pending, was_held, byte_count, now)) is not None:
             for ticket in was_held:
@@ -54,11 +58,11 @@ class Link:
                 ticket.is_due = gauge.slots_are_shared
         if not self._let_in:
             allowance.credit_seconds = 0
+        self._keep_order(pending, was_held, now)
         if not gauge.meter.rate:
             return
-        self._let_blocked_in(
-            pending, [t for t in pending if t in pausable and t.meter.total_bytes], now, by_size
-        )
+        holders = [ticket for ticket in pending if ticket in pausable and ticket.meter.total_bytes]
+        self._let_blocked_in(pending, holders, now, by_size, is_known=bool(was_held))
 
         ahead: list[Ticket] = []
         # One that has waited all that it can gets its old place in the runtime's slots back.
@@ -78,6 +82,17 @@ class Link:
         if self.held.keys() - was_held:  # a newcomer may have shown that there is more
             allowance.full_rate = max(allowance.full_rate, gauge.meter.rate)
 
+    def _keep_order(self, pending: list[Ticket], was_held: set[Ticket], now: float) -> None:
+        """The runtime's slots go to whoever asks first, so those that are due ask in their old order."""
+        first = None
+        for ticket in sorted((t for t in pending if t.is_due), key=attrgetter("sized_at")):
+            if first and ticket in was_held:
+                self.held[ticket] = Hold(first, 0)
+            elif ticket in was_held or (
+                not ticket.reading.opened and now - ticket.since < self.gauge.price(ticket)
+            ):
+                first = ticket if self.gauge.slots_are_shared else None
+
     def _may_lead(self, ticket: Ticket, was_held: bool) -> bool:
         if ticket.is_due:
             return bool(ticket.blocked_since)
@@ -89,7 +104,7 @@ class Link:
         return bool(ticket.bytes_left and is_fetching and is_fast)
 
     def _let_blocked_in(
-        self, pending: list[Ticket], holders: list[Ticket], now: float, by_size: bool
+        self, pending: list[Ticket], holders: list[Ticket], now: float, by_size: bool, is_known: bool
     ) -> None:
         """Once the slots are free, all blocked pulls get through, and their requests leave the link idle."""
         gauge, allowance = self.gauge, self.allowance
@@ -102,7 +117,9 @@ class Link:
             is_time = not by_size or all(allowance.covers(ticket, seconds) for ticket in pending)
         else:
             seconds = max(seconds, 1.5 * max(map(gauge.price, blocked)))  # three requests, one after another
-            is_time = bool(holders) and not gauge.meter.is_rising
+            # A slot that carries no layer is about to be free, and the link may have more to give.
+            streams = sum(ticket.reading.streams for ticket in pending if ticket.at_runtime)
+            is_time = bool(holders) and streams >= gauge.slots and (is_known or not gauge.meter.is_rising)
             for holder in holders:
                 is_urgent = max(waits) > LONG_BLOCKED_SECONDS or any(
                     t.priority > holder.priority for t in blocked
@@ -119,10 +136,12 @@ class Link:
 
     def _stays(self, ticket: Ticket, leaders: list[Ticket], wait_seconds: float) -> bool:
         """A resume is sent ahead by what it costs, so that the link has no gap."""
+        if not self._let_in.isdisjoint(leaders):
+            return True
         price = self.gauge.price(ticket)
         delay = self.allowance.delay(ticket, price)
         ticket.is_due = delay > 0 and not self.allowance.covers(ticket, delay)
-        return not ticket.is_due and (wait_seconds > price or not self._let_in.isdisjoint(leaders))
+        return not ticket.is_due and wait_seconds > price
 
     def _pauses(self, ticket: Ticket, leaders: list[Ticket], wait_seconds: float) -> bool:
         if ticket.reading.feeds_others or not self._is_long(ticket):
@@ -135,6 +154,8 @@ class Link:
         return True
 
     def _gains(self, ticket: Ticket, leaders: list[Ticket], wait_seconds: float) -> bool:
+        if self.gauge.slots_are_shared and self._in_line != {ticket.registry}:
+            return False  # its slots, or its place in line for them, might go to a slower registry
         price = self.gauge.price(ticket)
         is_measured = ticket.meter.rate or (ticket.blocked_since and any(each.meter.rate for each in leaders))
         if not is_measured or self.gauge.meter.is_rising or wait_seconds <= GAIN * price:
@@ -150,7 +171,7 @@ class Link:
 def _goes_before(leader: Ticket, other: Ticket) -> bool:
     """Up to twice the size, putting a higher priority first makes the mean no worse."""
     if leader.is_due:
-        return leader.created_at < other.created_at
+        return leader.sized_at < other.sized_at
     return (leader.bytes_left or 0) <= (2 if leader.priority > other.priority else 1.25) * (
         other.bytes_left or 0
     )

@@ -43,10 +43,10 @@ class Meter:
             if (
                 sure_bytes >= STEP_BYTES * self.streams and now - then >= SHORTEST_SECONDS
             ) or size == MAX_POINTS:
-                self.peak = max(self.peak, sure_bytes / (now - then))
                 self.stream_peak = max(self.stream_peak, sure_bytes / (now - then) / self.streams)
-                times, totals, _ = zip(*list(points)[-max(size, SMOOTH_POINTS) :], strict=True)
+                times, totals, counts = zip(*list(points)[-max(size, SMOOTH_POINTS) :], strict=True)
                 self.rate = max(linear_regression(times, totals).slope, 1.0)
+                self.peak = max(self.peak, self.rate - STEP_BYTES * max(counts) / (now - times[0]))
                 self.is_rising = (
                     linear_regression(times[-size:], totals[-size:]).slope > (1 + ERROR_SHARE) * self.rate
                 )

@@ -20,6 +20,8 @@ from criproxy.features.pulls.scheduling.ticket import Phase, Reading, Ticket, Ti
 
 #: With no `maxParallel`, the most pulls that are at work at once. A kubelet's 110 pods pull one image each.
 CEILING = 128
+#: Unpacking shows no progress. It counts as work for this long, and may then have hung.
+UNPACK_SECONDS = 60.0
 MAX_PAUSES = 6
 #: A wait this long for a limit, or half of `queueTimeout`, is overdue.
 OVERDUE_SECONDS = 120.0
@@ -53,7 +55,7 @@ class Scheduler:
         if ticket.bytes_left is None and bytes_left is not None:
             ticket.large = bytes_left > self.spec.large_bytes
             ticket.unplaced = ticket.large and bool(self.spec.max_parallel_large)
-            ticket.place = self.link.even_bytes + bytes_left
+            ticket.place, ticket.sized_at = self.link.even_bytes + bytes_left, self._clock()
         ticket.reading, ticket.bytes_left = reading, bytes_left
         self.link.gauge.count(ticket, fetched_bytes, self._clock())
 
@@ -184,10 +186,8 @@ class Scheduler:
         """A later call for a tag waits for the layers, but not for a hung pull or a far registry."""
         if not first.at_runtime:
             return True
-        if first.opaque and first.large:
-            return now - first.since < (self.spec.stall_timeout or math.inf)
         if first.bytes_left is None:
-            return now - ticket.created_at < ALLOWED_SECONDS
+            return now - ticket.created_at < (SILENT_SECONDS if first.opaque else ALLOWED_SECONDS)
         price = self.link.gauge.price(first)
         is_nearly_done = price > 2 * ALLOWED_SECONDS and first.bytes_left <= price * (first.meter.rate or 0)
         return not is_nearly_done and now - max(first.advanced_at, ticket.created_at) < SILENT_SECONDS
@@ -221,7 +221,8 @@ class Scheduler:
 
 def _is_at_work(ticket: Ticket, now: float) -> bool:
     """One that has only just begun counts for a moment, or a flood of calls would all pass at once."""
-    return now - ticket.advanced_at < (SILENT_SECONDS if ticket.advanced_at > ticket.since else 0.5)
+    seconds = SILENT_SECONDS if ticket.advanced_at > ticket.since else 0.5
+    return now - ticket.advanced_at < (UNPACK_SECONDS if ticket.is_unpacking else seconds)
 
 
 def _displaced_by(challenger: Ticket, holders: list[Ticket], now: float) -> Ticket | None:

@@ -65,6 +65,7 @@ class Ticket:
     #: The runtime tells nothing about it, and couldn't resume it.
     opaque: bool = False
     pauses: int = 0
+    read_at: float = 0.0
     #: When it last got a byte or was sized; and when it last did, or had an excuse not to.
     advanced_at: float = 0.0
     alive_at: float = 0.0
@@ -87,6 +88,8 @@ class Ticket:
     #: Its place in line for the link: where it would end if all shared that evenly.
     #: It never changes, and later ones come ever further behind, so none starves.
     place: float = -math.inf
+    #: When its layers first got in line for the runtime's slots.
+    sized_at: float = math.inf
     #: What pauses have cost the link while it was there, and may have cost if the registry can't resume.
     lost_seconds: float = 0.0
     risked_seconds: float = 0.0

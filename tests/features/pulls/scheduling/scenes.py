@@ -32,3 +32,8 @@ def random_scene(seed):
     if draw.random() < 0.15:
         images += [Image(0, (1,), Registry("silent", math.inf))] * 6
     return Scene(rate, tuple(images), shared_slots=draw.random() < 0.5)
+
+
+def excess_seconds(ours, direct):
+    """Beyond 5% and a second later than direct, in the mean or at the last."""
+    return max(ours.mean - 1.05 * direct.mean - 1, ours.last - 1.05 * direct.last - 1)

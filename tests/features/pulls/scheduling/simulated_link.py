@@ -5,6 +5,7 @@ layers at once, and bytes show a MiB at a time. With `shared_slots`, three downl
 """
 
 import math
+import random
 from dataclasses import dataclass, field
 
 from criproxy.features.pulls.policy import PullSpec
@@ -41,6 +42,8 @@ class Scene:
     rate: float
     images: tuple[Image, ...]
     shared_slots: bool = False
+    #: On a busy node, this share of the looks at a pull come too late to count.
+    missed: float = 0.0
 
 
 @dataclass(eq=False)
@@ -83,7 +86,7 @@ class Run:
             gauge = self.scheduler.link.gauge
             gauge.slots, gauge.slots_are_shared = SLOTS, scene.shared_slots
         due = [pull for pull in self.pulls if pull.image.registry.latency < math.inf]
-        steps = 0
+        steps, self._draw = 0, random.Random(repr(scene))
         while any(pull.ended_at is None for pull in due):
             live = [p for p in self.pulls if p.image.at <= self.now + 1e-9 and p.ended_at is None]
             self._decide(live, sample=steps % 2 == 0)
@@ -98,7 +101,7 @@ class Run:
     def _decide(self, live, sample):
         if self.scheduler:
             for pull in live:
-                if sample and pull.ticket.at_runtime:
+                if sample and pull.ticket.at_runtime and self._draw.random() >= self.scene.missed:
                     self._read(pull)
             if sample or not all(pull.ticket.at_runtime or pull.ticket.held_for for pull in live):
                 self.scheduler.step([pull.ticket for pull in live])

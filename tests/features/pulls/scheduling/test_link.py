@@ -1,19 +1,15 @@
 """The scheduler with its real constants on a simulated link, beside the same pulls left to share it."""
 
 import math
+import random
 from dataclasses import replace
 
 import pytest
 
-from tests.features.pulls.scheduling.scenes import random_scene, storm
+from tests.features.pulls.scheduling.scenes import excess_seconds, random_scene, storm
 from tests.features.pulls.scheduling.simulated_link import Image, Registry, Run, Scene
 
 BOTH = pytest.mark.parametrize("shared_slots", [False, True], ids=["own slots", "shared slots"])
-
-
-def excess_seconds(ours, direct):
-    """Beyond 5% and a second later than direct, in the mean or at the last."""
-    return max(ours.mean - 1.05 * direct.mean - 1, ours.last - 1.05 * direct.last - 1)
 
 
 def singles(*sizes, registry, apart=0):
@@ -27,6 +23,30 @@ def test_the_storm_ends_in_order_of_size(shared_slots):
     assert ours.mean < direct.mean / (3.8 if shared_slots else 1.5)
     assert ours.pauses <= 4
     assert excess_seconds(ours, direct) <= 0
+
+
+@BOTH
+@pytest.mark.parametrize("seed", [0, 1, 6])
+def test_the_storm_keeps_its_order_when_pods_come_unevenly(shared_slots, seed):
+    draw, scene = random.Random(seed), storm(shared_slots)
+    images = [replace(image, at=image.at + draw.uniform(0, 0.3)) for image in scene.images[:4]]
+    images += [replace(image, at=image.at + draw.uniform(0.3, 1.6)) for image in scene.images[4:]]
+    seconds = Run(replace(scene, images=tuple(images))).seconds
+    assert seconds[:4] == sorted(seconds[:4], reverse=True)
+    assert max(seconds[4:]) < seconds[3] < 10
+
+
+@BOTH
+def test_late_looks_on_a_busy_node_do_no_harm(shared_slots):
+    scene = replace(storm(shared_slots), missed=0.5)
+    assert excess_seconds(Run(scene), Run(scene, scheduled=False)) <= 0
+
+
+@pytest.mark.parametrize("seed", [57, 86, 151, 304, 371])
+def test_a_pause_does_not_hand_shared_slots_to_a_slower_pull(seed):
+    scene = random_scene(seed)
+    assert scene.shared_slots
+    assert excess_seconds(Run(scene), Run(scene, scheduled=False)) <= 0
 
 
 @BOTH
@@ -68,6 +88,7 @@ def test_a_higher_priority_goes_first_where_that_leaves_the_mean_no_worse():
 
 @pytest.mark.parametrize("first_seed", range(0, 40, 20))
 def test_random_scenes_are_no_worse_than_fair_sharing(first_seed):
+    """Some later seeds miss the bound. `benchmarks.pull_model` counts them."""
     means = []
     for seed in range(first_seed, first_seed + 20):
         scene = random_scene(seed)

@@ -7,6 +7,7 @@ from criproxy.features.pulls.scheduling.scheduler import (
     MAX_PAUSES,
     OPAQUE_STALL_FACTOR,
     OVERDUE_SECONDS,
+    UNPACK_SECONDS,
 )
 from criproxy.features.pulls.scheduling.ticket import Phase, Reading, Timeout, Wait
 from tests.features.pulls.scheduling.virtual import VirtualNode
@@ -226,6 +227,25 @@ def test_the_ceiling_counts_only_pulls_that_are_at_work():
     assert node.waits_for(CEILING) is Wait.SLOT
     node.advance(SILENT_SECONDS, names[1:-1])
     assert node.running == names
+
+
+def test_the_ceiling_counts_unpacking_until_it_may_have_hung():
+    node = VirtualNode()
+    for name in range(CEILING):
+        node.submit(name, 0)
+    node.advance(UNPACK_SECONDS - 2)
+    node.submit("next")
+    assert node.waits_for("next") is Wait.SLOT
+    node.advance(3)
+    assert "next" in node.running
+
+
+def test_a_later_call_for_a_tag_waits_only_briefly_for_a_pull_that_cannot_be_measured():
+    node = VirtualNode()
+    node.submit("later", follows=node.submit("first", opaque=True, large=True))
+    assert node.waits_for("later") is Wait.SAME_TAG
+    node.advance(SILENT_SECONDS + 1)
+    assert node.running == ["first", "later"]
 
 
 def test_a_later_call_for_a_tag_waits_for_the_layers_but_not_for_a_hung_pull():
