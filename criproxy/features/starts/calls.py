@@ -11,9 +11,7 @@ from criproxy.features.starts.tracker import Followed, Tracker
 from criproxy.relay.call import Call, CallError, Code, Forward, Reply
 from criproxy.runtimes.base import is_rate_limit
 
-METHODS = frozenset(
-    {"RunPodSandbox", "PullImage", "CreateContainer", "StartContainer", "ContainerStatus", "StopPodSandbox"}
-)
+METHODS = frozenset({"RunPodSandbox", "PullImage", "CreateContainer", "StartContainer", "StopPodSandbox"})
 MAX_ID_LENGTH = 256
 
 
@@ -26,8 +24,7 @@ class Calls:
     async def unary(self, call: Call, forward: Forward) -> Reply:
         if call.method.name == "ContainerStatus":
             reply = await forward(call)
-            if self._tracker.ids:
-                self._read_exit(call, reply)
+            self._read_exit(call, reply)
             return reply
         if (begun := self._begin(call)) is None:
             return await forward(call)

@@ -47,11 +47,12 @@ class StartFeature(Feature):
         self._calls = Calls(self._tracker, PullStates(context.notices))
         self._has_news = asyncio.Event()
         self._is_restored = False
+        self._awaits_exits = False
         self._finished_count = 0
         context.pods.on_any_change(guarded(context.notices, self.name, self._tracker.pod_changed))
 
     def wants(self, method: Method) -> bool:
-        return method.name in METHODS
+        return method.name in METHODS or (method.name == "ContainerStatus" and self._awaits_exits)
 
     async def unary(self, call: Call, forward: Forward) -> Reply:
         return await self._calls.unary(call, forward)
@@ -124,6 +125,13 @@ class StartFeature(Feature):
     def _changed(self, followed: Followed) -> None:
         self._history.unsaved[followed.start.id] = followed.start
         self._has_news.set()
+        self._rewire()
+
+    def _rewire(self) -> None:
+        """Most of an idle node's calls ask for a status. They pass us only while a start could use one."""
+        if self._awaits_exits != bool(self._tracker.ids):
+            self._awaits_exits = not self._awaits_exits
+            self._context.rewire()
 
     def _finished(self, followed: Followed) -> None:
         # A copy, since the start may yet go on, and a trace is made later.
@@ -155,6 +163,7 @@ class StartFeature(Feature):
             while True:
                 await wait_at_most(self._has_news, self._pause_seconds())
                 self._tracker.tick()
+                self._rewire()
                 await self._save()
                 await asyncio.sleep(REST_SECONDS)
         except asyncio.CancelledError:

@@ -4,6 +4,7 @@ from asyncio import sleep
 
 import pytest
 
+from criproxy.cri.methods import METHODS
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.starts import tracker
 from tests.features.starts.rig import IMAGE, StartNode, play, stamp, wall_clock
@@ -109,6 +110,7 @@ def test_a_pod_that_never_becomes_ready(on_node):
         assert await node.story("gone") == ("binding", "deleted", {"beforeSandbox": 40})
         assert [event.pod.name for event in node.events] == ["broken"]
         assert node.feature._tracker.followed == node.feature._tracker.ids == {}
+        assert not node.feature.wants(METHODS["ContainerStatus"])
 
     on_node(scenario)
 
