@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from criproxy import features
 from criproxy.core.errors import UserError
 from criproxy.core.pods import PodWatch
+from criproxy.core.state import StateFolder
 from criproxy.core.supervision import keep_running
 from criproxy.cri.client import RuntimeClient
 from criproxy.cri.directory import Directory
@@ -91,9 +92,10 @@ class LocalRuntime:
 
 
 class Node:
-    def __init__(self, *names, pods=None, state=None, **runtime):
+    def __init__(self, *names, pods=None, state=None, runtime=None, settings=(), **options):
         pods = PodWatch() if pods is None else pods
-        self.runtime = LocalRuntime(**runtime)
+        self.runtime = runtime or LocalRuntime(**options)
+        self.state = state = state or StateFolder(Path("/dev/null"), lambda problem: None)
         self.notices = notices = Notices()
         self.crashes = []
         notices.subscribe(FeatureCrashed, self.crashes.append)
@@ -110,6 +112,7 @@ class Node:
                 kubeconfig="given",
                 node_name="node",
                 slow_start_seconds=30,
+                take_over=None,
             ),
             state=state,
             notices=notices,
@@ -120,6 +123,7 @@ class Node:
             rewire=self.chain.rewire,
             dispatch=lambda call: self.chain.unary(call.method)(call),
         )
+        vars(context.settings).update(settings)
         self.features, self._services, self._tasks = {}, {}, []
         for name in names:
             entry = features.entry(name)

@@ -26,7 +26,7 @@ from criproxy.admin.v1 import common_pb2 as criproxy_dot_admin_dot_v1_dot_common
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x63riproxy/admin/v1/events.proto\x12\x11\x63riproxy.admin.v1\x1a\x1e\x63riproxy/admin/v1/common.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"v\n\x12WatchEventsRequest\x12\x12\n\x05since\x18\x01 \x01(\x04H\x00\x88\x01\x01\x12\x12\n\nnamespaces\x18\x02 \x03(\t\x12\x0c\n\x04pods\x18\x03 \x03(\t\x12\r\n\x05types\x18\x04 \x03(\t\x12\x11\n\tno_follow\x18\x05 \x01(\x08\x42\x08\n\x06_since\"\xd1\x01\n\x05\x45vent\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04type\x18\x03 \x01(\t\x12\x0e\n\x06origin\x18\x04 \x01(\t\x12+\n\x07subject\x18\x05 \x01(\x0b\x32\x1a.criproxy.admin.v1.Subject\x12\n\n\x02id\x18\x06 \x01(\t\x12\x16\n\texit_code\x18\x07 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07summary\x18\x08 \x01(\tB\x0c\n\n_exit_code2T\n\x06\x45vents\x12J\n\x05Watch\x12%.criproxy.admin.v1.WatchEventsRequest\x1a\x18.criproxy.admin.v1.Event0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x63riproxy/admin/v1/events.proto\x12\x11\x63riproxy.admin.v1\x1a\x1e\x63riproxy/admin/v1/common.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"v\n\x12WatchEventsRequest\x12\x12\n\x05since\x18\x01 \x01(\x04H\x00\x88\x01\x01\x12\x12\n\nnamespaces\x18\x02 \x03(\t\x12\x0c\n\x04pods\x18\x03 \x03(\t\x12\r\n\x05types\x18\x04 \x03(\t\x12\x11\n\tno_follow\x18\x05 \x01(\x08\x42\x08\n\x06_since\"\xc6\x02\n\x05\x45vent\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04type\x18\x03 \x01(\t\x12\x0e\n\x06origin\x18\x04 \x01(\t\x12+\n\x07subject\x18\x05 \x01(\x0b\x32\x1a.criproxy.admin.v1.Subject\x12\n\n\x02id\x18\x06 \x01(\t\x12\x16\n\texit_code\x18\x07 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07summary\x18\x08 \x01(\t\x12\x0e\n\x06reason\x18\t \x01(\t\x12/\n\x0b\x66inished_at\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x07\x61ttempt\x18\x0b \x01(\rH\x01\x88\x01\x01\x12\x10\n\x08restated\x18\x0c \x01(\x08\x42\x0c\n\n_exit_codeB\n\n\x08_attempt2T\n\x06\x45vents\x12J\n\x05Watch\x12%.criproxy.admin.v1.WatchEventsRequest\x1a\x18.criproxy.admin.v1.Event0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,7 +36,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WATCHEVENTSREQUEST']._serialized_start=118
   _globals['_WATCHEVENTSREQUEST']._serialized_end=236
   _globals['_EVENT']._serialized_start=239
-  _globals['_EVENT']._serialized_end=448
-  _globals['_EVENTS']._serialized_start=450
-  _globals['_EVENTS']._serialized_end=534
+  _globals['_EVENT']._serialized_end=565
+  _globals['_EVENTS']._serialized_start=567
+  _globals['_EVENTS']._serialized_end=651
 # @@protoc_insertion_point(module_scope)

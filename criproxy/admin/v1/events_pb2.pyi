@@ -76,26 +76,41 @@ class Event(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
     SUMMARY_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    FINISHED_AT_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    RESTATED_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Grows by one with each event, and by a leap when the daemon restarts. It stays under 2^53."""
     type: _builtins.str
     """`sandbox.` or `container.` and `creating`, `created`, `started`, `stopped` or `deleted`; a notice such
-    as `pull.started`; `unknown`; or `gap`, which means that events may be missing here. More may be added.
+    as `pull.started`; `unknown`; or `gap`, which means that events may be missing here, and which the
+    present state follows. More may be added.
     """
     origin: _builtins.str
     """`runtime` for the runtime's own event, `synthetic` for one that criproxy made, `proxy` for the rest."""
     id: _builtins.str
     """The sandbox's or container's ID."""
     exit_code: _builtins.int
-    """Of `container.stopped`, where it is known."""
+    """Of `container.stopped`, where it is known. Unset is not 0."""
     summary: _builtins.str
     """For people; its wording may change."""
+    reason: _builtins.str
+    """Of `container.stopped`: the runtime's word, such as `Completed`, `Error` or `OOMKilled`. Empty if unknown."""
+    attempt: _builtins.int
+    """How many containers of this name, or sandboxes, the pod had before this one."""
+    restated: _builtins.bool
+    """Part of the state that follows a gap: the latest step of something that exists. It may be no news."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When the daemon learnt of it."""
 
     @_builtins.property
     def subject(self) -> _common_pb2.Subject: ...
+    @_builtins.property
+    def finished_at(self) -> _timestamp_pb2.Timestamp:
+        """Of `container.stopped`, where it is known: when the process ended, by the runtime's clock."""
+
     def __init__(
         self,
         *,
@@ -107,13 +122,22 @@ class Event(_message.Message):
         id: _builtins.str = ...,
         exit_code: _builtins.int | None = ...,
         summary: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        finished_at: _timestamp_pb2.Timestamp | None = ...,
+        attempt: _builtins.int | None = ...,
+        restated: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "subject", b"subject", "time", b"time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_exit_code", b"_exit_code", "attempt", b"attempt", "exit_code", b"exit_code", "finished_at", b"finished_at", "subject", b"subject", "time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "id", b"id", "origin", b"origin", "sequence", b"sequence", "subject", b"subject", "summary", b"summary", "time", b"time", "type", b"type"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_exit_code", b"_exit_code", "attempt", b"attempt", "exit_code", b"exit_code", "finished_at", b"finished_at", "id", b"id", "origin", b"origin", "reason", b"reason", "restated", b"restated", "sequence", b"sequence", "subject", b"subject", "summary", b"summary", "time", b"time", "type", b"type"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__attempt: _TypeAlias = _typing.Literal["attempt"]  # noqa: Y015
+    _WhichOneofArgType__attempt: _TypeAlias = _typing.Literal["_attempt", b"_attempt"]  # noqa: Y015
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__attempt) -> _WhichOneofReturnType__attempt | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_code) -> _WhichOneofReturnType__exit_code | None: ...
 
 Global___Event: _TypeAlias = Event  # noqa: Y015

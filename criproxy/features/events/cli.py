@@ -43,7 +43,8 @@ def events(
 ) -> None:
     """Follow container events, with pulls and resizes, until interrupted.
 
-    Each filter may be repeated. An event of the type `gap` marks where some may be missing.
+    Each filter may be repeated. An event of the type `gap` marks where some may be missing,
+    and the present state follows it.
     """
     stream = EventStream(
         admin_socket,
@@ -79,7 +80,7 @@ def _row(event: Event) -> str:
         event.origin,
         pod_name(subject.namespace, subject.pod),
         subject.container,
-        " ".join(filter(None, (about, event.summary))),
+        " ".join(filter(None, (about, event.summary, "[restated]" * event.restated))),
     )
     return _ROW.format(*(inert(cell) or "-" for cell in cells))
 

@@ -26,8 +26,9 @@ _PASSING = ("Unavailable", "Canceled", "Internal", "Unknown")
 class EventStream:
     """An async iterator of `Event`s that reconnects, and resumes where it was.
 
-    What can't be resumed shows as an event of the type `gap`. Entering `async with` returns once nothing
-    that happens can be missed, and raises AdminError if the daemon can't be reached or refuses a filter.
+    What can't be resumed shows as an event of the type `gap`, which the present state follows. Entering
+    `async with` returns once nothing that happens can be missed, and raises AdminError if the daemon can't be
+    reached or refuses a filter.
     """
 
     def __init__(

@@ -1,4 +1,5 @@
-"""Serves GetContainerEvents and the admin feed from one source, which runs only while someone listens.
+"""Serves GetContainerEvents and the admin feed from one source, which runs only while someone listens, or an
+admin client may come back to resume.
 
 A bug anywhere in the feature may have lost an event. So each one that is reported blows the fuse, which ends
 the streams and refuses new ones until `run` has thrown the state away.
@@ -8,14 +9,17 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 from criproxy.core.backoff import Backoff, wait_at_most
 from criproxy.core.supervision import WAITS
 from criproxy.core.text import counted
 from criproxy.cri.subjects import subject_in
 from criproxy.features.base import Context, Feature, Report, guarded
-from criproxy.features.events.feed import UNKNOWN, Entry, Feed, Filter, gap
+from criproxy.features.events.entries import UNKNOWN, Entry
+from criproxy.features.events.feed import Filter, gap
 from criproxy.features.events.fuse import Fuse, interrupted
+from criproxy.features.events.history import History
 from criproxy.features.events.hub import Ending, Hub
 from criproxy.features.events.limits import Limits
 from criproxy.features.events.notices import (
@@ -26,7 +30,7 @@ from criproxy.features.events.notices import (
     SourceFailed,
     SourceStopped,
 )
-from criproxy.features.events.source import Source, describe
+from criproxy.features.events.source import Source, describe, first_of
 from criproxy.features.events.triggers import CREATING, LIFECYCLE
 from criproxy.features.events.values import Event
 from criproxy.notices.bus import FeatureCrashed, FeedNotice
@@ -34,6 +38,8 @@ from criproxy.relay.call import Call, CallError, Code, Forward, ForwardStream, M
 
 #: Between attempts to watch again for admin clients, and between measurements of the queues.
 TICK_SECONDS = 1.0
+#: How long a client that only wants what is kept waits for a runtime that doesn't answer.
+LOOK_SECONDS = 5.0
 
 
 class EventFeature(Feature):
@@ -43,12 +49,12 @@ class EventFeature(Feature):
         self._context = context
         self._limits = limits = limits or Limits()
         self._hub = Hub(limits, context.notices)
-        self._feed = Feed(limits.history_entries, time.time())
+        self._history = History(context, limits)
+        self._feed = self._history.feed
         self._watchers = 0
         self._source: Source | None = None
-        self._has_watched = False
         self._changed = asyncio.Event()
-        #: Set while the source is live, or known to have failed.
+        #: Set once the feed has caught up with the runtime, or the source is known to have failed.
         self._settled = asyncio.Event()
         #: Why container events can't be had just now.
         self._failure: str | None = None
@@ -62,9 +68,10 @@ class EventFeature(Feature):
     # The CRI side
 
     def wants(self, method: Method) -> bool:
-        return method.name == "GetContainerEvents" or (self._source is not None and method.name in LIFECYCLE)
+        return method.name == "GetContainerEvents" or (self._is_needed and method.name in LIFECYCLE)
 
     async def unary(self, call: Call, forward: Forward) -> Reply:
+        self._adjust_source()  # a runtime that was away may be back
         if call.method.name in CREATING:
             notice = SandboxCreating if call.method.name == "RunPodSandbox" else ContainerCreating
             self._context.notices.publish(notice(subject=subject_in(call)))
@@ -89,8 +96,8 @@ class EventFeature(Feature):
     # The admin side
 
     @contextmanager
-    def watching(self) -> Iterator[int]:
-        """Keep the source running. Gives the number of the newest entry before that."""
+    def watching(self) -> Iterator[None]:
+        """Keep the source running."""
         self._fuse.check()
         if self._watchers >= self._limits.watchers:
             raise CallError(
@@ -98,33 +105,39 @@ class EventFeature(Feature):
             )
         self._watchers += 1
         try:
+            self._history.expect_return()
             self._listeners_changed()
-            yield self._feed.head
+            yield
         finally:
             self._watchers -= 1
+            self._history.expect_return()
             self._listeners_changed()
 
-    def position(self, since: int) -> int:
-        """0 means the beginning in every run, so a client that resumed from it would miss a restart."""
-        return since or self._feed.start
-
-    async def settled(self) -> None:
-        """Wait until whatever happens next is sure to show in the feed, as itself or as a gap."""
+    async def position(self, since: int | None) -> int:
+        """Returns once whatever happens next is sure to show in the feed, as itself or as a gap."""
         await self._fuse.wait(self._settled)
+        return await self._history.position(since)
 
     async def follow(self, since: int, wanted: Filter) -> AsyncIterator[Entry]:
         """Use it while `watching`."""
         fuse = self._fuse
         if self._failure and since == self._feed.head:
             yield gap(self._failure, since)
-        async for entry in self._feed.read(since, wanted, follow=fuse):
+        async for entry in self._history.read(since, wanted, follow=fuse):
             yield entry
 
     async def history(self, since: int, wanted: Filter) -> AsyncIterator[Entry]:
-        async for entry in self._feed.read(since, wanted, follow=None):
+        """All that has happened until now."""
+        self._fuse.check()
+        self._history.expect_return()
+        if self._source and self._source.is_quiet and self._settled.is_set():
+            self._settled.clear()
+            self._source.look_again(quiet=True)
+        self._listeners_changed()
+        await wait_at_most(self._settled, LOOK_SECONDS)
+        self._fuse.check()
+        async for entry in self._history.read(since, wanted, follow=None):
             yield entry
-        if not self._is_wanted:
-            yield gap("nobody is listening, so container events aren't being recorded", self._feed.head)
 
     def _add_notice(self, notice: FeedNotice) -> None:
         try:
@@ -136,19 +149,22 @@ class EventFeature(Feature):
     # The source
 
     async def run(self) -> None:
+        await first_of(self._keep_source(), self._history.run())
+
+    async def _keep_source(self) -> NoReturn:
         while True:
+            self._adjust_source()
             if self._source is not None:
                 await self._run_source(self._source)
             if self._fuse.blown:
                 await self._recover()
             await self._wait_for_change()
-            self._start_source_if_wanted()
 
     async def _run_source(self, source: Source) -> None:
         task = asyncio.create_task(source.run())
         task.add_done_callback(guarded(self._context.notices, self.name, self._source_ended))
         try:
-            while self._is_wanted and not task.done() and not self._fuse.blown:
+            while self._is_needed and not task.done() and not self._fuse.blown:
                 await self._wait_for_change()
         finally:
             task.cancel()
@@ -157,6 +173,8 @@ class EventFeature(Feature):
             self._context.notices.publish(SourceStopped())
             source.retire()
             self._hub.set_live(False)
+            if source.is_quiet:  # the next source would repeat them from the runtime's own backlog
+                self._hub.backlog.take()
         if not task.done():
             self._settled.clear()
             self._failure = None
@@ -184,31 +202,42 @@ class EventFeature(Feature):
         self._hub, self._fuse = Hub(self._limits, self._context.notices), Fuse()
         self._settled.clear()
         self._failure = None
+        self._history.start_afresh()
         self._feed.add_gap("a bug in criproxy interrupted container events")
 
     async def _wait_for_change(self) -> None:
         self._measure()
+        if self._watchers:
+            self._history.expect_return()
+        elif not self._is_needed:
+            self._history.start_afresh()
+        self._history.save()
         self._changed.clear()
-        await wait_at_most(self._changed, TICK_SECONDS if self._is_wanted or self._hub.backlog else None)
+        is_busy = self._is_wanted or self._hub.backlog or (self._is_needed and self._source is None)
+        await wait_at_most(self._changed, TICK_SECONDS if is_busy else self._history.seconds_left or None)
 
     @property
     def _is_wanted(self) -> bool:
         return bool(self._hub.subscribers or self._watchers)
 
+    @property
+    def _is_needed(self) -> bool:
+        return self._is_wanted or self._history.seconds_left > 0
+
     def _listeners_changed(self) -> None:
-        if self._source is None and not self._is_wanted:
+        if self._source is None and not self._is_needed:
             self._settled.clear()
             self._failure = None
-        self._start_source_if_wanted()
+        self._adjust_source()
         self._changed.set()
 
-    def _start_source_if_wanted(self) -> None:
+    def _adjust_source(self) -> None:
         # At once, not in `run`: the very next call must find us in its chain.
-        if self._source is None and self._is_wanted and not self._fuse.blown:
-            # The mark goes at the end of a blind spell, so that every number from within it leads there.
-            if self._failure is None and (self._has_watched or len(self._feed)):
-                self._feed.add_gap("nobody was listening until now, so container events weren't recorded")
-            self._has_watched = True
+        if self._fuse.blown or not self._is_needed:
+            return
+        if self._source is None:
+            if self._failure is None:
+                self._history.end_blind_spell()
             context = self._context
             self._source = Source(
                 context.settings.event_source,
@@ -216,10 +245,18 @@ class EventFeature(Feature):
                 context.runtimes,
                 context.notices,
                 self._limits,
+                self._history,
                 self._publish,
                 self._go_live,
+                self._settled.set,
             )
+            self._settled.clear()
+            self._changed.set()
             context.rewire()
+        if self._source.is_quiet == self._is_wanted:
+            self._settled.clear()
+            self._hub.set_live(False)
+            self._source.look_again(quiet=not self._is_wanted)
 
     def _publish(self, event: Event) -> None:
         self._hub.publish(event.body)
@@ -230,9 +267,8 @@ class EventFeature(Feature):
     def _go_live(self) -> None:
         if self._failure is not None:
             self._failure = None
-            self._feed.add_gap("container events are back; those in between are lost")
-        self._hub.set_live(True)
-        self._settled.set()
+            self._feed.add_gap("container events are back; some in between may be lost")
+        self._hub.set_live(self._is_wanted)
 
     def _fail(self, ending: Ending) -> None:
         if self._failure is None:
@@ -260,7 +296,7 @@ class EventFeature(Feature):
 
     def report(self) -> Report:
         source, queues = self._source, self._measure()
-        origin = source.origin if source else None
+        origin = source.origin if source and not source.is_quiet else None
         warnings = [self._failure] if self._failure else []
         if self._fuse.blown:
             warnings.append("no container events for now: a bug in criproxy; its log has the place")
@@ -273,10 +309,11 @@ class EventFeature(Feature):
             "eventsBehind": queues.events_behind,
             "backlog": queues.backlog,
             "tracked": len(source.ledger) if source else 0,
+            "recording": source is not None,
         }
         if source and origin == "synthetic":
             facts["relistSeconds"] = round(source.relister.backoff.seconds, 1)
-        summary = "nobody is listening"
+        summary = "nobody is listening" + ("; recording for clients that resume" if source else "")
         if self._is_wanted:
             summary = f"{counted(queues.subscribers, 'subscriber')}, {counted(queues.watchers, 'watcher')}"
             summary += {"runtime": ", from the runtime", "synthetic": ", made by criproxy", None: ""}[origin]

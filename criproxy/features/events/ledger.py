@@ -5,12 +5,13 @@
 - What was deleted is remembered for a while, so stale news can't bring it back.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from criproxy.core.recent import Recent
 from criproxy.core.subject import NOBODY, Subject
 from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.events.entries import STAGES, Entry
 from criproxy.features.events.lifecycle import Lifecycle
 from criproxy.features.events.limits import MAX_REMEMBERED
 from criproxy.features.events.statuses import kept
@@ -44,13 +45,40 @@ class Ledger:
     def __init__(self, since_ns: int) -> None:
         """Subscribers are owed what happens from `since_ns` on."""
         self._since_ns = since_ns
+        #: Whether it knows what there was at that time, without which there is nothing to compare.
+        self.is_adopted = False
         self._pods: dict[str, _Pod] = {}
         self._records: dict[str, Lifecycle] = {}
         self._deleted = Recent[str, None](MAX_REMEMBERED)
         self._started_unseen = Recent[str, None](MAX_REMEMBERED)
 
+    @classmethod
+    def carrying_on(cls, told: Iterable[Entry], deleted: Iterable[str]) -> "Ledger":
+        """Everything is owed but these steps, of which the sandboxes' come first."""
+        ledger = cls(0)
+        ledger.is_adopted = True
+        ledger._deleted.update(dict.fromkeys(deleted))
+        for entry in told:
+            if entry.id == entry.sandbox_id:
+                metadata = cri.PodSandboxMetadata(attempt=entry.attempt or 0)
+                if pod := entry.subject.pod:
+                    metadata.namespace, metadata.name, metadata.uid = pod.namespace, pod.name, pod.uid
+                record = ledger.add_sandbox(entry.id, cri.PodSandbox(metadata=metadata))
+            else:
+                record = ledger.add_container(entry.id, entry.sandbox_id, cri.Container())
+            if record:
+                record.subject, record.attempt, record.told = entry.subject, entry.attempt, STAGES[entry.type]
+                record.ran |= record.told is Stage.STARTED
+        return ledger
+
     def __len__(self) -> int:
         return len(self._records)
+
+    def __iter__(self) -> Iterator[Lifecycle]:
+        return iter(self._records.values())
+
+    def clock_stepped(self, by_ns: int) -> None:
+        self._since_ns = self._since_ns and self._since_ns + by_ns
 
     def find(self, any_id: str) -> Lifecycle | None:
         return self._records.get(any_id)
@@ -72,7 +100,8 @@ class Ledger:
 
     def add_sandbox(self, sandbox_id: str, source: cri.PodSandbox | cri.PodSandboxConfig) -> Lifecycle | None:
         if sandbox_id and sandbox_id not in self._records and sandbox_id not in self._deleted:
-            record = Lifecycle(sandbox_id, sandbox_id, Subject(pod_named(source.metadata)), ran=True)
+            subject = Subject(pod_named(source.metadata))
+            record = Lifecycle(sandbox_id, sandbox_id, subject, _attempt(source), ran=True)
             self._records[sandbox_id] = record
             self._pods[sandbox_id] = _Pod(record, kept(_as_status(sandbox_id, source)))
         return self._records.get(sandbox_id)
@@ -86,7 +115,8 @@ class Ledger:
         """None if it is known to be gone, or its sandbox isn't known."""
         is_new = container_id and container_id not in self._records and container_id not in self._deleted
         if is_new and (pod := self._pods.get(sandbox_id)):
-            record = Lifecycle(container_id, sandbox_id, container_named(pod.sandbox.subject.pod, source))
+            subject = container_named(pod.sandbox.subject.pod, source)
+            record = Lifecycle(container_id, sandbox_id, subject, _attempt(source))
             record.ran = container_id in self._started_unseen
             self._records[container_id] = pod.containers[container_id] = record
         return self._records.get(container_id)
@@ -101,6 +131,7 @@ class Ledger:
 
     def adopt(self, listing: Listing, now_ns: int) -> None:
         """Take what was there before the subscription as told."""
+        self.is_adopted = True
         for record, stage, created_ns in self._listed(listing):
             if not self._since_ns <= created_ns <= now_ns:
                 record.told = max(record.told, stage)
@@ -187,7 +218,7 @@ class Ledger:
                 return record
         pod = pod_named(sandbox.metadata)
         subject = container_named(pod, status) if status else Subject(pod) if pod else NOBODY
-        return Lifecycle(any_id, sandbox.id, subject, told=Stage.DELETED)
+        return Lifecycle(any_id, sandbox.id, subject, status and _attempt(status), told=Stage.DELETED)
 
     def _forget(self, any_id: str) -> None:
         if len(any_id) <= MAX_NAME:
@@ -200,6 +231,12 @@ class Ledger:
                 self._deleted[container_id] = None
         else:
             del self._pods[record.sandbox_id].containers[any_id]
+
+
+def _attempt(
+    source: cri.PodSandbox | cri.PodSandboxConfig | cri.Container | cri.ContainerConfig | cri.ContainerStatus,
+) -> int | None:
+    return source.metadata.attempt if source.metadata.name else None
 
 
 def _as_status(sandbox_id: str, source: cri.PodSandbox | cri.PodSandboxConfig) -> cri.PodSandboxStatus:

@@ -7,7 +7,7 @@ from criproxy.core.subject import Subject
 from criproxy.core.text import safe
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.events.statuses import kept
-from criproxy.features.events.values import MAX_NAME, STEPS, Change, Stage
+from criproxy.features.events.values import MAX_NAME, STEPS, Change, Stage, container_named, has_image_name
 
 _MAX_EXIT_CODE = 2**31 - 1
 
@@ -22,6 +22,7 @@ class Lifecycle:
     id: str
     sandbox_id: str
     subject: Subject
+    attempt: int | None = None
     told: Stage = Stage.NOTHING
     #: Known to have started. A container whose start failed stops without that.
     ran: bool = False
@@ -46,11 +47,22 @@ class Lifecycle:
     def change(self, stage: Stage, status: cri.ContainerStatus | None) -> Change:
         last_status = self._pieced_together() if status is None and stage is not Stage.DELETED else None
         status = status or last_status
-        exit_code, reason = None, ""
+        if status and status.image.image and not has_image_name(self.subject):
+            self.subject = container_named(self.subject.pod, status)
+        exit_code, reason, finished_ns = None, "", 0
         if stage is Stage.STOPPED and status and status.state == cri.CONTAINER_EXITED:
-            exit_code, reason = status.exit_code, safe(status.reason, MAX_NAME)
+            exit_code, reason, finished_ns = (
+                status.exit_code,
+                safe(status.reason, MAX_NAME),
+                status.finished_at,
+            )
+        elif stage is Stage.STOPPED and self.exit and self.id != self.sandbox_id:
+            exit_code, finished_ns = min(self.exit.code, _MAX_EXIT_CODE), self.exit.at_ns
         return Change(
-            self.id, stage, self.id == self.sandbox_id, self.subject, exit_code, reason, last_status
+            *(self.id, stage, self.id == self.sandbox_id, self.subject, exit_code, reason, finished_ns),
+            attempt=self.attempt,
+            sandbox_id=self.sandbox_id,
+            last_status=last_status,
         )
 
     def _pieced_together(self) -> cri.ContainerStatus | None:

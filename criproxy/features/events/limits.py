@@ -24,3 +24,5 @@ class Limits:
     hold_seconds: float = 0.5
     watchers: int = 256
     history_entries: int = 10_000
+    #: How long events are recorded after the last admin client has gone.
+    resume_seconds: float = 24 * 3600.0

@@ -11,6 +11,8 @@ from criproxy.features.events.values import STEPS, Change, Event, Snapshot, Stag
 
 #: The runtime's event for a step that we have already told is a repeat, if it is no later than this.
 REPEAT_WINDOW_NS = 10 * 10**9
+#: Our events' times only grow, unless that would put them further ahead than this: the clock has stepped.
+MAX_AHEAD_NS = 10**9
 
 
 class Merger:
@@ -23,8 +25,11 @@ class Merger:
         #: Whether the runtime may have kept events from us, so that a step that it skips is ours to tell.
         self.mending = False
 
-    def relay(self, body: bytes) -> str | None:
-        """Pass on one of the runtime's events. Returns its sandbox's ID if it was news."""
+    def relay(self, body: bytes, subscribed_ns: range = range(0)) -> str | None:
+        """Pass on one of the runtime's events. Returns its sandbox's ID if it was news.
+
+        One whose time is outside `subscribed_ns` is from the runtime's backlog.
+        """
         event = decode(cri.ContainerEventResponse, body)
         if event is None or event.container_event_type not in STEPS:
             self._emit(Event(body, "runtime", None))
@@ -40,7 +45,9 @@ class Merger:
             self._make(skipped, sandbox, event.containers_statuses, first_ns)
         made_ns = self._made_at_ns.pop((change.id, change.stage), None)
         if made_ns is None or event.created_at > made_ns + REPEAT_WINDOW_NS:
-            self._emit(Event(body, "runtime", change))
+            # A container's exit is left to the runtime, whose late word has the code.
+            early = [step for step in skipped if step.is_sandbox or step.stage is not Stage.STOPPED]
+            self._emit(Event(body, "runtime", change, early, event.created_at in subscribed_ns))
         return sandbox.id if is_news else None
 
     def confirm(self, snapshot: Snapshot, read_at_ns: int) -> None:
@@ -51,7 +58,7 @@ class Merger:
         """
         changes, sandbox = self._ledger.compare(snapshot)
         if changes:
-            first_ns = max(read_at_ns, self._last_ns + 1)
+            first_ns = self._last_ns + 1 if 0 <= self._last_ns - read_at_ns < MAX_AHEAD_NS else read_at_ns
             self._last_ns = first_ns + len(changes) - 1
             statuses = [status for status in snapshot.containers.values() if status is not None]
             self._make(changes, sandbox, statuses, first_ns)

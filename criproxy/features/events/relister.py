@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
@@ -32,6 +33,7 @@ class Relister:
         reader: StatusReader,
         notices: Notices,
         limits: Limits,
+        on_list: Callable[[Listing], None],
     ) -> None:
         self._runtime = runtime
         self._ledger = ledger
@@ -39,6 +41,7 @@ class Relister:
         self._reader = reader
         self._notices = notices
         self._limits = limits
+        self._on_list = on_list
         self._wake = asyncio.Event()
         self._hurried: asyncio.Event | None = None
         self._polling = False
@@ -64,26 +67,32 @@ class Relister:
             with suppress(LookupFailed):
                 self._ledger.suspects(await self._list())
 
-    async def adopt(self) -> None:
-        self._ledger.adopt(await self._list(), time.time_ns())
+    async def look(self) -> None:
+        """Take what there is as told, if this is the ledger's first list. Otherwise tell what has changed."""
+        if not self._ledger.is_adopted:
+            self._ledger.adopt(await self._list(), time.time_ns())
+            return
+        for done in await self._pass():
+            await done.wait()
 
     async def catch_up(self) -> None:
-        """Return once everything that has happened until now is told."""
+        """After a `look`, return once the pods that it couldn't read are told too."""
         backoff = Backoff()
-        while True:
-            for done in await self._pass():
-                await done.wait()
-            if not self._reader.failing:
-                return
+        while self._reader.failing:
+            self._check_failures()
             await asyncio.sleep(backoff.miss())
+            await self.look()
 
-    async def poll(self) -> NoReturn:
-        """The safety net under the events that we make."""
+    async def poll(self, *, by_timer: bool) -> NoReturn:
+        """The safety net under the events that we make. Without the timer, it lists only when hurried."""
         self.backoff.reset()
         made = self._merger.made
         self._polling = True
         try:
             while True:
+                while not (by_timer or self._hurried):
+                    self._wake.clear()
+                    await self._wake.wait()
                 await self._rest()
                 await self._pass()
                 self._check_failures()
@@ -138,6 +147,7 @@ class Relister:
         listing = Listing(await self._runtime.sandboxes(), containers)
         self._list_seconds = time.monotonic() - began
         self._notices.publish(Relisted(seconds=self._list_seconds))
+        self._on_list(listing)
         return listing
 
     def _check_failures(self) -> None:

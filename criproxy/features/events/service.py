@@ -4,12 +4,15 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from functools import lru_cache
 
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from criproxy.admin.messages import subject_message, timestamp
 from criproxy.admin.service import Headers, Service
 from criproxy.admin.v1 import events_pb2 as pb
 from criproxy.features.events.client import SINCE_HEADER
+from criproxy.features.events.entries import Entry
 from criproxy.features.events.feature import EventFeature
-from criproxy.features.events.feed import Entry, Filter
+from criproxy.features.events.feed import Filter
 
 
 class EventsService(Service):
@@ -24,9 +27,8 @@ class EventsService(Service):
             if request.no_follow:
                 since, entries = request.since, feature.history(request.since, wanted)
             else:
-                head = stack.enter_context(feature.watching())
-                since = feature.position(request.since) if request.HasField("since") else head
-                await feature.settled()
+                stack.enter_context(feature.watching())
+                since = await feature.position(request.since if request.HasField("since") else None)
                 entries = feature.follow(since, wanted)
             yield Headers(((SINCE_HEADER, str(since)),))
             async for entry in entries:
@@ -35,6 +37,7 @@ class EventsService(Service):
 
 @lru_cache(256)  # every watcher is sent the same entries, at about the same time
 def _message(entry: Entry) -> pb.Event:
+    seconds, nanos = divmod(entry.finished_ns, 10**9)
     return pb.Event(
         sequence=entry.sequence,
         time=timestamp(entry.unix_seconds),
@@ -44,4 +47,8 @@ def _message(entry: Entry) -> pb.Event:
         id=entry.id,
         exit_code=entry.exit_code,
         summary=entry.summary,
+        reason=entry.reason,
+        finished_at=Timestamp(seconds=seconds, nanos=nanos) if entry.finished_ns > 0 else None,
+        attempt=entry.attempt,
+        restated=entry.restated,
     )

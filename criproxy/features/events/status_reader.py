@@ -77,7 +77,7 @@ class StatusReader:
             read_at_ns = time.time_ns()
             snapshot = await self._read(sandbox_id)
             if sandbox_id not in self._overtaken:
-                self._merger.confirm(snapshot, read_at_ns)
+                self._merger.confirm(snapshot, min(read_at_ns, time.time_ns()))
                 return
 
     async def _read(self, sandbox_id: str) -> Snapshot:

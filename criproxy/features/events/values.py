@@ -4,9 +4,11 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from typing import NamedTuple
 
 from criproxy.core.subject import NOBODY, Pod, Subject
 from criproxy.core.text import safe
+from criproxy.cri.images import is_image_id
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.events.notices import Origin
 
@@ -36,6 +38,10 @@ class Change:
     subject: Subject = NOBODY
     exit_code: int | None = None
     reason: str = ""
+    #: 0 if it is unknown.
+    finished_ns: int = 0
+    attempt: int | None = None
+    sandbox_id: str = ""
     #: For a container that was removed before its end could be read: its status, pieced together.
     last_status: cri.ContainerStatus | None = field(default=None, repr=False, compare=False)
 
@@ -50,10 +56,13 @@ class Event:
     origin: Origin
     #: None if the runtime sent something that we don't understand.
     change: Change | None
+    #: Earlier steps that the runtime has left out, or will send late.
+    skipped: Sequence[Change] = ()
+    #: The runtime sent it as it happened, and not from its backlog.
+    is_live: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Listing:
+class Listing(NamedTuple):
     sandboxes: Sequence[cri.PodSandbox]
     containers: Sequence[cri.Container]
 
@@ -83,6 +92,10 @@ def container_named(
     return _subject(
         pod, container.metadata.name, container.image.user_specified_image or container.image.image
     )
+
+
+def has_image_name(subject: Subject) -> bool:
+    return subject.image is not None and not is_image_id(subject.image)
 
 
 def names_only(subject: Subject) -> Subject:

@@ -3,6 +3,7 @@
 import asyncio
 from types import SimpleNamespace
 
+from criproxy.core.state import StateFolder
 from criproxy.cri.client import RuntimeClient
 from criproxy.cri.methods import METHODS
 from criproxy.cri.v1 import cri_pb2 as cri
@@ -74,7 +75,8 @@ class Rig:
         notices = Notices()
         notices.subscribe(Notice, self.notices.append)
         context = SimpleNamespace(
-            settings=SimpleNamespace(event_source=source),
+            settings=SimpleNamespace(event_source=source, take_over=None),
+            state=StateFolder(path.parent, lambda problem: None),
             notices=notices,
             runtime=self.client,
             runtimes=Runtimes(self.client, NoState(), notices),

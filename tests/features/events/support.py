@@ -2,8 +2,12 @@
 
 import collections
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from queue import SimpleQueue
+from types import SimpleNamespace
+from unittest import mock
 
 import grpc
 
@@ -121,6 +125,18 @@ class BareRuntime(grpc.GenericRpcHandler):
             if isinstance(item, grpc.StatusCode):
                 context.abort(item, "the runtime's own words")
             yield item
+
+
+@contextmanager
+def stepped_clock():
+    """This process's time of day is off by the `seconds` of what this gives."""
+    clock, real_ns = SimpleNamespace(seconds=0), time.time_ns
+
+    def time_ns():
+        return real_ns() + clock.seconds * 10**9
+
+    with mock.patch.multiple(time, time_ns=time_ns, time=lambda: time_ns() / 1e9):
+        yield clock
 
 
 def facts(daemon):

@@ -1,17 +1,20 @@
 """Whatever has a bug, calls get the runtime's answer, and a stream is whole or ends with an error."""
 
 import asyncio
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from criproxy.admin.v1 import events_pb2 as pb
+from criproxy.core.state import StateFolder
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.events import feature
 from criproxy.features.events.limits import Limits
 from criproxy.features.events.values import type_name
 from criproxy.relay.call import CallError, Code
 from criproxy.runtimes.base import Runtime
-from tests.features.events.support import ALL_STEPS
+from tests.features.events.support import ALL_STEPS, stepped_clock
 from tests.features.node import Node, left_out
 from tests.sweep import VirtualLoop, sweep
 
@@ -38,7 +41,9 @@ class Listeners:
             assert self.watcher.result() is None
         else:
             for each in ids:
-                assert sum(event.id == each for event in self._watched[1:]) == len(ALL_STEPS)
+                assert sum(event.id == each and not event.restated for event in self._watched[1:]) == len(
+                    ALL_STEPS
+                )
 
     @property
     def are_open(self):
@@ -122,17 +127,45 @@ async def failing(node, bug):
     return listeners
 
 
+async def resumed(node, bug):
+    """A client leaves, a pod comes and goes, the clock steps, and the client is back. So is a stranger."""
+    await node.run_pod("old")
+    listeners = Listeners(node)
+    await asyncio.sleep(0.05)
+    listeners.leave()
+    await asyncio.sleep(0.05)
+    sandbox, container = await node.run_pod()
+    await node.call("RemovePodSandbox", cri.IdRequest(id=sandbox))
+    with stepped_clock() as clock:
+        clock.seconds = -3600
+        events = await node.admin("Watch", pb.WatchEventsRequest(since=1, no_follow=True), [])
+    if events and sum(event.type == "gap" for event in events[1:]) == 1:
+        assert sum(event.id == container for event in events[1:]) == len(ALL_STEPS)
+    else:
+        assert bug.strikes
+    (node.state.path / "events.jsonl").unlink(missing_ok=True)  # so that a write fails
+    # This source fails, and the next carries on from the feed.
+    node.runtime.leave()
+    await asyncio.sleep(1.5)
+    node.runtime.away = False
+    await asyncio.sleep(2)
+    return listeners
+
+
 STORIES = [
     (relayed, {"events": "broadcast"}),
     (lost, {"events": "steal", "containerd_api": False}),
     (made, {"events": "none"}),
     (failing, {"events": "none", "containerd_api": False}),
+    (resumed, {"events": "none"}),
 ]
 
 
-def scenario_of(story, runtime):
+def scenario_of(folder, story, runtime):
     async def scenario(bug):
-        async with Node("events", **runtime) as node:
+        async with Node(
+            "events", state=StateFolder(Path(tempfile.mkdtemp(dir=folder)), print), **runtime
+        ) as node:
             events = node.features["events"]
             type_name.cache_clear()
             with bug.planted():
@@ -159,16 +192,21 @@ def scenario_of(story, runtime):
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
-    monkeypatch.setattr(feature, "Limits", lambda: Limits(behind_events=8, outage_seconds=1))
+    monkeypatch.setattr(
+        feature, "Limits", lambda: Limits(behind_events=8, outage_seconds=1, resume_seconds=5)
+    )
     monkeypatch.setattr(Runtime, "loses_events", True)
 
 
-def test_a_bug_in_any_function_stays_inside_the_feature():
+def test_a_bug_in_any_function_stays_inside_the_feature(folder):
     swept = set()
     for story in STORIES:
-        swept |= sweep(scenario_of(*story), PACKAGE, loop_factory=VirtualLoop, limit_seconds=600, skip=swept)
+        swept |= sweep(
+            scenario_of(folder, *story), PACKAGE, loop_factory=VirtualLoop, limit_seconds=600, skip=swept
+        )
     only_after_a_bug = {"EventFeature._hear_of_bug", "EventFeature._recover", "Fuse.blow"}
-    assert left_out(PACKAGE, swept) == only_after_a_bug
+    only_at_the_start = {"Store.load", "_checked", "_entry"}
+    assert left_out(PACKAGE, swept) == only_after_a_bug | only_at_the_start
 
 
 def test_while_the_loop_is_broken_streams_end_at_once():

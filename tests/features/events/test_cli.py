@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import sys
+from datetime import datetime
 
 from criproxy.testing import FakeKubelet
 from tests.features.events.support import facts
@@ -28,10 +29,16 @@ def test_it_follows_until_interrupted_and_then_shows_history(runtime, start_daem
 
     wait_for(lambda: facts(daemon)["source"] == "idle")
     options = ["--no-follow", "--since", sandbox[0], "-n", "sh*", "--pod", "web*", "-o", "json", *types]
-    started, gap = map(json.loads, cli("events", *options, daemon=daemon).stdout.splitlines())
+    [started] = map(json.loads, cli("events", *options, daemon=daemon).stdout.splitlines())
     assert (started["sequence"], started["id"]) == (int(container[0]), pod.container_id)
     assert (started["subject"]["container"], started["exitCode"]) == ("app", None)
-    assert (gap["type"], gap["summary"][:19]) == ("gap", "nobody is listening")
+
+    runtime.exit_container(pod.container_id, 3)
+    stopped = json.loads(
+        cli("events", "--no-follow", "--since", container[0], "-o", "json", daemon=daemon).stdout
+    )
+    assert [stopped[key] for key in ("exitCode", "reason", "attempt", "restated")] == [3, "Error", 0, False]
+    assert datetime.fromisoformat(stopped["finishedAt"]) <= datetime.fromisoformat(stopped["time"])
 
     pulled = cli("events", "--no-follow", "--since=0", "-t", "pull.finished", daemon=daemon).stdout
     assert "registry.example/app:1 pulled in" in pulled

@@ -105,36 +105,38 @@ async def test_pulls_and_resizes_take_their_place_among_the_events(runtime, star
     assert "too large" in events[3].summary
 
 
-async def test_resuming_is_seamless_while_someone_listens_and_a_gap_otherwise(daemon, kubelet):
+async def test_resuming_is_seamless_whether_or_not_someone_listens(runtime, daemon, kubelet):
     async def resume(since):
-        async with EventStream(daemon.admin_socket, since=since, types="sandbox.started") as stream:
-            return [event.type for event in await up_to(stream, "sandbox.started")], stream.since
+        async with EventStream(daemon.admin_socket, since=since, types="stopped") as stream:
+            [event] = await up_to(stream, "container.stopped")
+            return (event.subject.pod, event.exit_code, event.attempt), stream.since
 
     with Listener(daemon.endpoint):
         async with EventStream(daemon.admin_socket) as stream:
             since = stream.since
-        kubelet.run_sandbox("first")
-        types, since = await resume(since)
-        assert types == ["sandbox.started"]
-    await until(lambda: facts(daemon)["source"] == "idle")
-    kubelet.run_sandbox("second")
-    assert (await resume(since))[0] == ["gap", "sandbox.started"]
+        runtime.exit_container(kubelet.run_pod("first").container_id, 1)
+        found, since = await resume(since)
+        assert found == ("first", 1, 0)
+    await until(lambda: facts(daemon)["source"] == "idle" and runtime.event_subscribers == 0)
+    pod = kubelet.run_pod("second")
+    runtime.exit_container(pod.container_id, 2)
+    kubelet.remove_pod(pod)
+    assert (await resume(since))[0] == ("second", 2, 0)
 
 
-async def test_it_outlives_time_outs_and_a_restart_of_the_daemon(runtime, daemon):
-    errors = []
+async def test_it_outlives_time_outs_and_a_kill_of_the_daemon(runtime, daemon, kubelet):
+    errors, pod = [], kubelet.run_pod("web")
     async with EventStream(daemon.admin_socket, on_disconnect=errors.append) as stream:
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(anext(stream), 0.01)
         daemon.kill()
         await until(lambda: errors)
+        runtime.exit_container(pod.container_id, 0)
         daemon.start()
-        [gap] = await up_to(stream, "gap")
-        assert "restarted" in gap.summary
-        with FakeKubelet(runtime.endpoint) as kubelet:
-            kubelet.run_sandbox("web")
-        created = await anext(stream)
-    assert (created.type, created.sequence) == ("sandbox.created", gap.sequence + 1)
+        [event] = await up_to(stream, "container.stopped")
+    assert event.HasField("exit_code")
+    assert (event.exit_code, event.reason, event.restated) == (0, "Completed", False)
+    assert event.subject.image == "registry.example/app:1"
     assert [error.code for error in errors] == ["Unavailable"]
     assert [event async for event in stream] == []
 
@@ -187,13 +189,16 @@ async def test_the_examples_in_the_docs_run(runtime, daemon, kubelet, capsys):
     async def unmount():
         steps.append(None)
 
+    tracked, old = {}, kubelet.run_pod("old")
     async with (
+        running(examples["track_running"](daemon.admin_socket, tracked)),
         running(examples["report_crashes"](daemon.admin_socket)),
         running(examples["keep_volumes_in_order"](daemon.admin_socket, unmount)),
     ):
-        await until(lambda: facts(daemon)["watchers"] == 2 and steps)
+        await until(lambda: facts(daemon)["watchers"] == 3 and steps and tracked)
         runtime.exit_container(kubelet.run_pod("web").container_id, 3)
         await until(lambda: "web app 3" in capsys.readouterr().out)
+        await until(lambda: list(tracked) == [old.container_id])
 
 
 async def test_reconcile_runs_on_its_timer_without_a_daemon_until_a_step_raises(folder):
@@ -209,9 +214,11 @@ async def test_reconcile_runs_on_its_timer_without_a_daemon_until_a_step_raises(
     assert steps == [[], [], []]
 
 
-async def test_a_restart_is_a_gap_also_to_a_stream_from_0_that_has_had_no_event(daemon):
+async def test_a_lost_file_is_a_gap_also_to_a_stream_from_0_that_has_had_no_event(daemon):
     async with EventStream(daemon.admin_socket, since=0) as stream:
         assert stream.since > 0
-        await asyncio.to_thread(daemon.restart)
+        await asyncio.to_thread(daemon.stop)
+        (daemon.state_dir / "events.jsonl").unlink()
+        await asyncio.to_thread(daemon.start)
         [gap] = await up_to(stream, "gap")
     assert "before criproxy restarted" in gap.summary

@@ -30,13 +30,24 @@ async def test_it_resumes_after_a_number():
     assert await read(feed, third.sequence) == []
 
 
-async def test_what_is_no_longer_kept_shows_as_a_gap_that_can_be_resumed_from():
+async def test_what_is_no_longer_kept_shows_as_a_gap_and_the_state():
     feed = filled(8)
-    gap, *kept = await read(feed, feed.head - 7)
+    gap, *rest = await read(feed, feed.head - 7)
     assert (gap.type, gap.summary) == ("gap", "4 events are no longer kept")
-    assert [entry.id for entry in kept] == ["c5", "c6", "c7"]
-    assert await read(feed, gap.sequence) == kept
+    assert [(entry.id, entry.restated) for entry in rest] == [(f"c{n}", n < 5) for n in range(8)]
+    assert await read(feed, rest[4].sequence) == rest[5:]
     assert len(feed) == 3
+    for broken_off_at in (gap, *rest[:4]):
+        again = await read(feed, broken_off_at.sequence)
+        assert [entry.id for entry in again] == ["", *(entry.id for entry in rest)]
+
+
+async def test_a_step_is_told_once_and_an_exit_even_after_the_deletion():
+    feed = filled(1, capacity=10)
+    for stage in (Stage.CREATED, Stage.STARTED, Stage.DELETED, Stage.STOPPED, Stage.STOPPED, Stage.STARTED):
+        feed.add_event(Event(b"", "runtime", Change("c0", stage, is_sandbox=False)))
+    assert [entry.type[10:] for entry in await read(feed, 0)] == ["started", "deleted", "stopped"]
+    assert feed.told.latest == {}
 
 
 @pytest.mark.parametrize("count", [0, 2])
@@ -54,7 +65,7 @@ async def test_a_reader_that_is_lapped_gets_a_gap():
     assert (await anext(reader)).id == "c0"
     for _ in range(5):
         feed.add_event(Event(b"junk", "runtime", None))
-    assert [(await anext(reader)).type for _ in range(4)] == ["gap", "unknown", "unknown", "unknown"]
+    assert [(await anext(reader)).type for _ in range(5)] == ["gap", "container.started", *["unknown"] * 3]
 
 
 @pytest.mark.parametrize(

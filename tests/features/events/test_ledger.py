@@ -63,6 +63,15 @@ def test_steps_that_are_found_together_come_in_the_order_in_which_they_happened(
     assert times == sorted(set(times))
 
 
+@pytest.mark.parametrize("hours", [-1, 1])
+def test_our_events_bear_the_present_time_after_the_clock_steps(hours):
+    scene, noon_ns = Scene(), 1_800_000_000 * 10**9
+    for key, now_ns in [(scene.container, noon_ns), (scene.sandbox, noon_ns + hours * 3600 * 10**9)]:
+        scene.world.stop(key)
+        scene.merger.confirm(scene.world.snapshot(scene.ledger, scene.sandbox), now_ns)
+        assert cri.ContainerEventResponse.FromString(scene.told[-1].body).created_at == now_ns
+
+
 def test_events_keep_the_fields_that_we_do_not_know():
     scene = Scene()
     scene.world.sandboxes[scene.sandbox].MergeFromString(UNKNOWN_FIELD)

@@ -70,7 +70,8 @@ async def test_the_relist_slows_down_while_idle_and_a_call_speeds_it_up(plain):
 async def test_a_runtime_that_stays_away_ends_the_streams_and_leaves_gaps_in_the_feed(runtime):
     async with Rig(runtime.path, outage_seconds=0.2) as rig:
         sink = await rig.subscribe()
-        with rig.feature.watching() as head:
+        with rig.feature.watching():
+            head = await rig.feature.position(None)
             entries = rig.feature.follow(head, Filter((), (), ()))
             runtime.stop()
             with pytest.raises(CallError, match=r"lost for 200ms.*relist") as raised:
