@@ -9,7 +9,6 @@ import json
 import sys
 import time
 from asyncio.subprocess import DEVNULL, PIPE
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from criproxy.core.recent import Recent
@@ -78,7 +77,7 @@ class Evaluator:
                 return {"error": f"it was stopped after {format_seconds(seconds)} on this pod"}
             return {"error": "it ran out of memory on this pod, or crashed"}
         finally:
-            if process is not None and process.returncode is None:
-                with suppress(ProcessLookupError):
-                    process.kill()
+            if process is not None:
+                # Unlike kill(), this closes the pipes too, even if a shutdown cancels the wait.
+                process._transport.close()  # type: ignore[attr-defined]
                 await process.wait()
