@@ -4,6 +4,8 @@ import pytest
 
 from criproxy.core.pods import ContainerSpec, PodSpec
 from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.resize.images import as_in_pod
+from criproxy.features.resize.records import ContainerRecord
 from criproxy.relay.call import CallError, Code, Reply
 from tests.features.resize.rig import declined, failed
 from tests.features.resize.samples import policy
@@ -55,6 +57,12 @@ def test_the_name_in_the_spec_is_the_only_one_that_counts(rig, pattern):
     declined(rig.kubelet.resize, app, cpu_limit=1)
     rig.pods.spec = lambda pod: PodSpec((ContainerSpec("app", "plain:1"),))
     rig.kubelet.resize(app, cpu_limit=1)
+
+
+def test_a_bare_id_that_the_first_release_stored_hides_no_name():
+    record = ContainerRecord(images=(HEX, f"docker.io/library/{HEX}:latest"))
+    assert as_in_pod("app", record, PodSpec((ContainerSpec("app", "app-jre:1"),)))[0] == "app-jre:1"
+    assert as_in_pod("app", record, None) == ()
 
 
 def test_names_that_cant_be_found_out_are_left_to_failure_policy(rig):
