@@ -20,6 +20,8 @@ from criproxy.notices.bus import Notices
 MAX_DELETED = 4096
 #: A spec counts as current for this long after the watch broke, so that a reconnection changes nothing.
 GRACE_SECONDS = 30.0
+#: For a pod that is patched faster than the kubelet follows.
+MAX_EARLIER_SPECS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,11 +53,12 @@ class SeenPod:
     facts: PodFacts = field(default_factory=PodFacts)
     spec: PodSpec | None = None
     generation: int = 0
-    #: The kubelet has put off or refused the resize in `spec`.
-    resize_pending: bool = False
-    #: The generation of the resize that the kubelet is applying, and its spec if that was an earlier one.
-    resizing_generation: int | None = None
-    resizing_spec: PodSpec | None = None
+    #: The generation whose resize the kubelet has put off or refused.
+    pending_generation: int | None = None
+    #: The kubelet is at work on this generation or a later one.
+    reached_generation: int = 0
+    #: Those that it may still be applying, with their generations, the newest first.
+    earlier_specs: tuple[tuple[int, PodSpec], ...] = ()
     terminating: bool = False
     bound_at: float | None = None
     ready_at: float | None = None
@@ -69,11 +72,23 @@ class SeenPod:
         return self.uid != self.api_uid
 
     def after(self, old: "SeenPod | None") -> "SeenPod":
-        """With the spec that is still being applied, which the Pod no longer shows once it is patched."""
-        if old is None or self.resizing_generation in (None, self.generation):
+        """With the specs that may still be applied, which the Pod no longer shows once it is patched."""
+        if old is None:
             return self
-        earlier = {old.resizing_generation: old.resizing_spec, old.generation: old.spec}
-        return replace(self, resizing_spec=earlier.get(self.resizing_generation))
+        kept, newer = [], None if self.generation == self.pending_generation else self.generation
+        for generation, spec in old.live_specs:
+            if generation not in (self.generation, self.pending_generation):
+                if newer is not None and newer <= self.reached_generation:
+                    break
+                kept.append((newer := generation, spec))
+        del kept[MAX_EARLIER_SPECS - 1 : -1]
+        return replace(self, earlier_specs=tuple(kept)) if kept else self
+
+    @property
+    def live_specs(self) -> tuple[tuple[int, PodSpec], ...]:
+        if self.spec is None or self.generation == self.pending_generation:
+            return self.earlier_specs
+        return ((self.generation, self.spec), *self.earlier_specs)
 
 
 class PodTable(PodWatch):
@@ -105,7 +120,7 @@ class PodTable(PodWatch):
     def specs_in_force(self, pod: Pod) -> list[PodSpec] | None:
         if (seen := self._pods.get(pod.uid)) is None or time.monotonic() > self._current_until:
             return None
-        return [spec for spec in (None if seen.resize_pending else seen.spec, seen.resizing_spec) if spec]
+        return [spec for _, spec in seen.live_specs]
 
     def progress(self, uid: str) -> PodProgress | None:
         if (seen := self._pods.get(uid)) is None:

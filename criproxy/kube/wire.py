@@ -103,6 +103,7 @@ class _Condition(Struct, rename="camel"):
 
 class _Status(Struct, rename="camel"):
     phase: str = ""
+    observed_generation: int = 0
     qos_class: str = ""
     conditions: list[_Condition] = []
     init_container_statuses: list[_Container] = []
@@ -158,8 +159,12 @@ def read_pod(data: bytes) -> SeenPod:
         facts=PodFacts(metadata.labels, spec.priority, tuple(images), pod.status.qos_class),
         spec=_spec(spec),
         generation=metadata.generation,
-        resize_pending=about.get("PodResizePending") == metadata.generation,
-        resizing_generation=about.get("PodResizeInProgress"),
+        pending_generation=about.get("PodResizePending"),
+        # The condition moves on as soon as a patch is admitted, while calls for the one before still come.
+        reached_generation=min(
+            pod.status.observed_generation or metadata.generation,
+            about.get("PodResizeInProgress", metadata.generation),
+        ),
         terminating=metadata.deletion_timestamp is not None,
         # A pod that names its node itself is bound from its creation.
         bound_at=_unix(true_since.get("PodScheduled") or metadata.creation_timestamp),

@@ -11,6 +11,7 @@ from typing import Any, Literal
 __all__ = [
     "ENTRY_POINT_GROUP",
     "Accept",
+    "Change",
     "Container",
     "Decline",
     "Node",
@@ -87,6 +88,15 @@ class Container:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Change:
+    """What another call of the same patch will do."""
+
+    container: Container | None = None
+    old: Size = Size()
+    new: Size = Size()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Resize:
     """One call that the kubelet makes, or will make for this patch. Memory and CPU have a call each."""
 
@@ -102,6 +112,8 @@ class Resize:
     #: In seconds, since any container of the pod was resized. `math.inf` if none was, and None if unknown.
     since_last_resize: float | None = None
     node: Node = Node()
+    #: The calls of this patch that the policy was asked about before this one. None has been made yet.
+    pending: tuple[Change, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -110,6 +110,22 @@ def test_a_patch_that_is_replaced_while_it_is_declined_gets_a_fresh_verdict(run_
     assert {each.judged_as for each in pod.verdicts} == {"Patch"}
 
 
+def test_a_declined_patch_stays_whole_behind_one_that_doesnt_fit_the_node(run_pod, node):
+    """The kubelet shows the third patch as in progress while its calls are still those of the first."""
+    pod = run_pod("behind", containers=[{}, {"name": "side"}])
+    pod.enforce(CPU)
+    pod.resize(cpu="500m", memory="256Mi")
+    pod.wait_declined("(CPU limit 200m -> 500m)")
+    huge = {"memory": "900Ti"}
+    pod.patch(app={"limits": {"cpu": "300m"}}, side={"requests": huge, "limits": huge})
+    wait_for(lambda: node.pod_condition(pod.name, "PodResizePending"), "the kubelet's refusal", SECONDS)
+    pod.wait_retried()
+    assert pod.limits == (200, 128)
+    pod.patch(side=START)
+    pod.wait_resized(300, 256)
+    assert {each.judged_as for each in pod.verdicts} == {"Patch"}
+
+
 def test_the_five_minute_rule_passes_one_whole_patch_and_declines_the_next(run_pod, proxy):
     pod = run_pod("calm", containers=[{}, {"name": "side"}])
     pod.enforce(shipped("five-minutes"))

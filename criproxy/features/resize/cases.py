@@ -205,6 +205,8 @@ async def run_case(judge: Judge, case: Case) -> list[Result]:
         }
         calls = case.calls(current.size, new.size)
         inputs = [Inputs(call, partial(_fetch, on_demand), values, _WHY_UNKNOWN) for call in calls]
+        for number, each in enumerate(inputs):
+            each.earlier = calls[:number]
         result, is_declined = await _run_resize(judge, resize, inputs)
         results.append(result)
         if not is_declined:

@@ -1,5 +1,7 @@
 """Reaches the verdict on a call: with its whole patch where that is known, and else alone."""
 
+import asyncio
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -71,11 +73,15 @@ class Decider:
         try:
             if pod is None:
                 raise NoPatch("its pod is unknown")
-            patch = await self._forecaster.patch(case, pod)
+            patches = await self._forecaster.patches(case, pod)
         except NoPatch as error:
             why = str(error)
         else:
-            return await self._whole(case, lookups, record, pod, patch)
+            for patch in patches:
+                ruling = await self._whole(case, lookups, record, pod, patch)
+                if ruling.deciding.decision.decline or ruling.why_by_call:
+                    break
+            return ruling
         inputs = self._inputs(case, lookups, record, why)
         if case.subject is None:
             decision = undecidable(case.policies, f"whose resize it is can't be told; {case.why_no_old_size}")
@@ -104,9 +110,11 @@ class Decider:
 
     async def _whole(self, case: Case, lookups: Lookups, record: PodRecord, pod: Pod, patch: Patch) -> Ruling:
         """The call at hand is judged first. The first decline ends it."""
-        at_hand, now, own = patch.find(case.step), self._clock(), None
+        at_hand, own, earlier = patch.find(case.step), None, list[Resize]()
         values = self._cluster.values(pod)
-        values["sinceLastResize"] = record.timing.seconds_since(case.step, now, is_new_patch=True)
+        values["sinceLastResize"] = record.timing.seconds_since(case.step, case.arrived_at, is_new_patch=True)
+        # Slow policies add up over a patch. Past the kubelet's deadline, no retry would ever get further.
+        halfway = case.deadline and (time.monotonic() + case.deadline) / 2
         remarks = {}
         for step in sorted(patch.steps, key=lambda step: step != at_hand):
             if own and record.rollback.leads_back(step):
@@ -116,7 +124,14 @@ class Decider:
             policies = self._judge.matching(resize.scope, resize.subject)
             known = values | target_values(patch.targets[step.target])
             inputs = Inputs(resize, lookups.of(container_id), known, self._why_unknown(case, ""))
-            judged = Judged(policies, inputs, await self._judge.decide(policies, inputs))
+            inputs.earlier = tuple(earlier)
+            earlier.append(resize)
+            try:
+                async with asyncio.timeout(halfway - time.monotonic() if own and halfway else None):
+                    judged = Judged(policies, inputs, await self._judge.decide(policies, inputs))
+            except TimeoutError:
+                assert own is not None
+                return Ruling(own, own, why_by_call="the policies were too slow for the whole patch")
             own = own or judged
             if judged.decision.decline:
                 return Ruling(own, judged, patch)
@@ -138,7 +153,7 @@ class Decider:
     ) -> Inputs:
         values = self._cluster.values(case.resize.subject.pod) | target_values(target)
         if case.sandbox_id:
-            values["sinceLastResize"] = record.timing.seconds_since(case.step, self._clock())
+            values["sinceLastResize"] = record.timing.seconds_since(case.step, case.arrived_at)
         why_unknown = self._why_unknown(case, why_by_call)
         return Inputs(case.resize, lookups.of(case.container_id), values, why_unknown, case.image_trouble)
 

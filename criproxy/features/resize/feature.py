@@ -39,16 +39,16 @@ class ResizeFeature(Feature):
     name = "resize"
 
     def __init__(
-        self, context: Context, clock: Callable[[], float] = time.time, cgroup_root: Path = cgroups.ROOT
+        self, context: Context, clock: Callable[[], float] = time.monotonic, cgroup_root: Path = cgroups.ROOT
     ) -> None:
         self._context = context
         self._policy_count = 0
-        self._ledger = Ledger(context.state)
+        self._ledger = Ledger(context.state, clock)
         self._plugins = Plugins(self._report_bug)
         self._judge = Judge(self._plugins, self._report_bug)
-        self._restarts = Restarts(context.notices, self._ledger, clock, cgroup_root)
+        self._restarts = Restarts(context.notices, self._ledger, self._ledger.now, cgroup_root)
         self._cluster = Cluster(context)
-        gate = Gate(context, self._judge, self._plugins, self._ledger, self._cluster, clock)
+        gate = Gate(context, self._judge, self._plugins, self._ledger, self._cluster, self._ledger.now)
         self.history, self._fallback = gate.history, Fallback(context, self._judge)
         self._handlers: dict[str, Callable[[Call, Forward], Awaitable[Reply]]] = {
             "UpdateContainerResources": gate.update,

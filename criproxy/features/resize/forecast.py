@@ -36,8 +36,8 @@ class Forecaster:
         specs = self._pods.specs_in_force(pod)
         return targets_of(specs[0]) != targets if specs else False
 
-    async def patch(self, case: Case, pod: Pod) -> Patch:
-        """Raises NoPatch."""
+    async def patches(self, case: Case, pod: Pod) -> list[Patch]:
+        """Those that the kubelet may be applying, the newest last. Raises NoPatch."""
         if not self._is_linked:
             raise NoPatch("criproxy runs without --kubeconfig")
         if case.failure or not case.sandbox_id or (case.scope == "Container" and case.step.old == UNKNOWN):
@@ -48,11 +48,12 @@ class Forecaster:
                 raise NoPatch("the API server isn't showing the pod")
             patches = [await self._work_out(case, spec) for spec in specs]
             fitting = [patch for patch in patches if patch.find(case.step)]
-            # If two fit, the kubelet is about to say whether it has taken the newer one up.
-            is_clear = fitting and all(patch.targets == fitting[0].targets for patch in fitting)
-            if is_clear or (fitting and time.monotonic() >= deadline):
-                return fitting[0]
+            # If several fit, the kubelet may be about to say that it has left the older ones behind.
+            if fitting and all(patch.targets == fitting[0].targets for patch in fitting):
+                return fitting[:1]
             if time.monotonic() >= deadline:
+                if fitting:
+                    return fitting[::-1]
                 raise NoPatch("the pod's spec doesn't lead to this call")
             await self._wait_for_change(pod, specs, deadline)
 

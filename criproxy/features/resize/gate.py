@@ -56,12 +56,14 @@ class Gate:
         any_id, update = _read(call.request, for_pod)
         if not 0 < len(any_id) <= MAX_NAME or not is_resize(update):
             return await forward(call)
+        arrived_at = self._clock()
         # Two updates of one container, judged at once against the same old size, could each pass a step rule.
         async with self._turns.setdefault(any_id, asyncio.Lock()):
             started = time.monotonic()
             give_up_at = math.inf if call.deadline is None else (started + call.deadline) / 2
             resolve = self._resolver.pod if for_pod else self._resolver.container
             case = await resolve(any_id, update, give_up_at)
+            case.arrived_at, case.deadline = arrived_at, call.deadline
             if case.failure and case.failure.code is Code.NOT_FOUND:
                 return await forward(call)
             if not case.step.fields:
@@ -88,7 +90,7 @@ class Gate:
         judged = ruling.deciding
         if not judged.policies:
             return None
-        entry = self.history.record(judged.inputs.resize, judged.decision, self._clock(), ruling.why_by_call)
+        entry = self.history.record(judged.inputs.resize, judged.decision, time.time(), ruling.why_by_call)
         reports.announce(self._context.notices, entry, judged.decision, time.monotonic() - started)
         call.notes["resize"] = entry.verdict.value
         return entry
@@ -125,6 +127,7 @@ class Gate:
 
     async def _remember_decline(self, case: Case, ruling: Ruling, decline: Finding, *, wait: bool) -> None:
         if record := self._record(case):
+            record.timing.refused(case.step, case.arrived_at)
             record.declined(case.step, decline.policy, self._clock(), ruling.patch)
             self._ledger.keep(case.sandbox_id)
             if wait:
@@ -144,8 +147,9 @@ class Gate:
         finally:
             if (applied or self._ledger.get(case.sandbox_id)) and (record := self._record(case)):
                 if applied:
-                    record.applied(case.step, self._clock(), judged_by_call=judged_by_call)
+                    record.applied(case.step, case.arrived_at, self._clock(), judged_by_call=judged_by_call)
                 else:
+                    record.timing.refused(case.step, case.arrived_at)
                     record.failed(case.step, self._clock())
                 self._ledger.keep(case.sandbox_id)
 

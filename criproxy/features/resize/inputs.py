@@ -1,6 +1,6 @@
 """What the policies know about one resize. What costs a look-up is fetched on demand."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from criproxy.core.subject import Pod
@@ -42,6 +42,8 @@ class Inputs:
         self.resize = resize
         #: Why `match.images` can't be trusted to rule a policy out.
         self.image_trouble = image_trouble
+        #: The calls of the same patch that were judged just before this one.
+        self.earlier: Sequence[Resize] = ()
         self._fetch = fetch
         self._bindings: Bindings | None = None
         self._troubles = dict(why_unknown)

@@ -1,8 +1,11 @@
 """The records of this node's pods by sandbox ID, kept in the state folder."""
 
 import asyncio
-from collections.abc import Collection, Iterator
+import time
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -18,11 +21,21 @@ MAX_PODS = 1000
 #: A slow disk may delay a decline this long, and no other call at all.
 DURABLE_SECONDS = 0.5
 
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
 _FORMAT = TypeAdapter(PodRecord)
 
 
-def _decode(data: Any) -> dict[str, PodRecord]:
-    return {sandbox_id: _FORMAT.validate_python(pod) for sandbox_id, pod in data["pods"].items()}
+@dataclass(frozen=True, slots=True)
+class Boot:
+    boot_id: str
+    #: In Unix seconds, by the node's clock when criproxy first ran in this boot.
+    booted_at: float
+
+
+def _decode(data: Any) -> tuple[dict[str, PodRecord], Boot | None]:
+    pods = {sandbox_id: _FORMAT.validate_python(pod) for sandbox_id, pod in data["pods"].items()}
+    return pods, TypeAdapter(Boot).validate_python(data["clock"]) if "clock" in data else None
 
 
 def _encode(record: PodRecord) -> Any:
@@ -30,9 +43,12 @@ def _encode(record: PodRecord) -> Any:
 
 
 class Ledger:
-    def __init__(self, state: StateFolder) -> None:
+    def __init__(self, state: StateFolder, uptime: Callable[[], float] = time.monotonic) -> None:
         self._state = state
-        self._pods = state.load(STATE_NAME, STATE_VERSION, _decode) or {}
+        self._uptime = uptime
+        self._pods, stored = state.load(STATE_NAME, STATE_VERSION, _decode) or ({}, None)
+        boot = Boot(BOOT_ID.read_text().strip() if BOOT_ID.exists() else "", time.time() - uptime())
+        self._boot = stored if stored and boot.boot_id and stored.boot_id == boot.boot_id else boot
         self._encoded = {sandbox_id: _encode(record) for sandbox_id, record in self._pods.items()}
         self._writing: Future[None] | None = None
 
@@ -42,6 +58,10 @@ class Ledger:
     @property
     def sandbox_ids(self) -> set[str]:
         return set(self._pods)
+
+    def now(self) -> float:
+        """The clock of the records: near Unix time, but setting the node's clock doesn't move it."""
+        return self._boot.booted_at + self._uptime()
 
     def get(self, sandbox_id: str) -> PodRecord | None:
         return self._pods.get(sandbox_id)
@@ -99,7 +119,8 @@ class Ledger:
         self._encoded.pop(sandbox_id, None)
 
     def _save(self) -> None:
-        self._writing = self._state.save(STATE_NAME, STATE_VERSION, {"pods": self._encoded.copy()})
+        data = {"pods": self._encoded.copy(), "clock": asdict(self._boot)}
+        self._writing = self._state.save(STATE_NAME, STATE_VERSION, data)
 
 
 def _identity(pod: Pod) -> tuple[str, str]:

@@ -37,8 +37,9 @@ class Patch:
 
     @property
     def steps(self) -> list[Step]:
+        """Like the kubelet, it takes the containers that shrink before those that grow."""
         steps = [step for change in self.changes.values() for step in calls_for(change)]
-        return sorted(steps, key=lambda step: not step.is_memory_pass)
+        return sorted(steps, key=lambda step: (not step.is_memory_pass, step.target != POD and _grows(step)))
 
     def find(self, call: Step) -> Step | None:
         """The step that this call is, if the patch reproduces it."""
@@ -52,6 +53,11 @@ class Patch:
             if field in call.fields.values() and is_near(field, call.new[field], step.new[field]):
                 return step
         return None
+
+
+def _grows(step: Step) -> bool:
+    field = changed_fields(step.old, step.new)[0] if step.old.cpu_limit == step.new.cpu_limit else "cpu_limit"
+    return (step.new[field] or 0) > (step.old[field] or 0)
 
 
 def calls_for(change: Step) -> Iterator[Step]:

@@ -133,7 +133,7 @@ class PodRecord:
             return ROLLBACK
         return GOING_BACK if self.rollback.leads_back(step) else ""
 
-    def applied(self, step: Step, now: float, *, judged_by_call: bool = False) -> None:
+    def applied(self, step: Step, arrived_at: float, now: float, *, judged_by_call: bool = False) -> None:
         if self._is_rollback(step, now):
             self.rollback.rolled_back()
             self.size, self.previous_size = step.new, None
@@ -142,7 +142,7 @@ class PodRecord:
         # A pod's cgroup may grow although its containers' resize is then declined.
         counts = step.target != POD or (patch is not None and patch.changes.keys() == {POD})
         if not self.rollback.leads_back(step):
-            self.timing.applied(step, now, counts=counts, judged_by_call=judged_by_call)
+            self.timing.applied(step, arrived_at, now, counts=counts, judged_by_call=judged_by_call)
         self.rollback.applied(step, now)
         self._resize(step, now)
         if patch:

@@ -31,6 +31,10 @@ class Case:
     policies: Sequence[ResizePolicy]
     #: No wait for the API server goes past this, on the `time.monotonic` clock.
     give_up_at: float = math.inf
+    #: The kubelet's, on that clock too.
+    deadline: float | None = None
+    #: On the ledger's clock.
+    arrived_at: float = 0.0
     #: Those that may match another call of the same patch. Empty without the API server.
     pod_policies: Sequence[ResizePolicy] = ()
     subject: Subject | None = None

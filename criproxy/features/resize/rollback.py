@@ -63,7 +63,7 @@ class Footprint:
 class Rollback:
     #: The latest steps, as many as could be one resize.
     trail: list[Footprint] = field(default_factory=list)
-    #: In Unix seconds, because it must outlive the process.
+    #: On the ledger's clock.
     last_step_at: float = 0.0
     way_back: Values = field(default_factory=dict)
     refused_keys: list[str] = field(default_factory=list)

@@ -2,13 +2,19 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Annotated
+
+from pydantic import Field
 
 from criproxy.features.resize.rollback import CALL_GAP_SECONDS, Step
+
+#: From our answer to one call of a patch until the next arrives. It is usually milliseconds.
+NEXT_CALL_SECONDS = 3.0
 
 
 @dataclass(slots=True)
 class Timing:
-    """Times are in Unix seconds, because they must outlive the process."""
+    """Times are on the ledger's clock."""
 
     last_at: float | None = None
     #: What `last_at` was when the latest resize began.
@@ -18,22 +24,30 @@ class Timing:
     last_step_at: float = 0.0
     #: A policy passed its last call without seeing the patch, so the rest must not count as another resize.
     judged_by_call: bool = False
+    #: How long the next call may take. It isn't stored, since a restart delays it as an error does.
+    gap_seconds: Annotated[float, Field(exclude=True)] = CALL_GAP_SECONDS
 
     def seconds_since(self, step: Step, now: float, *, is_new_patch: bool = False) -> float:
         goes_on = self._goes_on(step, now) and (self.judged_by_call or not is_new_patch)
         since = self.earlier_at if goes_on else self.last_at
         return math.inf if since is None else abs(now - since)
 
-    def applied(self, step: Step, now: float, *, counts: bool, judged_by_call: bool) -> None:
-        if not self._goes_on(step, now):
+    def applied(
+        self, step: Step, arrived_at: float, now: float, *, counts: bool, judged_by_call: bool
+    ) -> None:
+        if not self._goes_on(step, arrived_at):
             self.earlier_at, self.touched = self.last_at, []
         self.touched = sorted({*self.touched, *step.touches})
-        self.last_step_at, self.judged_by_call = now, judged_by_call
+        self.last_step_at, self.judged_by_call, self.gap_seconds = now, judged_by_call, NEXT_CALL_SECONDS
         if counts:
             self.last_at = now
+
+    def refused(self, step: Step, arrived_at: float) -> None:
+        if self._goes_on(step, arrived_at):
+            self.gap_seconds = CALL_GAP_SECONDS
 
     def _goes_on(self, step: Step, now: float) -> bool:
         """Whether the step can belong to the latest resize: soon after, in order, and with nothing twice."""
         in_order = not step.is_memory_pass or all(key.endswith("/memory_limit") for key in self.touched)
-        is_soon = abs(now - self.last_step_at) <= CALL_GAP_SECONDS
+        is_soon = abs(now - self.last_step_at) <= self.gap_seconds
         return bool(self.touched) and is_soon and in_order and step.touches.isdisjoint(self.touched)

@@ -333,6 +333,36 @@ class Container(_message.Message):
 Global___Container: _TypeAlias = Container  # noqa: Y015
 
 @_typing.final
+class Change(_message.Message):
+    """What another call of the same patch will do."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONTAINER_FIELD_NUMBER: _builtins.int
+    OLD_FIELD_NUMBER: _builtins.int
+    NEW_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def container(self) -> Global___Container: ...
+    @_builtins.property
+    def old(self) -> Global___Size: ...
+    @_builtins.property
+    def new(self) -> Global___Size: ...
+    def __init__(
+        self,
+        *,
+        container: Global___Container | None = ...,
+        old: Global___Size | None = ...,
+        new: Global___Size | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["container", b"container", "new", b"new", "old", b"old"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["container", b"container", "new", b"new", "old", b"old"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Change: _TypeAlias = Change  # noqa: Y015
+
+@_typing.final
 class Resize(_message.Message):
     """One call that the kubelet makes, or will make for this patch."""
 
@@ -347,6 +377,7 @@ class Resize(_message.Message):
     TARGET_FIELD_NUMBER: _builtins.int
     SINCE_LAST_RESIZE_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
+    PENDING_FIELD_NUMBER: _builtins.int
     policy: _builtins.str
     """The name of the ResizePolicy that asks."""
     since_last_resize: _builtins.float
@@ -369,6 +400,10 @@ class Resize(_message.Message):
     def target(self) -> Global___Target: ...
     @_builtins.property
     def node(self) -> Global___Node: ...
+    @_builtins.property
+    def pending(self) -> _containers.RepeatedCompositeFieldContainer[Global___Change]:
+        """The calls of this patch that the policy was asked about before this one. None has been made yet."""
+
     def __init__(
         self,
         *,
@@ -381,10 +416,11 @@ class Resize(_message.Message):
         target: Global___Target | None = ...,
         since_last_resize: _builtins.float | None = ...,
         node: Global___Node | None = ...,
+        pending: _abc.Iterable[Global___Change] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_since_last_resize", b"_since_last_resize", "container", b"container", "new", b"new", "node", b"node", "old", b"old", "pod", b"pod", "since_last_resize", b"since_last_resize", "target", b"target", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_since_last_resize", b"_since_last_resize", "container", b"container", "new", b"new", "node", b"node", "old", b"old", "pod", b"pod", "policy", b"policy", "since_last_resize", b"since_last_resize", "target", b"target", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_since_last_resize", b"_since_last_resize", "container", b"container", "new", b"new", "node", b"node", "old", b"old", "pending", b"pending", "pod", b"pod", "policy", b"policy", "since_last_resize", b"since_last_resize", "target", b"target", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__since_last_resize: _TypeAlias = _typing.Literal["since_last_resize"]  # noqa: Y015
     _WhichOneofArgType__since_last_resize: _TypeAlias = _typing.Literal["_since_last_resize", b"_since_last_resize"]  # noqa: Y015

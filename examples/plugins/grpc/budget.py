@@ -29,6 +29,7 @@ class Budget(plugin_pb2_grpc.ResizePluginServicer):
         if not resize.old.HasField("memory_limit"):
             context.abort(grpc.StatusCode.UNKNOWN, "the old size is unknown")  # failurePolicy decides
         left = json.loads(request.config_json)["mebibytes"] - self._spent_mebibytes[resize.pod.namespace]
+        left -= sum(filter(math.isfinite, map(_growth_mebibytes, resize.pending)))  # not yet learnt
         if _growth_mebibytes(resize) <= max(left, 0):
             return pb.JudgeResponse(verdict=pb.JudgeResponse.ACCEPT)
         reason = f"namespace {resize.pod.namespace} has {left:g}Mi of its budget left"
@@ -41,7 +42,7 @@ class Budget(plugin_pb2_grpc.ResizePluginServicer):
         return pb.LearnResponse()
 
 
-def _growth_mebibytes(resize: pb.Resize) -> float:
+def _growth_mebibytes(resize: pb.Resize | pb.Change) -> float:
     old, new = resize.old.memory_limit, resize.new.memory_limit
     return 0 if new == old else (new - old) / 2**20
 

@@ -3,7 +3,9 @@
 import json
 import math
 import shutil
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -36,7 +38,33 @@ def test_version_1_is_read_and_written_back_the_same(tmp_path):
     records.open("another")
     records.forget(["another"])
     state.close()
-    assert json.loads((tmp_path / "resizes.json").read_text()) == json.loads(SAMPLE.read_text())
+    written = json.loads((tmp_path / "resizes.json").read_text())
+    del written["data"]["clock"]
+    assert written == json.loads(SAMPLE.read_text())
+
+
+def test_setting_the_nodes_clock_moves_no_time_until_a_reboot(rig, folder, monkeypatch):
+    monkeypatch.setattr(ledger, "BOOT_ID", folder / "boot_id")
+    ledger.BOOT_ID.write_text("first\n")
+    rig.enforce(policy("sinceLastResize >= duration('5m')"))
+    rig.restart()
+    app, began = rig.run_pod().container_id, time.time()
+    rig.kubelet.resize(app, cpu_limit=1)
+    for step in (3600, -3600):
+        monkeypatch.setattr(ledger, "time", SimpleNamespace(time=lambda step=step: began + step))
+        rig.restart()
+        rig.now += 149
+        declined(rig.kubelet.resize, app, cpu_limit=2)
+    rig.now += 2
+    rig.kubelet.resize(app, cpu_limit=2)
+
+    ledger.BOOT_ID.write_text("second\n")
+    monkeypatch.setattr(ledger, "time", SimpleNamespace(time=lambda: began + 400))
+    rig.now = 0
+    rig.restart()
+    declined(rig.kubelet.resize, app, cpu_limit=3)
+    rig.now = 260
+    rig.kubelet.resize(app, cpu_limit=3)
 
 
 def test_it_is_plain_json_without_labels_or_annotations(rig):

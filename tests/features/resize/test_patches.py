@@ -151,9 +151,9 @@ async def test_a_watch_that_trails_is_waited_for_briefly():
         assert list(world.feature.history)[-1].why_by_call == "the pod's spec doesn't lead to this call"
 
 
-@pytest.mark.parametrize("is_pending", [False, True])
+@pytest.mark.parametrize("deferred_after", [0, 0.3, 5])
 @on_a_virtual_clock
-async def test_a_good_spec_that_the_kubelet_hasnt_taken_up_doesnt_pass_half_of_a_bad_one(is_pending):
+async def test_a_good_spec_that_the_kubelet_hasnt_taken_up_doesnt_pass_half_of_a_bad_one(deferred_after):
     async with World(CPU) as world:
         pod = await world.run_pod()
         assert await pod.resize(app=BAD)
@@ -161,9 +161,27 @@ async def test_a_good_spec_that_the_kubelet_hasnt_taken_up_doesnt_pass_half_of_a
         pod.patch(show=False, app=GOOD)
         pod.show(PodResizeInProgress=2)
         defer = functools.partial(pod.show, PodResizeInProgress=2, PodResizePending=3)
-        asyncio.get_running_loop().call_later(0 if is_pending else 0.3, defer)
+        asyncio.get_running_loop().call_later(deferred_after, defer)
         assert await pod.sync(bad)
         assert pod.actuated["app"] == START
+
+
+@pytest.mark.parametrize("memory", [256, 200], ids=["the same first call", "another first call"])
+@pytest.mark.parametrize("later", [1, 3, 20])
+@on_a_virtual_clock
+async def test_a_bad_patch_whose_calls_come_after_later_ones_were_admitted_changes_nothing(memory, later):
+    async with World(CPU) as world:
+        pod = await world.run_pod()
+        pod.patch(app=BAD)
+        bad = pod.spec
+        for number in range(later):
+            pod.patch(show=False, app={"memory": memory, "cpu": 300 - number})
+            pod.show(observed=2, PodResizeInProgress=pod.generation)
+        assert await pod.sync(bad)
+        assert pod.actuated["app"] == START
+        pod.show(observed=pod.generation, PodResizeInProgress=pod.generation)
+        assert await pod.sync() is None
+        assert {way for *_, way in world.history} == {"Patch"}
 
 
 @on_a_virtual_clock
@@ -227,6 +245,43 @@ async def test_a_cpu_patch_right_after_a_memory_patch_is_another_resize_and_open
         assert await pod.resize(app={"memory": 256}) is None
         assert await pod.resize(app={"cpu": 300})
         assert await pod.resize(app=START)
+
+
+@pytest.mark.parametrize("second", [{"app": {"cpu": 300}}, {"side": {"memory": 100}}])
+@on_a_virtual_clock
+async def test_without_the_api_server_a_pause_tells_two_patches_apart(second):
+    async with World(CALM, linked=False) as world:
+        pod = await world.run_pod(app={}, side={})
+        assert await pod.resize(app={"memory": 100}) is None
+        pod.patch(**second)
+        for seconds in (4, 1):
+            await asyncio.sleep(seconds)
+            assert await pod.sync()
+
+
+@pytest.mark.parametrize("cause", ["a restart", "an error", "a decline", "a slow plugin"])
+@on_a_virtual_clock
+async def test_a_pause_that_has_a_cause_cuts_no_patch_in_two(cause, monkeypatch):
+    monkeypatch.setattr(RemotePlugin, "judge", lambda *_: asyncio.sleep(10))
+    async with World(CALM, linked=False) as world:
+        pod = await world.run_pod(app={}, side={})
+        pod.patch(app=GOOD, side=GOOD)
+        await pod.sync(calls=2)
+        if cause == "a slow plugin":
+            world.enforce(CALM, policy(plugin={"endpoint": "/unused"}))
+            monkeypatch.setattr(world.feature._plugins, "tell", lambda *_: None)
+        else:
+            if cause == "a restart":
+                await world.restart()
+            elif cause == "an error":
+                world.runtime.errors["UpdateContainerResources"] = Code.UNKNOWN
+            else:
+                world.enforce(CALM, policy("false"))
+            assert cause == "a restart" or await pod.sync()
+            world.runtime.errors.clear()
+            world.enforce(CALM)
+            await asyncio.sleep(14)
+        assert await pod.sync() is None
 
 
 @on_a_virtual_clock

@@ -78,6 +78,7 @@ def test_a_python_plugin_is_given_what_its_policy_says_it_needs(rig, folder):
         "usage": {"cpu": 0.01, "memory": 8 * MI},
         "target": dict.fromkeys([*START, "memory_request"]),
         "since_last_resize": math.inf,
+        "pending": [],
     }
     rig.enforce(policy("size(pod.annotations) > 0 && usage.memory > 0.0", name="a"), unruly(file=str(file)))
     rig.kubelet.resize(pod.container_id, cpu_limit=2)

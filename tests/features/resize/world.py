@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import time
 from concurrent.futures import Future
 from functools import cache
 from types import SimpleNamespace
@@ -105,7 +106,7 @@ class World:
         return [(each.resize.change, each.verdict, each.judged_as) for each in self.feature.history]
 
     async def call(self, name, request, *, direct=False):
-        call = Call(METHODS[name], request.SerializeToString())
+        call = Call(METHODS[name], request.SerializeToString(), deadline=time.monotonic() + 120)
         return (await (self.runtime.unary if direct else self._chain.unary(call.method))(call)).body
 
     async def run_pod(self, name="web", *, direct=False, image="r.example/app:1", **containers):
@@ -151,7 +152,7 @@ class Pod:
         await self.world.call("StartContainer", created, direct=direct)
         self.ids[name], self.actuated[name] = created.id, self.spec[name]
 
-    def show(self, **conditions):
+    def show(self, observed=0, **conditions):
         """Let the watch see the pod. Each condition is given its generation."""
 
         def amounts(cpu, memory):
@@ -176,7 +177,10 @@ class Pod:
                 "generation": self.generation,
             },
             "spec": {"containers": containers},
-            "status": {"conditions": [{"type": k, "observedGeneration": v} for k, v in conditions.items()]},
+            "status": {
+                "observedGeneration": observed,
+                "conditions": [{"type": k, "observedGeneration": v} for k, v in conditions.items()],
+            },
         }
         if self.world.linked:
             self.world.watch.update(read_pod(json.dumps(pod).encode()))

@@ -72,13 +72,17 @@ class Host:
             self._replies.flush()
 
 
+def _change(fields: dict[str, Any]) -> api.Change:
+    container = fields["container"] and api.Container(**fields["container"])
+    return api.Change(container=container, old=api.Size(**fields["old"]), new=api.Size(**fields["new"]))
+
+
 def _resize(fields: dict[str, Any]) -> api.Resize:
     return api.Resize(
         policy=fields["policy"],
         pod=api.Pod(**fields["pod"]),
-        container=fields["container"] and api.Container(**fields["container"]),
-        old=api.Size(**fields["old"]),
-        new=api.Size(**fields["new"]),
+        **vars(_change(fields)),
+        pending=tuple(map(_change, fields["pending"])),
         usage=api.Usage(**fields["usage"]),
         target=api.Target(**fields["target"]),
         since_last_resize=fields["since_last_resize"],

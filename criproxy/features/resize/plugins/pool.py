@@ -13,7 +13,7 @@ from criproxy.features.resize.inputs import Inputs
 from criproxy.features.resize.plugins.python import PythonPlugin, watched
 from criproxy.features.resize.plugins.remote import RemotePlugin
 from criproxy.features.resize.policy import Plugin, ResizePolicy
-from criproxy.features.resize.verdicts import Broken, Decision, Verdict
+from criproxy.features.resize.verdicts import Broken, Decision, Resize, Verdict
 
 #: Each is a process. Any number of policies may share one.
 MAX_PYTHON_PLUGINS = 16
@@ -139,11 +139,20 @@ async def _obtain(plugin: Plugin, inputs: Inputs) -> None:
         await inputs.obtain(name)
 
 
+def _change(resize: Resize) -> api.Change:
+    container = api.Container(name=resize.subject.container or "", image=resize.subject.image or "")
+    return api.Change(
+        container=container if resize.scope == "Container" else None,
+        old=api.Size(**resize.old.known()),
+        new=api.Size(**resize.new.known()),
+    )
+
+
 def _question(policy: ResizePolicy, plugin: Plugin, inputs: Inputs) -> api.Resize:
     """Holds only what this plugin needs, whatever other policies have had fetched."""
-    resize, values = inputs.resize, inputs.values
+    spec, values = policy.spec, inputs.values
     given = {name: values.get(name) for need in plugin.needs for name in _NEEDS[need]}
-    container = api.Container(name=values["container.name"], image=values["container.image"])
+    asked = [each for each in inputs.earlier if each.scope == spec.scope and spec.match.matches(each.subject)]
     return api.Resize(
         policy=policy.name,
         pod=api.Pod(
@@ -155,9 +164,8 @@ def _question(policy: ResizePolicy, plugin: Plugin, inputs: Inputs) -> api.Resiz
             qos_class=values.get("pod.qosClass"),
             priority=values.get("pod.priority"),
         ),
-        container=container if resize.scope == "Container" else None,
-        old=api.Size(**resize.old.known()),
-        new=api.Size(**resize.new.known()),
+        **vars(_change(inputs.resize)),
+        pending=tuple(map(_change, asked)),
         usage=api.Usage(cpu=given.get("usage.cpu"), memory=given.get("usage.memory")),
         target=api.Target(
             **{field: values.get(f"target.{name}") for field, name in SIZE_FIELDS.items()},
