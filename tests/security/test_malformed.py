@@ -110,6 +110,7 @@ def test_garbage_passes_both_ways_unchanged(folder, start_daemon, seed, mode, ha
         assert daemon.stop() == 0
         daemon.start()
         assert not list(daemon.state_dir.glob("*.unreadable")), "what it stored must load again"
+        assert daemon.stop() == 0  # or its log would grow between the two readings below
     assert_only_notices(daemon)
 
 
