@@ -26,7 +26,8 @@ async def follow(client: RuntimeClient, hear: Callable[[TaskEvent], None]) -> No
                 hear(TaskEvent(event.container_id, stage))
         # An exec ends under an ID of its own, as each exec probe does.
         elif (ended := decode(pb.TaskExit, envelope.event.value)) and ended.id == ended.container_id:
-            hear(TaskEvent(ended.id, stage, (ended.exit_status, envelope.timestamp.ToNanoseconds())))
+            at = envelope.timestamp.seconds * 10**9 + envelope.timestamp.nanos
+            hear(TaskEvent(ended.id, stage, (ended.exit_status, at) if 0 <= at < 2**63 else None))
 
     filters = [f'namespace=="k8s.io",topic=="{topic}"' for topic in _STAGES]
     await client.follow(_SUBSCRIBE, pb.SubscribeRequest(filters=filters), read)
