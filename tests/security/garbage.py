@@ -31,6 +31,7 @@ TEXTS = (
 _SIGNED = (0, 1, 2, -1, -2, 1000, 100_000, 2**31 - 1, -(2**31))
 NUMBERS = {
     Field.CPPTYPE_BOOL: (False, True),
+    Field.CPPTYPE_DOUBLE: (0.0, 1.5, -1.0, 1e308, float("inf"), float("nan")),
     Field.CPPTYPE_ENUM: (0, 1, 2, 3, 99, -1),
     Field.CPPTYPE_INT32: _SIGNED,
     Field.CPPTYPE_UINT32: (0, 1, 2**32 - 1),
