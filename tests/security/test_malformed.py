@@ -1,7 +1,6 @@
 """Whatever the kubelet and the runtime say to each other, it arrives as it was said and nothing crashes."""
 
 import asyncio
-import itertools
 import threading
 from collections import Counter
 
@@ -121,29 +120,30 @@ def assert_only_notices(daemon):
 
 @pytest.mark.parametrize("target", ["Leases/ListResources", "Content/ListStatuses", "Content/Read", "any"])
 def test_pulls_succeed_whatever_containerd_says_of_them(runtime, meddler, start_daemon, target):
-    garbage, altered = Garbage(target), itertools.count()
+    garbage, altered = Garbage(target), threading.Event()
 
     def alter(path, reply):
         if not path.startswith("/containerd.") or garbage.random() < 0.4:
             return reply
         if not (path.endswith(target) or (target == "any" and not path.endswith("/Create"))):
             return reply
-        next(altered)
+        altered.set()
         if path.endswith("/Read") and (data := content_pb2.ReadContentResponse.FromString(reply).data):
             data = garbage.json(data) if data.startswith(b"{") else garbage.mangle(data)
             return content_pb2.ReadContentResponse(data=data).SerializeToString()
         return garbage.choice((garbage.mangle(reply), garbage.message(kind_of(path, "Response"))))
 
     meddler.alter = alter
-    runtime.set_link_rate(24 * 2**20)
+    runtime.set_link_rate(0)
     daemon = start_daemon(meddler.path, "--enable-faults", policies=all_features())
     images = [f"registry.example/app:{number}" for number in range(24)]
     for number, image in enumerate(images):
         runtime.define_image(image, [2**19, 2**19], multi_arch=number % 2 == 0)
     with FakeKubelet(daemon.endpoint) as kubelet:
-        for pull in [kubelet.start_pull(image) for image in images]:
-            assert pull.result(120).image_ref
-    assert next(altered) > 0
+        pulls = [kubelet.start_pull(image) for image in images]
+        wait_for(altered.is_set, "a look at a pull")
+        runtime.set_link_rate(24 * 2**20)
+        assert all(pull.result(120).image_ref for pull in pulls)
     assert admin_replies(daemon)
     wait_for(lambda: not runtime.leases, "the leases to go")
     assert daemon.stop() == 0
