@@ -1,6 +1,7 @@
 """Kubernetes Events. A node may create and patch them but not read them, so the counts are kept here."""
 
 import time
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -78,7 +79,13 @@ class Events:
         # Likewise it looks up a mirror pod's Events by the static pod's UID, which is the one we have.
         pod = notice.pod and notice.pod.brief()
         target = self.node if pod is None else Target("Pod", pod.namespace, pod.name, pod.uid)
-        self.record(target, notice.key, notice.reason, notice.message, warning=notice.warning)
+        if notice.is_single:
+            now = self._wall_clock()
+            name = _name(target, zlib.crc32(f"{target.uid}/{notice.reason}/{notice.key}".encode()))
+            content = _Content(notice.reason, bounded(notice.message), notice.warning)
+            self.outbox.put(name, _Series(name, target, content, now, now, count=1))
+        else:
+            self.record(target, notice.key, notice.reason, notice.message, warning=notice.warning)
 
     def record(self, target: Target, key: str, reason: str, message: str, *, warning: bool) -> None:
         """News goes out at once. A mere repeat waits as long as it has been repeating, up to a minute."""
@@ -98,7 +105,7 @@ class Events:
 
     def _new_name(self, target: Target) -> str:
         self._serial = max(self._serial + 1, time.time_ns())
-        return f"{target.name[:200].rstrip('.-')}.{self._serial:x}"
+        return _name(target, self._serial)
 
     async def _send(self, api: Api, name: str, series: _Series) -> Landed:
         path = f"/api/v1/namespaces/{quote(series.target.namespace or 'default', safe='')}/events"
@@ -113,7 +120,7 @@ class Events:
             except ApiError as error:
                 if not series.exists and (error.status == 404 or "is being terminated" in str(error)):
                     return "obsolete"  # the namespace has gone, and the pod with it
-                # It has expired; or it was created, and the answer was lost.
+                # It has expired; or it was created earlier, perhaps with the answer lost.
                 if is_last_try or error.status != (404 if series.exists else 409):
                     raise
                 series.exists = not series.exists
@@ -137,6 +144,10 @@ class Events:
             "reportingInstance": self.node.name,
             "firstTimestamp": timestamp(series.first_at),
         }
+
+
+def _name(target: Target, number: int) -> str:
+    return f"{target.name[:200].rstrip('.-')}.{number:x}"
 
 
 def _changing_fields(series: _Series) -> dict[str, object]:

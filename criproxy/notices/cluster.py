@@ -23,6 +23,8 @@ class ClusterEvent(Notice):
     reason: str
     message: str
     warning: bool = False
+    #: It tells of one occurrence. A later one only rewrites it, even after a restart of the daemon.
+    is_single: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

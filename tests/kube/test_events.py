@@ -44,6 +44,15 @@ async def test_an_event_is_created_then_patched_and_never_read(publish, server):
     assert [patched.body[field] for field in ("message", "count", "type")] == ["two", 2, "Warning"]
 
 
+async def test_a_single_event_has_the_same_name_in_every_daemon_and_is_only_rewritten(publish, server):
+    await publish("one", is_single=True)
+    server.answer = lambda request: request.method == "POST" and (409, {"message": "already exists"})
+    await publish("two", is_single=True)
+    created, _, patched = server.writes("events")
+    assert created.body["metadata"]["name"] == "web.ff73032c" == patched.path.rpartition("/")[2]
+    assert (patched.body["message"], patched.body["count"]) == ("two", 1)
+
+
 async def test_other_keys_namesakes_and_the_node_get_events_of_their_own(publish, server):
     for fields in ({}, {"key": "other"}, {"pod": Pod("prod", "web", "u2")}, {"pod": None}):
         await publish(**fields)

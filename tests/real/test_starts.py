@@ -44,6 +44,13 @@ def calls(proxy, method, pod):
     return [(at, at + call.duration_seconds) for at, call in began]
 
 
+def slow_start(node, pod):
+    """The message of its only such Event."""
+    events = [each for each in node.pod_events(pod) if each["reason"] == "SlowStart"]
+    assert [each["count"] for each in events] in ([], [1])
+    return events[0]["message"] if events else ""
+
+
 def slow(node, proxy):
     image = node.push_image("slow", [16])
     node.link.rate = 2
@@ -84,18 +91,21 @@ def staged(node, proxy):
 
 
 def test_starts_are_explained_to_within_a_second(node, cli):
-    proxy = node.start_proxy("--enable-faults", "--slow-start=18s", policies=SLOW_SANDBOX, kube=True)
+    proxy = node.start_proxy("--enable-faults", "--slow-start=10s", policies=SLOW_SANDBOX, kube=True)
     node.start_kubelet(proxy.endpoint)
+    node.create_pod("stuck", containers=[{"readinessProbe": PROBE}])
     with ThreadPoolExecutor() as pool:
         scenes = {scene.__name__: pool.submit(scene, node, proxy) for scene in (slow, missing, staged)}
     expected = {pod: scene.result() for pod, scene in scenes.items()}
 
-    wait_for(lambda: "SlowStart" in node.kubectl("describe", "pod", "slow"))
-    (event,) = (each for each in node.pod_events("slow") if each["reason"] == "SlowStart")
-    assert event["count"] == 1
-    assert all(
-        words in event["message"] for words in ("binding to Ready", "sandbox ", "download ", "went on")
-    )
+    wait_for(lambda: "binding to Ready" in node.kubectl("describe", "pod", "slow"))
+    assert all(words in slow_start(node, "slow") for words in ("sandbox ", "download ", "went on"))
+    wait_for(lambda: "is still starting" in slow_start(node, "stuck"), timeout=60)
+    proxy.kill()
+    proxy.start()
+    wait_for(lambda: "unknown" in slow_start(node, "stuck"))
+    node.delete_pod("stuck")
+    wait_for(lambda: "to its deletion" in slow_start(node, "stuck"))
 
     node.delete_all_pods()
     proxy.kill()

@@ -11,18 +11,9 @@ from criproxy.admin.output import daemon_options, pod_name, print_data, print_ta
 from criproxy.admin.v1.starts_pb2 import Start, StartSegment
 from criproxy.core.text import format_seconds, inert
 from criproxy.features.starts.client import Starts
+from criproxy.features.starts.record import UNTIL
 
 BAR_WIDTH = 30
-
-_SINCE = {"binding": "its binding", "sandbox": "its sandbox"}
-_UNTIL = {
-    "ready": "Ready",
-    "started": "its last container's start",
-    "failed": "its failure",
-    "deleted": "its deletion",
-    "abandoned": "the last that was seen of it",
-    "now": "now, and is still starting",
-}
 
 
 @click.command()
@@ -61,8 +52,8 @@ def _began(start: Start) -> str:
 
 def _draw(start: Start) -> None:
     pod, took = inert(pod_name(start.namespace, start.pod)), format_seconds(start.total_seconds)
-    since, until = _SINCE.get(start.since, start.since), _UNTIL.get(start.until, start.until)
-    click.echo(f"{pod} took {took} from {since} at {_began(start)} to {until}.")
+    until = UNTIL.get(start.until, "now, and is still starting")
+    click.echo(f"{pod} took {took} from its {start.since} at {_began(start)} to {until}.")
     if start.since == "sandbox" and start.until != "ready":
         click.echo("The API server didn't show its binding or readiness, so the time of those is unknown.")
     rows: dict[tuple[str, str], list[StartSegment]] = {}

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from criproxy.core.text import format_bytes, format_seconds
 from criproxy.features.starts.phases import Cause, Phase, Segment, timeline
-from criproxy.features.starts.record import Start
+from criproxy.features.starts.record import UNTIL, Start
 
 MAX_DETAILS = 3
 
@@ -23,7 +23,7 @@ _DOING = {
     Phase.CREATE: "creating the container {}",
     Phase.START: "starting the container {}",
     Phase.READINESS: "waiting for the pod to become Ready",
-    Phase.KUBELET: "the kubelet's own work between calls",
+    Phase.KUBELET: "waiting for the kubelet's next call",
     Phase.UNKNOWN: "something that criproxy didn't see or keep",
 }
 
@@ -69,9 +69,11 @@ class Explanation:
             if seconds >= self.total_seconds / 100
         ]
         since = "binding" if self.start.since == "binding" else "its sandbox"
-        until = {"ready": "Ready", "failed": "its failure"}.get(self.start.until or "", "its last start")
         took = format_seconds(self.total_seconds)
-        return f"The pod took {took} from {since} to {until}: {', '.join(parts)}. {self.summary()}"
+        span = f"is still starting {took} after {since}"
+        if self.start.until:
+            span = f"took {took} from {since} to {UNTIL[self.start.until]}"
+        return f"The pod {span}: {', '.join(parts)}. {self.summary()}"
 
 
 def explain(start: Start, now: float) -> Explanation:

@@ -32,6 +32,8 @@ LIVELY_SECONDS = 30.0
 STUCK_SECONDS = 10.0
 #: With no start under way, it only has old ones to remove.
 IDLE_SECONDS = 3600.0
+#: The API server drops an Event an hour after its last change.
+RETELL_SECONDS = 1800.0
 
 PodTest = Callable[[Pod | None], bool]
 
@@ -87,20 +89,25 @@ class StartFeature(Feature):
 
     # For the admin API
 
+    @property
+    def store_problem(self) -> str | None:
+        return self._history.problem
+
     async def latest(self, is_wanted: PodTest, most: int) -> list[Explanation]:
         """The latest start of each pod name that fits, the newest first."""
 
         def choose(rows: list[Row]) -> list[Row]:
-            by_name = {(row.namespace, row.name): row for row in sorted(rows, key=lambda row: row.began)}
+            by_name = {(row.namespace, row.name): row for row in rows}
             return heapq.nlargest(most, by_name.values(), key=lambda row: row.began)
 
         return await self._find(is_wanted, choose)
 
     async def slowest(self, is_wanted: PodTest, most: int) -> list[Explanation]:
         now = time.time()
-        return await self._find(
+        found = await self._find(
             is_wanted, partial(heapq.nlargest, most, key=lambda row: (row.ended or now) - row.began)
         )
+        return sorted(found, key=lambda each: -each.total_seconds)  # the clock may have stepped
 
     async def _find(self, is_wanted: PodTest, choose: Callable[[list[Row]], list[Row]]) -> list[Explanation]:
         tracker = self._tracker
@@ -117,10 +124,12 @@ class StartFeature(Feature):
         return explanations
 
     def _restore(self) -> None:
-        starts, alive_at = self._history.unfinished()
+        starts, alive_at = self._history.recent()
         for start in starts:
-            start.is_watched &= self._context.settings.kubeconfig is not None
-            self._tracker.restore(start, alive_at)
+            if start.ended is None or (start.until == "started" and not start.is_watched):
+                start.is_watched &= self._context.settings.kubeconfig is not None
+                self._tracker.restore(start, alive_at)
+        self._rewire()
 
     def _changed(self, followed: Followed) -> None:
         self._history.unsaved[followed.start.id] = followed.start
@@ -140,8 +149,7 @@ class StartFeature(Feature):
         if before == followed.reported_ms:  # a container has only restarted
             return
         self._finished_count += before is None
-        publish = self._context.notices.publish
-        publish(
+        self._context.notices.publish(
             StartFinished(
                 pod=start.pod,
                 until=start.until or "",
@@ -151,11 +159,26 @@ class StartFeature(Feature):
             )
         )
         self._traces.send(explanation)
+        is_slow = 0 < self._context.settings.slow_start_seconds < total
+        if followed.told_seconds or (is_slow and start.until not in ("deleted", "abandoned")):
+            self._tell(followed, explanation)
+
+    def _tell_of_stuck(self) -> None:
+        """One that never ends needs its Event most. With the watch down, it may be Ready unseen."""
         limit = self._context.settings.slow_start_seconds
-        if (before or 0) / 1000 <= limit < total and limit and start.until not in ("deleted", "abandoned"):
-            publish(
-                ClusterEvent(pod=start.pod, key=start.id, reason="SlowStart", message=explanation.breakdown())
-            )
+        for followed in self._tracker.under_way() if limit else ():
+            start, now, last = followed.start, self._tracker.now(followed), followed.told_seconds or limit
+            is_due = now - start.began > last + min(last, RETELL_SECONDS)
+            if is_due and self._context.pods.specs_in_force(start.pod) is not None:
+                self._tell(followed, explain(start, now))
+
+    def _tell(self, followed: Followed, explanation: Explanation) -> None:
+        start, followed.told_seconds = followed.start, explanation.total_seconds
+        key = "" if start.since == "binding" else start.id  # a pod is bound once, even if the store is lost
+        message = explanation.breakdown()
+        self._context.notices.publish(
+            ClusterEvent(pod=start.pod, key=key, reason="SlowStart", message=message, is_single=True)
+        )
 
     async def _keep(self) -> None:
         """While a start is under way, each save also marks how long criproxy was there to see it."""
@@ -165,6 +188,7 @@ class StartFeature(Feature):
                 self._tracker.tick()
                 self._rewire()
                 await self._save()
+                self._tell_of_stuck()
                 await asyncio.sleep(REST_SECONDS)
         except asyncio.CancelledError:
             with self._context.notices.guard(self.name, "shutdown"):

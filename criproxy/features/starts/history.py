@@ -24,11 +24,11 @@ class History:
     def __init__(self, state: StateFolder) -> None:
         #: By ID. Each is newer than what the store has.
         self.unsaved = Recent[str, Start](MAX_UNSAVED)
+        self.problem: str | None = None
         self._state = state
         self._path = state.path / FILE
         self._thread = ThreadPoolExecutor(1, "starts")
         self._saving = asyncio.Lock()
-        self._writing: dict[str, Start] = {}
 
     @cached_property
     def _store(self) -> "Store":
@@ -41,12 +41,12 @@ class History:
         """It changes nothing, so it is safe beside the daemon that has the store open."""
         return self._store.check() if os.path.exists(self._path) else []
 
-    def unfinished(self) -> tuple[list[Start], float]:
+    def recent(self) -> tuple[list[Start], float]:
         """It blocks, so it is for the time before calls are served."""
         try:
-            return self._store.unfinished() if os.path.exists(self._path) else ([], 0.0)
+            return self._store.recent() if os.path.exists(self._path) else ([], 0.0)
         except StoreError as error:
-            self._state.note(FILE, str(error))
+            self._note(str(error))
             return [], 0.0
 
     async def save(self) -> None:
@@ -55,42 +55,43 @@ class History:
 
     async def _save(self) -> None:
         store = await self._in_thread(lambda: self._store)
-        self._writing = dict(self.unsaved)
+        writing = dict(self.unsaved)
         self.unsaved.clear()
-        is_saved = False
         try:
-            encoded = [store.encode(start) for start in self._writing.values()]
+            encoded = [store.encode(start) for start in writing.values()]
             await self._in_thread(lambda: store.write(encoded, time.time()))
-            is_saved = True
-            self._state.note(FILE, None)
+            writing = {}
+            self._note(None)
         except StoreError as error:
-            self._state.note(FILE, str(error))
+            self._note(str(error))
         finally:
-            if not is_saved:
-                newer = dict(self.unsaved)
-                self.unsaved.update(self._writing | newer)
-            self._writing = {}
+            self.unsaved.update(writing | dict(self.unsaved))
 
     async def find(self, choose: Callable[[list[Row]], list[Row]], live: list[Start]) -> list[Start]:
-        """Those that `choose` picks, in its order, from the store and from `live`.
+        """Those that `choose` picks from the store and from `live`, which it gets in the order they came.
 
         What it returns outlasts a kill, if the store works.
         """
-        if self.unsaved or self._writing:
-            await self.save()
-        in_memory = {**self._writing, **self.unsaved, **{start.id: start for start in live}}
-        rows = [start.row for start in in_memory.values()]
+        async with self._saving:
+            if self.unsaved:
+                await self._save()
+            in_memory = {**self.unsaved, **{start.id: start for start in live}}
+        rows = {start.id: start.row for start in in_memory.values()}
 
         def read() -> list[Start]:
-            stored = [row for row in self._store.finished(time.time()) if row.id not in in_memory]
-            picked = (in_memory.get(row.id) or self._store.get(row.id) for row in choose(rows + stored))
-            return list(filter(None, picked))
+            stored = {row.id: row for row in self._store.rows(time.time()) if row.ended or row.id in rows}
+            chosen = choose(list((stored | rows).values()))
+            return list(filter(None, (in_memory.get(row.id) or self._store.get(row.id) for row in chosen)))
 
         try:
             return await self._in_thread(read)
         except StoreError as error:
-            self._state.note(FILE, str(error))
-            return [in_memory[row.id] for row in choose(rows)]
+            self._note(str(error))
+            return [in_memory[row.id] for row in choose(list(rows.values()))]
+
+    def _note(self, problem: str | None) -> None:
+        self.problem = problem
+        self._state.note(FILE, problem)
 
     async def close(self) -> None:
         if "_store" in vars(self):

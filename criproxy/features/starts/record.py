@@ -11,6 +11,14 @@ from criproxy.core.subject import Pod
 #: `unknown` is a time in which criproxy wasn't there, or whose steps were dropped.
 Kind = Literal["sandbox", "pull", "create", "start", "unknown"]
 Until = Literal["ready", "started", "failed", "deleted", "abandoned"]
+#: Each in words.
+UNTIL = {
+    "ready": "Ready",
+    "started": "its last container's start",
+    "failed": "its failure",
+    "deleted": "its deletion",
+    "abandoned": "the last that was seen of it",
+}
 
 MAX_STEPS = 300
 #: So many of the first steps, and of the last, outlast any number of retries.
@@ -75,7 +83,6 @@ class Step:
 @dataclass(slots=True)
 class Container:
     name: str
-    image: str
     role: Literal["init", "sidecar", "app"]
 
 

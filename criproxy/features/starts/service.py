@@ -27,10 +27,8 @@ class StartsService(Service):
         found = await self._feature.latest(pod_filter(request.pod, request.namespace), MAX_NAMED + 1)
         pod = repr(safe(request.pod, 320))
         if not found:
-            raise Refusal(
-                Code.NOT_FOUND,
-                f"no start of {pod} is kept; criproxy keeps for a week those that it saw on this node",
-            )
+            why = self._feature.store_problem or "criproxy keeps for a week those that it saw on this node"
+            raise Refusal(Code.NOT_FOUND, f"no start of {pod} is kept; {why}")
         if len(found) > 1:
             names = ", ".join(str(each.start.pod) for each in found[:MAX_NAMED])
             more = " and more" if len(found) > MAX_NAMED else ""

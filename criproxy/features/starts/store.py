@@ -1,5 +1,6 @@
 """The starts on disk, in SQLite. Every method blocks, and one thread at a time may call them."""
 
+import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ from criproxy.features.starts.record import Row, Start, StoreError
 
 VERSION = 1
 KEEP_SECONDS = 7 * 86400
+RECENT_SECONDS = 3600
 #: The oldest go beyond this. The file may be a little larger for a while, and SQLite's log comes on top.
 MAX_BYTES = 16 * 2**20
 
@@ -31,6 +33,11 @@ COMMIT;
 _SETTINGS = """
 PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 128;
 PRAGMA journal_size_limit = 1048576; PRAGMA cache_size = 32; PRAGMA temp_store = MEMORY;
+"""
+# A row keeps its number, which gives the order of starts even if the clock steps.
+_PUT = """
+REPLACE INTO starts (rowid, id, namespace, name, began, ended, seen, record)
+VALUES ((SELECT rowid FROM starts WHERE id = ?1), ?1, ?2, ?3, ?4, ?5, ?6, ?7)
 """
 #: These may pass. Any other error is the file's own fault.
 _PASSING = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_BUSY", "SQLITE_NOMEM")
@@ -61,23 +68,22 @@ class Store:
         with self._open() as db:
             db.execute("REPLACE INTO daemon VALUES (1, ?)", [now])
             for row, record in starts:
-                db.execute("REPLACE INTO starts VALUES (?, ?, ?, ?, ?, ?, ?)", [*row, now, record])
+                db.execute(_PUT, [*row, now, record])
             db.execute("DELETE FROM starts WHERE seen < ?", [now - KEEP_SECONDS])
-            oldest = "DELETE FROM starts WHERE rowid = (SELECT rowid FROM starts ORDER BY seen LIMIT 1)"
+            oldest = "DELETE FROM starts WHERE rowid = (SELECT min(rowid) FROM starts)"
             while self._bytes_used(db) > MAX_BYTES and db.execute(oldest).rowcount:
                 pass
 
-    def unfinished(self) -> tuple[list[Start], float]:
-        """With the time at which the daemon was last known to be alive."""
+    def recent(self) -> tuple[list[Start], float]:
+        """Those that were under way or had lately ended, and when the daemon was last known to be alive."""
         with self._open() as db:
             (alive_at,) = db.execute("SELECT coalesce(max(alive_at), 0) FROM daemon").fetchone()
-            return _decoded(
-                db.execute("SELECT record FROM starts WHERE ended IS NULL ORDER BY began")
-            ), float(alive_at)
+            listing = "SELECT record FROM starts WHERE ended IS NULL OR ended > ? ORDER BY rowid"
+            return _decoded(db.execute(listing, [alive_at - RECENT_SECONDS])), float(alive_at)
 
-    def finished(self, now: float) -> list[Row]:
+    def rows(self, now: float) -> list[Row]:
         with self._open() as db:
-            listing = "SELECT id, namespace, name, began, ended FROM starts WHERE ended >= ?"
+            listing = "SELECT id, namespace, name, began, ended FROM starts WHERE seen >= ? ORDER BY rowid"
             return msgspec.convert(db.execute(listing, [now - KEEP_SECONDS]).fetchall(), list[Row])
 
     def get(self, start_id: str) -> Start | None:
@@ -104,7 +110,7 @@ class Store:
             may_pass = isinstance(error, OSError) or getattr(error, "sqlite_errorname", "").startswith(
                 _PASSING
             )
-            if not may_pass or self._path.is_dir():
+            if (not may_pass and os.access(self._path, os.W_OK)) or self._path.is_dir():
                 aside = self._path.with_suffix(".unreadable")
                 with suppress(OSError):
                     self._path.replace(aside)

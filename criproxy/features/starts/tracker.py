@@ -30,6 +30,8 @@ class Followed:
     offset: float
     #: How much of it has been reported as finished.
     reported_ms: int | None = None
+    #: How long it had lasted when its Event was last written.
+    told_seconds: float = 0.0
 
 
 class Tracker:
@@ -45,6 +47,8 @@ class Tracker:
         self.followed: dict[str, Followed] = {}
         #: Their sandboxes and containers, by ID.
         self.ids: dict[str, Followed] = {}
+        #: Only a pod's first showing can be its binding. After a reboot, its status may look as new again.
+        self._shown: set[str] = set()
         self._pods = pods
         self._clock = clock
         self._wall_clock = wall_clock
@@ -74,7 +78,11 @@ class Tracker:
                 step.ended, step.error = left_at, "Unavailable"
             if step.id:
                 self.ids[step.id] = followed
-        self._add(followed, Step("unknown", left_at, self.now(followed)))
+        if start.ended is None:
+            self._add(followed, Step("unknown", left_at, self.now(followed)))
+        else:  # an init container may be running, and its exit will tell for how long
+            followed.reported_ms = round((start.ended - start.began) * 1000)
+            start.add(Step("unknown", start.last_activity(), start.last_activity()))
 
     # Calls
 
@@ -132,7 +140,9 @@ class Tracker:
 
     def pod_changed(self, uid: str) -> None:
         followed, progress = self.followed.get(uid), self._pods.progress(uid)
-        if progress and progress.bound_at is not None and not self._has_got_far(progress):
+        is_new = uid not in self._shown
+        (self._shown.add if progress else self._shown.discard)(uid)
+        if is_new and progress and progress.bound_at is not None and not self._has_got_far(progress):
             followed = followed or self._open(progress.pod)
             if not followed.start.is_watched:
                 self._bind(followed, progress, progress.bound_at)
@@ -157,7 +167,7 @@ class Tracker:
     def _watch(self, followed: Followed, progress: PodProgress) -> None:
         start, spec = followed.start, self._pods.spec(progress.pod)
         containers = [
-            Container(safe(each.name, MAX_NAME), safe(each.image, MAX_NAME), each.role)
+            Container(safe(each.name, MAX_NAME), each.role)
             for each in (spec.containers[:MAX_CONTAINERS] if spec else ())
         ]
         if start.ended is not None:  # it was measured without the API server, and that stands

@@ -34,6 +34,7 @@ async def starting(node):
     await node.explain("unwatched")
     await node.call("StopPodSandbox", cri.IdRequest(id=unwatched))
     await node.explain()
+    await node.explain("absent")
     await node.admin("ListStarts", pb.ListStartsRequest())
     with node.guard("starts", "status"):
         node.feature.report()

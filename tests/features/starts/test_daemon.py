@@ -2,6 +2,7 @@
 
 import json
 import queue
+import socket
 import subprocess
 import sys
 import threading
@@ -13,6 +14,7 @@ import grpc
 import pytest
 
 from criproxy.client import AdminError
+from criproxy.core.text import inert
 from criproxy.features.starts.traces import Traces, is_asked_for
 from criproxy.testing import FakeKubelet
 from tests.scraping import metric
@@ -110,6 +112,27 @@ def test_a_receiver_gets_each_start_as_a_trace(runtime, start_daemon, monkeypatc
         *((each.name, each.seconds) for each in start.timeline),
         ("pod start", start.total_seconds),
     ]
+
+
+def test_odd_text_stays_text_and_a_silent_collector_holds_nothing_up(runtime, start_daemon, cli, monkeypatch):
+    pytest.importorskip("opentelemetry.sdk")
+    odd = "a\x1b[2J\n\u202e[/b]{0}"
+    with socket.create_server(("127.0.0.1", 0)) as collector:
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{collector.getsockname()[1]}")
+        monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "20")
+        daemon = start_daemon(runtime.endpoint)
+        runtime.define_image(odd, [1])
+        with FakeKubelet(daemon.endpoint) as kubelet:
+            kubelet.remove_pod(kubelet.run_pod(odd, image=odd, annotations={"key": "hunter2"}))
+            collector.settimeout(60)
+            with collector.accept()[0]:
+                kubelet.run_pod("later")
+                shown = cli("explain", "a*", daemon=daemon).stdout + cli("explain", daemon=daemon).stdout
+                assert daemon.stop() == 0
+    assert shown.replace("\n", "").isprintable()
+    assert shown.count("default/" + inert(odd)) == 2
+    (stored,) = daemon.admin_socket.parent.rglob("starts.db")
+    assert (b"later" in stored.read_bytes(), b"hunter2" in stored.read_bytes()) == (True, False)
 
 
 @pytest.mark.parametrize(

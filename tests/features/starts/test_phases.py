@@ -9,7 +9,7 @@ from criproxy.features.starts.explanation import explain
 from criproxy.features.starts.record import Container, Mark, Start, Step
 
 GIB = 2**30
-APP, INIT = Container("app", "app:1", "app"), Container("setup", "setup:1", "init")
+APP, INIT = Container("app", "app"), Container("setup", "init")
 
 
 def start_of(*steps, containers=(APP,), ended=None):
@@ -81,7 +81,7 @@ def test_a_prefetch_counts_only_where_the_pod_waited_for_it():
 
 
 def test_back_off_lasts_until_the_retry_while_other_containers_go_on():
-    other = Container("other", "other:1", "app")
+    other = Container("other", "app")
     failures = [pull("app:1", at, at + 1, error="NotFound") for at in (1, 15)]
     steps = Step("sandbox", 0, 1), *failures, pull("other:1", 2, 5), *run("other", 5)
     assert phases(*steps, containers=[APP, other], now=20)["backoff"] == 8 + 4
@@ -103,7 +103,7 @@ def test_an_init_container_that_fails_once(containers):
 
 
 def test_a_sidecar_counts_until_the_kubelet_goes_on_and_a_crash_is_not_readiness():
-    sidecar = Container("mesh", "mesh:1", "sidecar")
+    sidecar = Container("mesh", "sidecar")
     app = *run("app", 9, exited=13, exit_code=2), *run("app", 23)
     start = start_of(Step("sandbox", 0, 1), *run("mesh", 1), *app, containers=[sidecar, APP], ended=30)
     found = explain(start, 0)
@@ -162,7 +162,7 @@ def test_the_phases_add_up_whatever_was_seen():
     for seed in range(1000):
         rng = random.Random(seed)
         end = rng.uniform(0, 60)
-        containers = rng.choice([[], [APP], [INIT, Container("mesh", "mesh:1", "sidecar"), APP]])
+        containers = rng.choice([[], [APP], [INIT, Container("mesh", "sidecar"), APP]])
         steps = [random_step(rng) for _ in range(rng.randrange(15))]
         found = explain(start_of(*steps, containers=containers, ended=rng.choice([None, end])), end)
         assert sum(found.phases().values()) == pytest.approx(found.total_seconds), seed

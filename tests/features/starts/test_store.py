@@ -1,16 +1,21 @@
 """The store's limits, its format, and trouble with it."""
 
+import asyncio
 import random
 import sqlite3
+import time
 from asyncio import sleep
 from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
 
+from criproxy.admin.service import Refusal
+from criproxy.admin.v1.starts_pb2 import ExplainStartRequest
 from criproxy.features.starts import store
 from criproxy.features.starts.explanation import explain
 from criproxy.features.starts.record import Start, Step, StoreError
+from criproxy.features.starts.service import StartsService
 from criproxy.features.starts.store import Store
 from tests.features.starts.rig import StartNode, play
 
@@ -28,7 +33,7 @@ def path(tmp_path):
 def test_starts_are_kept_for_a_week(path):
     with closing(Store(path)) as kept:
         kept.write([finished(1)], 1)
-        assert [len(kept.finished(days * 86400)) for days in (6.9, 7.1)] == [1, 0]
+        assert [len(kept.rows(days * 86400)) for days in (6.9, 7.1)] == [1, 0]
         kept.write([], 7.1 * 86400)
         assert kept.get("1") is None
 
@@ -38,7 +43,7 @@ def test_the_oldest_make_room(path, monkeypatch):
     with closing(Store(path)) as kept:
         for number in range(600):
             kept.write([finished(number, number)], number)
-        names = sorted(int(row.id) for row in kept.finished(600))
+        names = sorted(int(row.id) for row in kept.rows(600))
         assert (names, 20 < len(names) < 100) == (list(range(600 - len(names), 600)), True)
         assert sum(each.stat().st_size for each in path.parent.iterdir()) < 2**18 + 2**20
     assert path.stat().st_size < 1.1 * 2**18
@@ -59,7 +64,7 @@ def test_another_version_fails_the_check_and_is_set_aside_whole(path):
     with closing(Store(path)) as kept:
         assert "it has format version 2" in kept.check()[0]
         with pytest.raises(StoreError, match=r"set aside as starts\.unreadable: it has format version 2"):
-            kept.unfinished()
+            kept.recent()
         kept.write([finished(1)], 0)
         assert (kept.check(), path.with_suffix(".unreadable").read_bytes()) == ([], before)
 
@@ -74,13 +79,39 @@ def test_after_any_damage_it_soon_works_again(path):
             data[rng.randrange(rng.choice([100, 4096, len(data)]))] = rng.randrange(256)
         path.write_bytes(data[: rng.choice([None, None, rng.randrange(len(data))])])
         with closing(Store(path)) as kept:
-            for use in (kept.unfinished, lambda: [kept.get(row.id) for row in kept.finished(0)]):
+            for use in (kept.recent, lambda: [kept.get(row.id) for row in kept.rows(0)]):
                 with suppress(StoreError):
                     use()
             with suppress(StoreError):
                 kept.write([finished(9)], 0)
             kept.write([finished(9)], 0)
             assert kept.get("9"), seed
+
+
+def test_a_locked_file_is_left_whole_and_explain_names_the_trouble(path):
+    with closing(Store(path)) as kept:
+        kept.write([finished(1, time.time())], time.time())
+
+    async def scenario():
+        with closing(sqlite3.connect(path)) as other:
+            other.execute("BEGIN EXCLUSIVE")
+            node = await StartNode(path.parent).__aenter__()
+            with pytest.raises(Refusal, match="database is locked"):
+                await StartsService(node.feature).ExplainStart(ExplainStartRequest(pod="web-1"))
+        assert (await node.explain("web-1")).pod == "web-1"
+        await node.__aexit__()
+
+    asyncio.run(scenario())
+
+
+def test_a_file_that_may_not_be_written_is_not_set_aside(path, monkeypatch):
+    with closing(Store(path)) as kept:
+        kept.write([finished(1)], 0)
+        kept._connection.execute("PRAGMA query_only = ON")  # since root may write to any file
+        monkeypatch.setattr("os.access", lambda *_: False)
+        with pytest.raises(StoreError, match=r"can't use .*readonly"):
+            kept.write([], 0)
+        assert kept.get("1")
 
 
 def test_starts_wait_in_memory_until_the_folder_works(tmp_path):

@@ -67,6 +67,44 @@ def test_the_limit_decides_on_the_event(on_node, limit, events):
     on_node(scenario)
 
 
+def test_a_stuck_start_gets_its_event_which_is_kept_fresh_and_then_completed(on_node):
+    async def scenario(node):
+        node.show()
+        await node.container(await node.sandbox())
+        await sleep(55)
+        assert node.events == []
+        await sleep(20)
+        (first,) = node.events
+        assert first.message.startswith("The pod is still starting 1m")
+        await sleep(7200)
+        assert len(node.events) == 8
+        node.pods.watch_is(up=False)
+        await sleep(3600)
+        assert len(node.events) == 8
+        node.show(ready=stamp())
+        assert node.events[-1].message.startswith("The pod took 3h1m from binding to Ready")
+        assert {(each.key, each.is_single) for each in node.events} == {(first.key, True)}
+
+    on_node(scenario)
+
+
+def test_the_latest_start_of_a_name_is_found_after_the_clock_steps_back(on_node):
+    clock = wall_clock()
+
+    async def scenario(node):
+        for seconds in (5, 3, 4):
+            sandbox = await node.sandbox()
+            await sleep(seconds)
+            await node.container(sandbox)
+            assert await node.story() == ("sandbox", "started", {"kubelet": seconds})
+            await node.call("StopPodSandbox", cri.IdRequest(id=sandbox))
+            await node.call("RemovePodSandbox", cri.IdRequest(id=sandbox))
+            assert await node.story() == ("sandbox", "started", {"kubelet": seconds})
+            clock.step -= 3600
+
+    on_node(scenario, clock=clock)
+
+
 def test_news_that_comes_late_is_timed_by_its_stamp(on_node):
     async def scenario(node):
         await sleep(10)
@@ -84,10 +122,12 @@ def test_news_that_comes_late_is_timed_by_its_stamp(on_node):
 def test_a_running_pod_has_no_start_until_it_gets_a_new_sandbox(on_node):
     async def scenario(node):
         node.show(listed=True, bound=stamp(9000), ready=stamp(8000))
+        node.show(bound=stamp(9000))
         assert await node.explain() is None
         sandbox = await node.sandbox()
         await sleep(4)
         await node.container(sandbox)
+        node.show(ready=stamp(8000))
         assert await node.story() == ("sandbox", "started", {"kubelet": 4})
 
     on_node(scenario)
@@ -170,6 +210,25 @@ def test_a_start_goes_on_after_a_restart_and_calls_the_gap_unknown(tmp_path):
             await node.container(sandbox)
             node.show(inits=["setup"], ready=stamp())
             assert await node.story() == ("binding", "ready", {"init": 15, "unknown": 21})
+
+    play(scenario())
+
+
+def test_without_the_api_server_a_start_goes_on_after_a_restart_during_its_init_container(tmp_path):
+    async def scenario():
+        async with StartNode(tmp_path) as first:
+            sandbox = await first.sandbox()
+            setup = await first.container(sandbox, "setup")
+            await sleep(100)
+        async with StartNode(tmp_path) as node:
+            vars(node.runtime).update(vars(first.runtime))
+            node.simulator = first.simulator
+            await sleep(20)
+            await node.exit(setup)
+            await node.container(sandbox)
+            await sleep(5)
+            assert await node.story() == ("sandbox", "started", {"init": 120, "unknown": 1})
+            assert [each.continued for each in node.finished] == [True]
 
     play(scenario())
 
