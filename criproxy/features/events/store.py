@@ -53,10 +53,10 @@ class Store:
     def load(self) -> Saved | None:
         """Changes nothing on disk."""
         try:
-            header, *lines = read_start(self._path, MAX_BYTES).splitlines()
+            header, _, rest = read_start(self._path, MAX_BYTES).partition(b"\n")
             if header != HEADER:
                 raise ValueError("it isn't of format version 1")
-            whole, *batches = map(_checked, lines)
+            whole, *batches = map(_checked, rest.removesuffix(b"\n").split(b"\n"))
             return Saved(
                 whole["start"],
                 whole["before"],
@@ -153,7 +153,7 @@ def _line(data: object) -> bytes:
 
 
 def _checked(line: bytes) -> Any:
-    if line[:9] != b"%08x " % zlib.crc32(line[9:]):
+    if len(line) <= 9 or line[:9] != b"%08x " % zlib.crc32(line[9:]):
         raise ValueError("it is damaged")
     return json.loads(line[9:])
 

@@ -94,12 +94,13 @@ async def test_what_was_removed_while_the_proxy_was_down_is_a_gap_and_an_exit_wi
     "damage",
     [
         lambda data: b"",
+        lambda data: data.splitlines()[0],
         lambda data: data[:-9],
         lambda data: data.replace(b'"web"', b'"wet"'),
         lambda data: data.replace(b'"version": 1', b'"version": 2'),
         lambda data: data + bytes(4096),
     ],
-    ids=["empty", "cut", "changed", "newer", "zeros"],
+    ids=["empty", "bare", "cut", "changed", "newer", "zeros"],
 )
 @virtual
 async def test_a_damaged_file_is_reported_and_set_aside(folder, damage):
@@ -108,7 +109,7 @@ async def test_a_damaged_file_is_reported_and_set_aside(folder, damage):
         async with host.down():
             host.file.write_bytes(damaged := damage(host.file.read_bytes()))
             host.runtime.exit(container, 3)
-        assert "can't be read" in host.node.state.problems[0]
+        assert host.node.state.problems[0].endswith(("it is damaged", "it isn't of format version 1"))
         assert outline(await agent.visit()) == GAP_AND_STATE
         assert (folder / "events.unreadable").read_bytes() == damaged
         assert host.node.state.problems == []
