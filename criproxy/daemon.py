@@ -28,6 +28,7 @@ from criproxy.features.base import Context, Feature, Report
 from criproxy.kube import metrics as kube_metrics
 from criproxy.notices.bus import Notice, Notices
 from criproxy.notices.daemon import Degraded, Draining, Serving, Stopped
+from criproxy.notices.metrics import Registry
 from criproxy.policy import metrics as policy_metrics
 from criproxy.policy.lastgood import Start
 from criproxy.policy.load import PolicyError, PolicySet
@@ -71,15 +72,15 @@ def check_paths(settings: Settings) -> None:
             raise UserError(f"--take-over {settings.take_over} must be a name that only the bypass has")
 
 
-def metrics_registry(notices: Notices, names: Iterable[str] = features.FEATURES) -> daemon_metrics.Registry:
+def metrics_registry(notices: Notices, names: Iterable[str] = features.FEATURES) -> Registry:
     """The metrics that derive from notices."""
     disable_created_metrics()  # type: ignore[no-untyped-call]
-    registry = daemon_metrics.Registry(notices)
-    policy_metrics.register(registry, notices)
-    kube_metrics.register(registry, notices)
+    registry = Registry(notices)
+    policy_metrics.register(registry)
+    kube_metrics.register(registry)
     for name in names:
         if path := features.entry(name).metrics:
-            features.part(name, path)(registry, notices)
+            features.part(name, path)(registry)
     return registry
 
 
@@ -152,7 +153,7 @@ class Daemon:
         self._relay = Relay(chain, METHODS.values(), open_ended={"PullImage"})
         self._http = health_server(registry, runtime, lambda: self._serving)
         daemon_metrics.register(
-            registry, notices, journal.totals, lambda: logs.writer.dropped, lambda: len(state.problems)
+            registry, journal.totals, lambda: logs.writer.dropped, lambda: len(state.problems)
         )
         own = DaemonService(settings, runtime, policies, journal, self._reports, lambda: self._http.address)
         self._admin = AdminServer([own, *services], notices.crashed)

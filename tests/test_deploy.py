@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 import yaml
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from criproxy import testing
 from criproxy.notices.bus import FeatureCrashed, Notices
+from criproxy.notices.metrics import Registry
 from criproxy.relay.call import Code
 from criproxy.telemetry import metrics as daemon_metrics
 from tests.kube.apiserver import ApiServer, write_kubeconfig
@@ -89,8 +90,8 @@ async def catalogue(start_daemon, runtime, folder):
             )
         page = get(daemon, "/metrics")[1]
         daemon.kill()
-    registry, notices = CollectorRegistry(), Notices()  # no daemon has a bug on demand
-    daemon_metrics.register(registry, notices, {}, lambda: 0, lambda: 0)
+    registry = Registry(notices := Notices())  # no daemon has a bug on demand
+    daemon_metrics.register(registry, {}, lambda: 0, lambda: 0)
     notices.publish(FeatureCrashed.of("pulls", "a test", Exception()))
     return Catalogue(page, generate_latest(registry).decode())
 

@@ -81,7 +81,7 @@ def policies() -> Iterator[str]:
 
 def metrics() -> Iterator[tuple[str, str, str, str]]:
     registry = metrics_registry(Notices())
-    daemon.register(registry, Notices(), {}, int, int)
+    daemon.register(registry, {}, int, int)
     for collector in registry.collectors:
         for family in getattr(collector, "describe", collector.collect)():
             if family.name.startswith("criproxy_"):

@@ -2,33 +2,26 @@
 
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, Counter, Gauge
-
 from criproxy.kube import notices as kube
-from criproxy.notices.bus import Notices
+from criproxy.notices.metrics import Registry
 
 
-def register(registry: CollectorRegistry, notices: Notices) -> None:
-    up = Gauge(
+def register(registry: Registry) -> None:
+    up = registry.gauge(
         "criproxy_kube_watch_up",
         "1 while the watch of a resource (pods, nodes, configmaps) is open at the API server.",
-        ["resource"],
-        registry=registry,
+        "resource",
     )
-    pods = Gauge("criproxy_kube_pods", "Pods that the API server has on this node.", registry=registry)
-    writes = Counter(
+    pods = registry.gauge("criproxy_kube_pods", "Pods that the API server has on this node.")
+    writes = registry.counter(
         "criproxy_kube_writes",
         "Events and pod conditions, by what became of them: queued, coalesced into a waiting one, sent, "
         "failed (to be retried), refused, obsolete (the pod is gone) or dropped from a full queue.",
-        ["kind", "result"],
-        registry=registry,
+        "kind",
+        "result",
     )
-    queued = Gauge(
-        "criproxy_kube_writes_queued", "Events and pod conditions not yet sent.", ["kind"], registry=registry
-    )
-    missing = Gauge(
-        "criproxy_kube_configmap_missing", "1 while the policy ConfigMap doesn't exist.", registry=registry
-    )
+    queued = registry.gauge("criproxy_kube_writes_queued", "Events and pod conditions not yet sent.", "kind")
+    missing = registry.gauge("criproxy_kube_configmap_missing", "1 while the policy ConfigMap doesn't exist.")
 
     def starting(notice: kube.WatchStarting) -> None:
         up.labels(notice.resource).set(0)
@@ -41,10 +34,10 @@ def register(registry: CollectorRegistry, notices: Notices) -> None:
         writes.labels(notice.kind, notice.result).inc()
         queued.labels(notice.kind).set(notice.queue_length)
 
-    notices.subscribe(kube.WatchStarting, starting)
-    notices.subscribe(kube.WatchUp, lambda notice: up.labels(notice.resource).set(1))
-    notices.subscribe(kube.WatchDown, lambda notice: up.labels(notice.resource).set(0))
-    notices.subscribe(kube.PodsCounted, lambda notice: pods.set(notice.count))
-    notices.subscribe(kube.WriteCounted, counted)
-    notices.subscribe(kube.ConfigMapRead, lambda _: missing.set(0))
-    notices.subscribe(kube.ConfigMapMissing, lambda _: missing.set(1))
+    registry.on(kube.WatchStarting, starting)
+    registry.on(kube.WatchUp, lambda notice: up.labels(notice.resource).set(1))
+    registry.on(kube.WatchDown, lambda notice: up.labels(notice.resource).set(0))
+    registry.on(kube.PodsCounted, lambda notice: pods.set(notice.count))
+    registry.on(kube.WriteCounted, counted)
+    registry.on(kube.ConfigMapRead, lambda _: missing.set(0))
+    registry.on(kube.ConfigMapMissing, lambda _: missing.set(1))

@@ -1,6 +1,5 @@
 """How the API-server link is doing."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from criproxy.notices.bus import Notice
@@ -9,7 +8,6 @@ WriteKind = Literal["event", "condition"]
 WriteResult = Literal["queued", "coalesced", "sent", "failed", "refused", "obsolete", "dropped"]
 
 
-@dataclass(frozen=True, kw_only=True)
 class CredentialsLoaded(Notice):
     """At start, and after each change to the kubeconfig or its certificates."""
 
@@ -19,7 +17,6 @@ class CredentialsLoaded(Notice):
     server: str
 
 
-@dataclass(frozen=True, kw_only=True)
 class CredentialsUnusable(Notice):
     name = "kube.credentials_unusable"
     level = "warning"
@@ -27,7 +24,6 @@ class CredentialsUnusable(Notice):
     problem: str
 
 
-@dataclass(frozen=True, kw_only=True)
 class WatchStarting(Notice):
     name = "kube.watch_starting"
     level = None
@@ -35,14 +31,12 @@ class WatchStarting(Notice):
     resource: str
 
 
-@dataclass(frozen=True, kw_only=True)
 class WatchUp(Notice):
     name = "kube.watch_up"
 
     resource: str
 
 
-@dataclass(frozen=True, kw_only=True)
 class WatchDown(Notice):
     """Once for each outage."""
 
@@ -53,7 +47,6 @@ class WatchDown(Notice):
     problem: str
 
 
-@dataclass(frozen=True, kw_only=True)
 class PodsCounted(Notice):
     name = "kube.pods"
     level = None
@@ -61,7 +54,6 @@ class PodsCounted(Notice):
     count: int
 
 
-@dataclass(frozen=True, kw_only=True)
 class WriteCounted(Notice):
     name = "kube.write"
     level = None
@@ -71,7 +63,6 @@ class WriteCounted(Notice):
     queue_length: int
 
 
-@dataclass(frozen=True, kw_only=True)
 class WriteFailing(Notice):
     """Once, until a write of that kind succeeds."""
 
@@ -82,7 +73,6 @@ class WriteFailing(Notice):
     problem: str
 
 
-@dataclass(frozen=True, kw_only=True)
 class ConfigMapRead(Notice):
     name = "kube.configmap_read"
     level = "debug"
@@ -91,7 +81,6 @@ class ConfigMapRead(Notice):
     version: str
 
 
-@dataclass(frozen=True, kw_only=True)
 class ConfigMapMissing(Notice):
     name = "kube.configmap_missing"
     level = "warning"

@@ -5,21 +5,24 @@ import traceback
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
 
 from criproxy.core.subject import Subject
 
 Level = Literal["debug", "info", "warning", "error"]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass_transform(frozen_default=True, kw_only_default=True)
 class Notice:
-    """Every field is logged, so none may hold a request or a credential."""
+    """A subclass is a frozen dataclass. Its fields are logged, so none may hold a request or a secret."""
 
     #: The log line's `event`, such as `pull.started`.
     name: ClassVar[str]
     #: None is not logged.
     level: ClassVar[Level | None] = "info"
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True)(cls)
 
     @property
     def log_level(self) -> Level | None:
@@ -27,7 +30,6 @@ class Notice:
         return self.level
 
 
-@dataclass(frozen=True, kw_only=True)
 class FeedNotice(Notice):
     """A notice that also shows in `criproxy events`, with `name` as its type."""
 
@@ -38,7 +40,6 @@ class FeedNotice(Notice):
         raise NotImplementedError
 
 
-@dataclass(frozen=True, kw_only=True)
 class FeatureCrashed(Notice):
     """A bug of ours. Whatever it interrupted went on without the feature."""
 

@@ -1,7 +1,5 @@
 """What features ask the API-server link to show. Without the link, nobody listens."""
 
-from dataclasses import dataclass
-
 from criproxy.core.subject import Pod
 from criproxy.notices.bus import Notice
 
@@ -10,7 +8,6 @@ CONDITION_PREFIX = "criproxy/"
 IMAGES_PULLED = CONDITION_PREFIX + "ImagesPulled"
 
 
-@dataclass(frozen=True, kw_only=True)
 class ClusterEvent(Notice):
     """A Kubernetes Event. A later one with the same pod and key updates it and raises its count."""
 
@@ -27,7 +24,6 @@ class ClusterEvent(Notice):
     is_single: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
 class PodCondition(Notice):
     """A condition on a pod's status. Only the newest for a pod and type matters.
 

@@ -1,11 +1,8 @@
 """The daemon's own life."""
 
-from dataclasses import dataclass
-
 from criproxy.notices.bus import Notice
 
 
-@dataclass(frozen=True, kw_only=True)
 class Serving(Notice):
     name = "daemon.serving"
 
@@ -17,7 +14,6 @@ class Serving(Notice):
     metrics_address: str
 
 
-@dataclass(frozen=True, kw_only=True)
 class Draining(Notice):
     name = "daemon.draining"
 
@@ -25,12 +21,10 @@ class Draining(Notice):
     grace_seconds: float
 
 
-@dataclass(frozen=True, kw_only=True)
 class Stopped(Notice):
     name = "daemon.stopped"
 
 
-@dataclass(frozen=True, kw_only=True)
 class Degraded(Notice):
     """Something that the daemon can serve without isn't working."""
 
@@ -40,14 +34,12 @@ class Degraded(Notice):
     problem: str
 
 
-@dataclass(frozen=True, kw_only=True)
 class RuntimeConnected(Notice):
     name = "runtime.connected"
 
     endpoint: str
 
 
-@dataclass(frozen=True, kw_only=True)
 class RuntimeUnreachable(Notice):
     name = "runtime.unreachable"
     level = "warning"

@@ -1,23 +1,19 @@
 """Metrics of the policies in force and their reloads."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge
-
-from criproxy.notices.bus import Notices
+from criproxy.notices.metrics import Registry
 from criproxy.policy.notices import PoliciesLoaded, PoliciesRejected
 
 
-def register(registry: CollectorRegistry, notices: Notices) -> None:
-    policies = Gauge("criproxy_policies", "Policies in force, by kind.", ["kind"], registry=registry)
-    reloads = Counter(
+def register(registry: Registry) -> None:
+    policies = registry.gauge("criproxy_policies", "Policies in force, by kind.", "kind")
+    reloads = registry.counter(
         "criproxy_policy_reloads_total",
         "Attempts to load the policies, the one at start included, by result: success or failure.",
-        ["result"],
-        registry=registry,
+        "result",
     )
-    successful = Gauge(
+    successful = registry.gauge(
         "criproxy_policy_last_reload_successful",
         "1 if the newest policies are in force, 0 if they were refused and older ones are.",
-        registry=registry,
     )
     successes, failures = reloads.labels("success"), reloads.labels("failure")
 
@@ -31,5 +27,5 @@ def register(registry: CollectorRegistry, notices: Notices) -> None:
         failures.inc()
         successful.set(0)
 
-    notices.subscribe(PoliciesLoaded, loaded)
-    notices.subscribe(PoliciesRejected, rejected)
+    registry.on(PoliciesLoaded, loaded)
+    registry.on(PoliciesRejected, rejected)

@@ -1,12 +1,10 @@
 """What happens to the set of policies."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from criproxy.notices.bus import Notice
 
 
-@dataclass(frozen=True, kw_only=True)
 class PoliciesLoaded(Notice):
     name = "policies.loaded"
 
@@ -19,7 +17,6 @@ class PoliciesLoaded(Notice):
     up_to_date: bool = True
 
 
-@dataclass(frozen=True, kw_only=True)
 class PoliciesRejected(Notice):
     """The set that was in force stays."""
 
@@ -31,7 +28,6 @@ class PoliciesRejected(Notice):
     error: str
 
 
-@dataclass(frozen=True, kw_only=True)
 class LastGoodPoliciesUsed(PoliciesRejected):
     """The files were bad at start."""
 
@@ -40,7 +36,6 @@ class LastGoodPoliciesUsed(PoliciesRejected):
     message: str = "THE POLICY FILES ARE NOT IN FORCE: running on the last good set until they are fixed"
 
 
-@dataclass(frozen=True, kw_only=True)
 class PolicyWarning(Notice):
     name = "policies.warning"
     level = "warning"

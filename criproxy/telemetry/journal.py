@@ -71,7 +71,6 @@ class Totals:
     buckets: list[int] = field(default_factory=lambda: [0] * (len(DURATION_BUCKETS_SECONDS) + 1))
 
 
-@dataclass(frozen=True, kw_only=True)
 class CallFinished(Notice):
     name = "call.finished"
     level = "debug"

@@ -4,37 +4,19 @@ import asyncio
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Info, ProcessCollector
+from prometheus_client import Info, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from criproxy import __version__
-from criproxy.notices.bus import FeatureCrashed, Notices
+from criproxy.notices.bus import FeatureCrashed
 from criproxy.notices.daemon import RuntimeConnected, RuntimeUnreachable
+from criproxy.notices.metrics import Registry
 from criproxy.telemetry.journal import DURATION_BUCKETS_SECONDS, Totals
 
 
-class Registry(CollectorRegistry):
-    """A bug in one collector costs only its own metrics."""
-
-    def __init__(self, notices: Notices) -> None:
-        super().__init__()
-        self.collectors: list[Collector] = []
-        self._notices = notices
-
-    def register(self, collector: Collector) -> None:
-        super().register(collector)
-        self.collectors.append(collector)
-
-    def collect(self) -> Iterator[Metric]:
-        for collector in self.collectors:
-            with self._notices.guard("metrics", "a scrape"):
-                yield from collector.collect()
-
-
 def register(
-    registry: CollectorRegistry,
-    notices: Notices,
+    registry: Registry,
     totals: Mapping[str, Totals],
     dropped_log_lines: Callable[[], int],
     state_problems: Callable[[], int],
@@ -43,21 +25,17 @@ def register(
     Info("criproxy_build", "The version that is running.", registry=registry).info({"version": __version__})
     registry.register(_Counted(totals, dropped_log_lines))
 
-    problems = Gauge(
-        "criproxy_state_problems", "State files that can't be read or written.", registry=registry
-    )
+    problems = registry.gauge("criproxy_state_problems", "State files that can't be read or written.")
     problems.set_function(state_problems)
-    tasks = Gauge("criproxy_tasks", "Tasks on the event loop.", registry=registry)
+    tasks = registry.gauge("criproxy_tasks", "Tasks on the event loop.")
     tasks.set_function(lambda: len(asyncio.all_tasks()))
 
-    crashes = Counter(
-        "criproxy_feature_errors", "Bugs in a feature; the call went on.", ["feature"], registry=registry
-    )
-    notices.subscribe(FeatureCrashed, lambda notice: crashes.labels(notice.feature).inc())
+    crashes = registry.counter("criproxy_feature_errors", "Bugs in a feature; the call went on.", "feature")
+    registry.on(FeatureCrashed, lambda notice: crashes.labels(notice.feature).inc())
 
-    up = Gauge("criproxy_runtime_up", "1 while connected to the runtime.", ["endpoint"], registry=registry)
-    notices.subscribe(RuntimeConnected, lambda notice: up.labels(notice.endpoint).set(1))
-    notices.subscribe(RuntimeUnreachable, lambda notice: up.labels(notice.endpoint).set(0))
+    up = registry.gauge("criproxy_runtime_up", "1 while connected to the runtime.", "endpoint")
+    registry.on(RuntimeConnected, lambda notice: up.labels(notice.endpoint).set(1))
+    registry.on(RuntimeUnreachable, lambda notice: up.labels(notice.endpoint).set(0))
 
 
 class _Counted(Collector):

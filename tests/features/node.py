@@ -31,9 +31,7 @@ from tests.sweep import functions
 
 def left_out(package, swept):
     """A feature's functions that no sweep reached, but for those of clients, policies and the start."""
-    elsewhere = (
-        r"\.(\w*cli|bars|client|policy):|\.__init__$|metrics:_?register\w*(\.(counter|gauge|histogram))?$"
-    )
+    elsewhere = r"\.(\w*cli|bars|client|policy):|\.__init__$|metrics:_?register\w*$"
     return {name.partition(":")[2] for name in functions(package) - swept if not re.search(elsewhere, name)}
 
 

@@ -6,13 +6,13 @@ import threading
 from contextlib import asynccontextmanager
 
 import pytest
-from prometheus_client import CollectorRegistry
 
 from criproxy.core.state import StateFolder
 from criproxy.features.faults.policy import Fault
 from criproxy.features.pulls.policy import spec_in
 from criproxy.features.resize.policy import ResizePolicy
 from criproxy.notices.bus import FeatureCrashed, Notice, Notices
+from criproxy.notices.metrics import Registry
 from criproxy.policy import files
 from criproxy.policy import store as store_module
 from criproxy.policy.lastgood import Inputs
@@ -43,9 +43,10 @@ class Host:
 
     def start(self, faults_enabled=True, external=None, listeners=()):
         self.state.save("earlier-writes-are-done", 1, None).result()
-        notices, self.notices, self.registry = Notices(), [], CollectorRegistry()
+        notices, self.notices = Notices(), []
+        self.registry = Registry(notices)
         notices.subscribe(Notice, self.notices.append)
-        register(self.registry, notices)
+        register(self.registry)
         store = PolicyStore(self.folder, self.state, notices, loader(faults_enabled), external)
         for listener in listeners:
             store.subscribe(listener, "toy")

@@ -1,6 +1,5 @@
 import json
 import os
-from dataclasses import dataclass
 
 from criproxy.core.subject import Pod, Subject
 from criproxy.notices.bus import FeatureCrashed, Notice, Notices
@@ -9,7 +8,6 @@ from criproxy.telemetry.logs import MAX_QUEUED_LINES, Logs
 from tests.waiting import wait_for
 
 
-@dataclass(frozen=True, kw_only=True)
 class Sample(Notice):
     name = "sample.seen"
 

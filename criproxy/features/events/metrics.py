@@ -2,8 +2,6 @@
 
 from functools import cache
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
-
 from criproxy.features.events.notices import (
     EventPublished,
     QueuesMeasured,
@@ -14,42 +12,37 @@ from criproxy.features.events.notices import (
     SourceStopped,
     SubscriberDropped,
 )
-from criproxy.notices.bus import Notices
+from criproxy.notices.metrics import Registry
 
 
-def register(registry: CollectorRegistry, notices: Notices) -> None:
-    _register_source(registry, notices)
-    _register_queues(registry, notices)
+def register(registry: Registry) -> None:
+    _register_source(registry)
+    _register_queues(registry)
 
 
-def _register_source(registry: CollectorRegistry, notices: Notices) -> None:
-    events = Counter(
+def _register_source(registry: Registry) -> None:
+    events = registry.counter(
         "criproxy_events_total",
         "Container events, by type and by origin: runtime or synthetic.",
-        ["origin", "type"],
-        registry=registry,
+        "origin",
+        "type",
     )
-    source = Gauge(
+    source = registry.gauge(
         "criproxy_event_source",
         "1 for where events come from now: runtime or synthetic. Both are 0 while nobody subscribes.",
-        ["source"],
-        registry=registry,
+        "source",
     )
-    interruptions = Counter(
-        "criproxy_event_interruptions_total",
-        "Times that the runtime went away while someone subscribed.",
-        registry=registry,
+    interruptions = registry.counter(
+        "criproxy_event_interruptions_total", "Times that the runtime went away while someone subscribed."
     )
-    failures = Counter(
+    failures = registry.counter(
         "criproxy_event_source_failures_total",
         "Times that every stream was ended because events couldn't be had.",
-        registry=registry,
     )
-    relists = Histogram(
+    relists = registry.histogram(
         "criproxy_event_relist_duration_seconds",
         "Time to list the runtime's sandboxes and containers for comparison.",
-        buckets=(0.005, 0.025, 0.1, 0.5, 2.5),
-        registry=registry,
+        (0.005, 0.025, 0.1, 0.5, 2.5),
     )
 
     def choose(chosen: str | None) -> None:
@@ -58,32 +51,29 @@ def _register_source(registry: CollectorRegistry, notices: Notices) -> None:
 
     choose(None)
     counter_of = cache(events.labels)
-    notices.subscribe(EventPublished, lambda notice: counter_of(notice.origin, notice.type).inc())
-    notices.subscribe(SourceChosen, lambda notice: choose(notice.source))
-    notices.subscribe(SourceStopped, lambda _: choose(None))
-    notices.subscribe(SourceInterrupted, lambda _: interruptions.inc())
-    notices.subscribe(SourceFailed, lambda _: failures.inc())
-    notices.subscribe(Relisted, lambda notice: relists.observe(notice.seconds))
+    registry.on(EventPublished, lambda notice: counter_of(notice.origin, notice.type).inc())
+    registry.on(SourceChosen, lambda notice: choose(notice.source))
+    registry.on(SourceStopped, lambda _: choose(None))
+    registry.on(SourceInterrupted, lambda _: interruptions.inc())
+    registry.on(SourceFailed, lambda _: failures.inc())
+    registry.on(Relisted, lambda notice: relists.observe(notice.seconds))
 
 
-def _register_queues(registry: CollectorRegistry, notices: Notices) -> None:
-    subscribers = Gauge(
-        "criproxy_event_subscribers", "Open event streams, by API: cri or admin.", ["api"], registry=registry
+def _register_queues(registry: Registry) -> None:
+    subscribers = registry.gauge(
+        "criproxy_event_subscribers", "Open event streams, by API: cri or admin.", "api"
     )
-    dropped = Counter(
+    dropped = registry.counter(
         "criproxy_event_subscribers_dropped_total",
         "CRI subscribers that were ended for falling too far behind.",
-        registry=registry,
     )
-    events_behind = Gauge(
-        "criproxy_event_lag_events", "Events that wait for the slowest CRI subscriber.", registry=registry
+    events_behind = registry.gauge(
+        "criproxy_event_lag_events", "Events that wait for the slowest CRI subscriber."
     )
-    bytes_behind = Gauge(
-        "criproxy_event_lag_bytes", "Bytes that wait for the slowest CRI subscriber.", registry=registry
+    bytes_behind = registry.gauge(
+        "criproxy_event_lag_bytes", "Bytes that wait for the slowest CRI subscriber."
     )
-    backlog = Gauge(
-        "criproxy_event_backlog_events", "Events kept for the next CRI subscriber.", registry=registry
-    )
+    backlog = registry.gauge("criproxy_event_backlog_events", "Events kept for the next CRI subscriber.")
     cri, admin = subscribers.labels("cri"), subscribers.labels("admin")
 
     def measured(notice: QueuesMeasured) -> None:
@@ -93,5 +83,5 @@ def _register_queues(registry: CollectorRegistry, notices: Notices) -> None:
         bytes_behind.set(notice.bytes_behind)
         backlog.set(notice.backlog)
 
-    notices.subscribe(QueuesMeasured, measured)
-    notices.subscribe(SubscriberDropped, lambda _: dropped.inc())
+    registry.on(QueuesMeasured, measured)
+    registry.on(SubscriberDropped, lambda _: dropped.inc())

@@ -1,6 +1,5 @@
 """Container events: where they come from, and how their subscribers fare."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from criproxy.notices.bus import FeedNotice, Notice
@@ -9,7 +8,6 @@ from criproxy.notices.bus import FeedNotice, Notice
 Origin = Literal["runtime", "synthetic"]
 
 
-@dataclass(frozen=True, kw_only=True)
 class SandboxCreating(FeedNotice):
     name = "sandbox.creating"
     level = "debug"
@@ -18,12 +16,10 @@ class SandboxCreating(FeedNotice):
         return "about to be created"
 
 
-@dataclass(frozen=True, kw_only=True)
 class ContainerCreating(SandboxCreating):
     name = "container.creating"
 
 
-@dataclass(frozen=True, kw_only=True)
 class EventPublished(Notice):
     name = "events.published"
     level = None
@@ -32,20 +28,17 @@ class EventPublished(Notice):
     type: str
 
 
-@dataclass(frozen=True, kw_only=True)
 class SourceChosen(Notice):
     name = "events.watching"
 
     source: Origin
 
 
-@dataclass(frozen=True, kw_only=True)
 class SourceStopped(Notice):
     name = "events.stopped"
     level = "debug"
 
 
-@dataclass(frozen=True, kw_only=True)
 class SourceInterrupted(Notice):
     """The subscribers' streams stay open."""
 
@@ -55,7 +48,6 @@ class SourceInterrupted(Notice):
     cause: str
 
 
-@dataclass(frozen=True, kw_only=True)
 class SourceResumed(Notice):
     name = "events.resumed"
 
@@ -64,7 +56,6 @@ class SourceResumed(Notice):
     missed: int
 
 
-@dataclass(frozen=True, kw_only=True)
 class SourceFailed(Notice):
     """The subscribers' streams were ended."""
 
@@ -75,7 +66,6 @@ class SourceFailed(Notice):
     subscribers: int
 
 
-@dataclass(frozen=True, kw_only=True)
 class SubscriberDropped(Notice):
     name = "events.subscriber_dropped"
     level = "warning"
@@ -84,7 +74,6 @@ class SubscriberDropped(Notice):
     bytes_behind: int
 
 
-@dataclass(frozen=True, kw_only=True)
 class Relisted(Notice):
     name = "events.relisted"
     level = None
@@ -92,7 +81,6 @@ class Relisted(Notice):
     seconds: float
 
 
-@dataclass(frozen=True, kw_only=True)
 class QueuesMeasured(Notice):
     name = "events.measured"
     level = None

@@ -1,28 +1,21 @@
 """Metrics from the faults notices."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge
-
 from criproxy.cri.methods import METHODS
 from criproxy.features.faults.notices import FaultArmed, FaultEnded, FaultHit, FaultRemoved, WaitingChanged
-from criproxy.notices.bus import Notices
+from criproxy.notices.metrics import Registry
 from criproxy.telemetry.journal import OTHER_METHOD
 
 
-def register(registry: CollectorRegistry, notices: Notices) -> None:
+def register(registry: Registry) -> None:
     names: set[str] = set()
-    armed = Gauge("criproxy_faults_armed", "Faults that can still hit a call.", registry=registry)
+    armed = registry.gauge("criproxy_faults_armed", "Faults that can still hit a call.")
     armed.set_function(lambda: len(names))
-    waiting = Gauge(
-        "criproxy_faults_waiting", "Calls and messages that faults delay or hold now.", registry=registry
-    )
-    injected = Counter(
-        "criproxy_faults_injected_total", "Hits of all faults, by method.", ["method"], registry=registry
-    )
-    hits = Counter(
+    waiting = registry.gauge("criproxy_faults_waiting", "Calls and messages that faults delay or hold now.")
+    injected = registry.counter("criproxy_faults_injected_total", "Hits of all faults, by method.", "method")
+    hits = registry.counter(
         "criproxy_fault_hits_total",
         "Hits of each fault since it was armed. The series goes when the fault is deleted.",
-        ["fault"],
-        registry=registry,
+        "fault",
     )
 
     def on_armed(notice: FaultArmed) -> None:
@@ -37,8 +30,8 @@ def register(registry: CollectorRegistry, notices: Notices) -> None:
         names.discard(notice.fault)
         hits.remove(notice.fault)
 
-    notices.subscribe(FaultArmed, on_armed)
-    notices.subscribe(FaultHit, on_hit)
-    notices.subscribe(FaultEnded, lambda notice: names.discard(notice.fault))
-    notices.subscribe(FaultRemoved, on_removed)
-    notices.subscribe(WaitingChanged, lambda notice: waiting.set(notice.count))
+    registry.on(FaultArmed, on_armed)
+    registry.on(FaultHit, on_hit)
+    registry.on(FaultEnded, lambda notice: names.discard(notice.fault))
+    registry.on(FaultRemoved, on_removed)
+    registry.on(WaitingChanged, lambda notice: waiting.set(notice.count))

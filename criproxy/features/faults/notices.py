@@ -1,13 +1,11 @@
 """What happens to faults, and what they do."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from criproxy.core.subject import Subject
 from criproxy.notices.bus import Notice
 
 
-@dataclass(frozen=True, kw_only=True)
 class FaultArmed(Notice):
     name = "fault.armed"
     level = "warning"
@@ -21,7 +19,6 @@ class FaultArmed(Notice):
     seed: int | None
 
 
-@dataclass(frozen=True, kw_only=True)
 class FaultHit(Notice):
     name = "fault.hit"
 
@@ -32,7 +29,6 @@ class FaultHit(Notice):
     hits: int
 
 
-@dataclass(frozen=True, kw_only=True)
 class FaultDoubted(Notice):
     """It was applied, but can't mean what it says."""
 
@@ -43,7 +39,6 @@ class FaultDoubted(Notice):
     warning: str
 
 
-@dataclass(frozen=True, kw_only=True)
 class CallKept(Notice):
     """A fault has begun to delay or hold a call. A `CallLetGo` with the same key follows, however it ends."""
 
@@ -60,7 +55,6 @@ class CallKept(Notice):
     answered: bool
 
 
-@dataclass(frozen=True, kw_only=True)
 class CallLetGo(Notice):
     name = "fault.call_let_go"
     level = None
@@ -68,7 +62,6 @@ class CallLetGo(Notice):
     key: int
 
 
-@dataclass(frozen=True, kw_only=True)
 class FaultReleased(Notice):
     name = "fault.released"
 
@@ -76,7 +69,6 @@ class FaultReleased(Notice):
     calls: int
 
 
-@dataclass(frozen=True, kw_only=True)
 class FaultEnded(Notice):
     """It hits nothing more, and stays listed. A spent fault may expire later."""
 
@@ -89,7 +81,6 @@ class FaultEnded(Notice):
     freed: int = 0
 
 
-@dataclass(frozen=True, kw_only=True)
 class FaultRemoved(Notice):
     name = "fault.removed"
 
@@ -99,7 +90,6 @@ class FaultRemoved(Notice):
     freed: int
 
 
-@dataclass(frozen=True, kw_only=True)
 class FaultsLeftOut(Notice):
     """The policy files hold more faults than there is room for."""
 
@@ -109,7 +99,6 @@ class FaultsLeftOut(Notice):
     count: int
 
 
-@dataclass(frozen=True, kw_only=True)
 class WaitingChanged(Notice):
     name = "fault.waiting"
     level = None

@@ -2,10 +2,8 @@
 
 import re
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
-
 from criproxy.features.pulls import notices as pulls
-from criproxy.notices.bus import Notices
+from criproxy.notices.metrics import Registry
 
 #: Pods choose their registries, so only so many get a label. The rest are `other`.
 MAX_REGISTRIES = 32
@@ -27,30 +25,32 @@ class _RegistryLabels:
         return registry if registry in self._known else "other"
 
 
-def register(registry: CollectorRegistry, notices: Notices) -> None:
-    def counter(name: str, text: str, *labels: str) -> Counter:
-        return Counter(f"criproxy_{name}_total", text, labels, registry=registry)
-
-    def gauge(name: str, text: str) -> Gauge:
-        return Gauge(f"criproxy_{name}", text, registry=registry)
-
-    def histogram(name: str, text: str) -> Histogram:
-        return Histogram(f"criproxy_{name}_seconds", text, buckets=BUCKETS, registry=registry)
-
+def register(registry: Registry) -> None:
     label = _RegistryLabels()
-    results = counter(
-        "pulls", f"Pulls that ended, by registry and result: {', '.join(pulls.Result)}.", "registry", "result"
+    results = registry.counter(
+        "criproxy_pulls_total",
+        f"Pulls that ended, by registry and result: {', '.join(pulls.Result)}.",
+        "registry",
+        "result",
     )
-    fetched = counter(
-        "pull_bytes", "Layer bytes that pulls downloaded, by registry, where the runtime tells.", "registry"
+    fetched = registry.counter(
+        "criproxy_pull_bytes_total",
+        "Layer bytes that pulls downloaded, by registry, where the runtime tells.",
+        "registry",
     )
-    merged = counter("pulls_merged", "Calls that joined an identical pull instead of making their own.")
-    pauses = counter("pull_pauses", "Times that a pull was paused.")
-    in_flight = gauge("pulls_in_flight", "Pulls at the runtime.")
-    queued = gauge("pulls_queued", "Pulls that wait for their first turn.")
-    paused = gauge("pulls_paused", "Pulls that wait to resume.")
-    queue_time = histogram("pull_queue", "Time that each pull spent queued or paused.")
-    pull_time = histogram("pull_duration", "Time that each successful pull spent at the runtime.")
+    merged = registry.counter(
+        "criproxy_pulls_merged_total", "Calls that joined an identical pull instead of making their own."
+    )
+    pauses = registry.counter("criproxy_pull_pauses_total", "Times that a pull was paused.")
+    in_flight = registry.gauge("criproxy_pulls_in_flight", "Pulls at the runtime.")
+    queued = registry.gauge("criproxy_pulls_queued", "Pulls that wait for their first turn.")
+    paused = registry.gauge("criproxy_pulls_paused", "Pulls that wait to resume.")
+    queue_time = registry.histogram(
+        "criproxy_pull_queue_seconds", "Time that each pull spent queued or paused.", BUCKETS
+    )
+    pull_time = registry.histogram(
+        "criproxy_pull_duration_seconds", "Time that each successful pull spent at the runtime.", BUCKETS
+    )
 
     def finished(notice: pulls.PullFinished) -> None:
         worked = notice.result is pulls.Result.SUCCESS
@@ -64,13 +64,9 @@ def register(registry: CollectorRegistry, notices: Notices) -> None:
         queued.set(notice.queued)
         paused.set(notice.paused)
 
-    notices.subscribe(pulls.PullFinished, finished)
-    notices.subscribe(pulls.PullsCounted, counted)
-    notices.subscribe(
-        pulls.PullRefused, lambda n: results.labels(label(n.registry, worked=False), n.result).inc()
-    )
-    notices.subscribe(
-        pulls.BytesFetched, lambda n: fetched.labels(label(n.registry, worked=True)).inc(n.count)
-    )
-    notices.subscribe(pulls.PullMerged, lambda _: merged.inc())
-    notices.subscribe(pulls.PullPaused, lambda _: pauses.inc())
+    registry.on(pulls.PullFinished, finished)
+    registry.on(pulls.PullsCounted, counted)
+    registry.on(pulls.PullRefused, lambda n: results.labels(label(n.registry, worked=False), n.result).inc())
+    registry.on(pulls.BytesFetched, lambda n: fetched.labels(label(n.registry, worked=True)).inc(n.count))
+    registry.on(pulls.PullMerged, lambda _: merged.inc())
+    registry.on(pulls.PullPaused, lambda _: pauses.inc())

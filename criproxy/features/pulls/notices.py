@@ -1,7 +1,6 @@
 """What happens to image pulls."""
 
 import enum
-from dataclasses import dataclass
 
 from criproxy.core.text import format_seconds
 from criproxy.notices.bus import FeedNotice, Level, Notice
@@ -19,7 +18,6 @@ class Result(enum.StrEnum):
     PULL_TIMEOUT = "pull_timeout"
 
 
-@dataclass(frozen=True, kw_only=True)
 class PullQueued(FeedNotice):
     """Every pull begins with this, also one that starts at once."""
 
@@ -33,7 +31,6 @@ class PullQueued(FeedNotice):
         return f"waiting for {self.waiting_for}" if self.waiting_for else "it starts at once"
 
 
-@dataclass(frozen=True, kw_only=True)
 class PullMerged(FeedNotice):
     name = "pull.merged"
 
@@ -43,7 +40,6 @@ class PullMerged(FeedNotice):
         return f"shares pull {self.id}"
 
 
-@dataclass(frozen=True, kw_only=True)
 class PullStarted(FeedNotice):
     name = "pull.started"
 
@@ -54,7 +50,6 @@ class PullStarted(FeedNotice):
         return f"started after {format_seconds(round(self.queue_seconds, 1))} in the queue"
 
 
-@dataclass(frozen=True, kw_only=True)
 class PullPaused(FeedNotice):
     name = "pull.paused"
 
@@ -65,7 +60,6 @@ class PullPaused(FeedNotice):
         return f"paused, waiting for {self.waiting_for}"
 
 
-@dataclass(frozen=True, kw_only=True)
 class PullResumed(FeedNotice):
     name = "pull.resumed"
 
@@ -75,7 +69,6 @@ class PullResumed(FeedNotice):
         return "resumed"
 
 
-@dataclass(frozen=True, kw_only=True)
 class PullFinished(FeedNotice):
     name = "pull.finished"
 
@@ -97,7 +90,6 @@ class PullFinished(FeedNotice):
         return f"pulled in {took}" if self.result is Result.SUCCESS else f"failed after {took}: {self.error}"
 
 
-@dataclass(frozen=True, kw_only=True)
 class PullRefused(FeedNotice):
     """A call that never became a pull."""
 
@@ -111,7 +103,6 @@ class PullRefused(FeedNotice):
         return self.error
 
 
-@dataclass(frozen=True, kw_only=True)
 class PullSized(Notice):
     name = "pull.sized"
 
@@ -121,7 +112,6 @@ class PullSized(Notice):
     large: bool
 
 
-@dataclass(frozen=True, kw_only=True)
 class PullDownloaded(Notice):
     """Its last byte was seen to arrive, so what remains is unpacking."""
 
@@ -132,7 +122,6 @@ class PullDownloaded(Notice):
     bytes_fetched: int
 
 
-@dataclass(frozen=True, kw_only=True)
 class BytesFetched(Notice):
     name = "pulls.bytes_fetched"
     level = None
@@ -141,7 +130,6 @@ class BytesFetched(Notice):
     count: int
 
 
-@dataclass(frozen=True, kw_only=True)
 class PullsCounted(Notice):
     name = "pulls.counted"
     level = None
@@ -151,7 +139,6 @@ class PullsCounted(Notice):
     paused: int
 
 
-@dataclass(frozen=True, kw_only=True)
 class RegistryCoolingDown(Notice):
     name = "pulls.registry_cooling_down"
     level = "warning"
@@ -160,7 +147,6 @@ class RegistryCoolingDown(Notice):
     seconds: float
 
 
-@dataclass(frozen=True, kw_only=True)
 class ResumeLostBytes(Notice):
     """Pulls from this registry are no longer paused."""
 
@@ -170,7 +156,6 @@ class ResumeLostBytes(Notice):
     registry: str
 
 
-@dataclass(frozen=True, kw_only=True)
 class DiskPressure(Notice):
     name = "pulls.disk_pressure"
 

@@ -4,7 +4,6 @@ import re
 from collections import Counter as Tally
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -14,7 +13,7 @@ from criproxy.features.resize.notices import (
     ResizePoliciesChanged,
     RestartedAtDeclinedSize,
 )
-from criproxy.notices.bus import Notices
+from criproxy.notices.metrics import Registry
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10)
 
@@ -51,34 +50,31 @@ class _Verdicts(Collector):
         yield family
 
 
-def register(registry: CollectorRegistry, notices: Notices) -> None:
+def register(registry: Registry) -> None:
     verdicts = _Verdicts()
     registry.register(verdicts)
-    resizes = Counter(
+    resizes = registry.counter(
         "criproxy_resizes_total",
         "Calls that a policy matched, retries included, by verdict: accepted, declined or would_decline.",
-        ["scope", "verdict"],
-        registry=registry,
+        "scope",
+        "verdict",
     )
-    ways = Counter(
+    ways = registry.counter(
         "criproxy_resize_judged_total",
         "Calls that a policy matched, by how they were judged: with their whole patch, or as a call alone.",
-        ["judged_as"],
-        registry=registry,
+        "judged_as",
     )
-    duration = Histogram(
+    duration = registry.histogram(
         "criproxy_resize_decision_duration_seconds",
         "Time taken to reach a verdict, look-ups and plugins included.",
-        buckets=_SECONDS,
-        registry=registry,
+        _SECONDS,
     )
-    rescues = Counter(
+    rescues = registry.counter(
         "criproxy_resize_rescues_total",
         "Containers created with their CPU quota held to what the pod's cgroup allows.",
-        registry=registry,
     )
-    bypasses = Counter(
-        "criproxy_resize_bypasses_total", "Containers that restarted at a declined size.", registry=registry
+    bypasses = registry.counter(
+        "criproxy_resize_bypasses_total", "Containers that restarted at a declined size."
     )
 
     def judged(notice: ResizeJudged) -> None:
@@ -87,7 +83,7 @@ def register(registry: CollectorRegistry, notices: Notices) -> None:
         ways.labels(notice.judged_as.lower()).inc()
         duration.observe(notice.seconds)
 
-    notices.subscribe(ResizePoliciesChanged, verdicts.follow)
-    notices.subscribe(ResizeJudged, judged)
-    notices.subscribe(ContainerRescued, lambda _: rescues.inc())
-    notices.subscribe(RestartedAtDeclinedSize, lambda _: bypasses.inc())
+    registry.on(ResizePoliciesChanged, verdicts.follow)
+    registry.on(ResizeJudged, judged)
+    registry.on(ContainerRescued, lambda _: rescues.inc())
+    registry.on(RestartedAtDeclinedSize, lambda _: bypasses.inc())

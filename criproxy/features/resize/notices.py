@@ -1,12 +1,10 @@
 """Verdicts on resizes, and restarts that got around them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from criproxy.notices.bus import FeedNotice, Notice
 
 
-@dataclass(frozen=True, kw_only=True)
 class ResizeVerdict(FeedNotice):
     """Published once for each distinct verdict, however often the kubelet retries."""
 
@@ -24,12 +22,10 @@ class ResizeVerdict(FeedNotice):
         return "; ".join(filter(None, (self.change, ": ".join(filter(None, (self.policy, self.reason))))))
 
 
-@dataclass(frozen=True, kw_only=True)
 class ResizeAccepted(ResizeVerdict):
     name = "resize.accepted"
 
 
-@dataclass(frozen=True, kw_only=True)
 class ResizeDeclined(ResizeVerdict):
     name = "resize.declined"
     level = "warning"
@@ -38,12 +34,10 @@ class ResizeDeclined(ResizeVerdict):
     failed: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
 class ResizeWouldDecline(ResizeVerdict):
     name = "resize.would_decline"
 
 
-@dataclass(frozen=True, kw_only=True)
 class ResizePolicyIgnored(ResizeVerdict):
     """A policy broke, and its failurePolicy is Ignore."""
 
@@ -51,13 +45,11 @@ class ResizePolicyIgnored(ResizeVerdict):
     level = "warning"
 
 
-@dataclass(frozen=True, kw_only=True)
 class RestartedAtDeclinedSize(ResizeVerdict):
     name = "resize.bypassed"
     level = "warning"
 
 
-@dataclass(frozen=True, kw_only=True)
 class ContainerRescued(FeedNotice):
     """A container was created with less CPU quota than the kubelet asked for, or it couldn't have started."""
 
@@ -71,7 +63,6 @@ class ContainerRescued(FeedNotice):
         return f"CPU limit held to {self.given_cpu_limit} instead of {self.asked_cpu_limit}"
 
 
-@dataclass(frozen=True, kw_only=True)
 class ResizeJudged(Notice):
     """Every judged call, retries included."""
 
@@ -86,7 +77,6 @@ class ResizeJudged(Notice):
     judged_as: str
 
 
-@dataclass(frozen=True, kw_only=True)
 class ResizePoliciesChanged(Notice):
     name = "resize.policies_changed"
     level = None

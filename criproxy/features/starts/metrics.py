@@ -1,27 +1,21 @@
 """Metrics of pods' starts."""
 
-from prometheus_client import CollectorRegistry, Histogram
-
 from criproxy.features.starts.notices import StartFinished
 from criproxy.features.starts.phases import Phase
-from criproxy.notices.bus import Notices
+from criproxy.notices.metrics import Registry
 
 BUCKETS = (0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
 
 
-def register(registry: CollectorRegistry, notices: Notices) -> None:
-    phases = Histogram(
+def register(registry: Registry) -> None:
+    phases = registry.histogram(
         "criproxy_start_phase_seconds",
         f"Time that each pod's start spent in a phase, if it had that phase: {', '.join(Phase)}.",
-        ["phase"],
-        buckets=BUCKETS,
-        registry=registry,
+        BUCKETS,
+        "phase",
     )
-    totals = Histogram(
-        "criproxy_start_duration_seconds",
-        "Time that each successful start of a pod took.",
-        buckets=BUCKETS,
-        registry=registry,
+    totals = registry.histogram(
+        "criproxy_start_duration_seconds", "Time that each successful start of a pod took.", BUCKETS
     )
     for phase in Phase:  # a series that is born with its first start would hide that one from `rate`
         phases.labels(phase)
@@ -32,4 +26,4 @@ def register(registry: CollectorRegistry, notices: Notices) -> None:
         if notice.until in ("ready", "started") and not notice.continued:
             totals.observe(notice.total_seconds)
 
-    notices.subscribe(StartFinished, finished)
+    registry.on(StartFinished, finished)

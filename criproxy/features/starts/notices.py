@@ -1,13 +1,11 @@
 """What happens to pods' starts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from criproxy.core.subject import Pod
 from criproxy.notices.bus import Notice
 
 
-@dataclass(frozen=True, kw_only=True)
 class StartFinished(Notice):
     name = "start.finished"
 

@@ -1,12 +1,9 @@
 """What happens to leases."""
 
-from dataclasses import dataclass
-
 from criproxy.notices.bus import Level, Notice
 from criproxy.relay.call import Code
 
 
-@dataclass(frozen=True, kw_only=True)
 class LeasesFailing(Notice):
     """Pulls go on without leases, so with no byte counts or pauses."""
 
@@ -20,7 +17,6 @@ class LeasesFailing(Notice):
         return "info" if self.code is Code.UNIMPLEMENTED else "warning"
 
 
-@dataclass(frozen=True, kw_only=True)
 class LeasesSwept(Notice):
     name = "pulls.leases_swept"
 

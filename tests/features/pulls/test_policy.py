@@ -1,9 +1,9 @@
 import pytest
-from prometheus_client import CollectorRegistry
 
 from criproxy.features.pulls import metrics
 from criproxy.features.pulls.notices import BytesFetched
 from criproxy.notices.bus import Notices
+from criproxy.notices.metrics import Registry
 from criproxy.policy.load import PolicyError, Source
 from tests.features.pulls.support import policy
 from tests.policy.samples import parse, pull, source
@@ -28,8 +28,7 @@ def test_a_setting_that_could_never_apply_is_refused(spec, words):
 
 
 def test_pods_cannot_make_metric_labels_without_bound():
-    registry, notices = CollectorRegistry(), Notices()
-    metrics.register(registry, notices)
+    metrics.register(registry := Registry(notices := Notices()))
     for host in ["odd\n.host", *(f"r{n}.example" for n in range(100))]:
         notices.publish(BytesFetched(registry=host, count=1))
     other = registry.get_sample_value("criproxy_pull_bytes_total", {"registry": "other"})
