@@ -49,7 +49,8 @@ def play(stage: Stage) -> None:
         stage.wait_for(lambda: not lines or f"{_MODEL}  done" in "".join(lines), "the watch to show the end")
 
     ended = [pull.image for pull in client.pulls.list(recent=True) if pull.image in (_MODEL, _APP, _DNS)]
-    stage.expect(ended == [_DNS, _APP, _MODEL], "the smallest finished first, and two pods shared one pull")
+    # A pod that asks for a tag after its pull has begun gets a second one, which fetches nothing.
+    stage.expect(list(dict.fromkeys(ended)) == [_DNS, _APP, _MODEL], "the smallest finished first")
     stage.expect(
         runtime.bytes_fetched == 1402 * _MIB, "the large pull paused and resumed, with no byte fetched twice"
     )

@@ -123,7 +123,7 @@ def test_odd_text_stays_text_and_a_silent_collector_holds_nothing_up(runtime, st
         daemon = start_daemon(runtime.endpoint)
         runtime.define_image(odd, [1])
         with FakeKubelet(daemon.endpoint) as kubelet:
-            kubelet.remove_pod(kubelet.run_pod(odd, image=odd, annotations={"key": "hunter2"}))
+            kubelet.remove_pod(kubelet.run_pod(f"default/{odd}", image=odd, annotations={"key": "hunter2"}))
             collector.settimeout(60)
             with collector.accept()[0]:
                 kubelet.run_pod("later")
