@@ -16,6 +16,7 @@ from criproxy.admin.daemon_service import DaemonService
 from criproxy.admin.server import AdminServer
 from criproxy.admin.service import Service
 from criproxy.core.backoff import wait_at_most
+from criproxy.core.cluster import Cluster
 from criproxy.core.errors import UserError
 from criproxy.core.pods import PodWatch
 from criproxy.core.settings import Settings
@@ -120,12 +121,12 @@ class Daemon:
             self._upstreams[settings.runtime_endpoint], self._upstreams[settings.image_endpoint]
         )
         self._chain = chain = Chain(runtime.route, notices.crashed)
-        pods, kube = PodWatch(), []
+        pods, cluster, kube = PodWatch(), Cluster(), []
         if settings.kubeconfig:
             from criproxy.kube.link import KubeLink
 
             kube.append(link := KubeLink(settings, notices, policies))
-            pods = link.pods
+            pods, cluster = link.pods, link.objects
         directory = Directory(runtime, pods)
         context = Context(
             settings=settings,
@@ -135,6 +136,7 @@ class Daemon:
             runtimes=Runtimes(runtime, state, notices),
             directory=directory,
             pods=pods,
+            cluster=cluster,
             rewire=chain.rewire,
             dispatch=lambda call: chain.unary(call.method)(call),
         )

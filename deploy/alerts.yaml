@@ -98,7 +98,7 @@ groups:
     # A plain `error` is most often a pod's own mistake, such as a misspelt image.
     expr: |
       sum by (instance, registry, result) (
-        increase(criproxy_pulls_total{result=~"rate_limited|queue_full|queue_timeout|stall_timeout|pull_timeout"}[30m])
+        increase(criproxy_pulls_total{result=~"rate_limited|queue_full|queue_timeout|stall_timeout|pull_timeout|no_room"}[30m])
       ) > 2
     labels: {severity: warning}
     annotations:

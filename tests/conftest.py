@@ -61,13 +61,13 @@ def start_daemon(folder):
 
 @pytest.fixture
 def cli():
-    """`cli("status", daemon=daemon)` runs the real command, and expects the exit status `code`."""
+    """`cli("status", daemon=daemon)` runs the real command, and expects the exit status `code`, if any."""
 
     def run(*arguments, daemon=None, code=0, **options):
         command = [*forking.COMMAND, *map(str, arguments)]
         command += [f"--admin-socket={daemon.admin_socket}"] if daemon else []
         result = forking.run(command, timeout=120, **options)
-        assert result.returncode == code, result.stdout + result.stderr
+        assert code in (None, result.returncode), result.stdout + result.stderr
         return result
 
     return run

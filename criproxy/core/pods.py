@@ -11,7 +11,7 @@ from criproxy.core.subject import Pod
 class PodFacts:
     labels: Mapping[str, str] = field(default_factory=dict)
     priority: int = 0
-    #: Of the init containers and then the others, as written in the pod, each once.
+    #: Of its volumes, its init containers and then the others, as written in the pod, each once.
     images: tuple[str, ...] = ()
     #: Empty if the pod's status doesn't say.
     qos_class: str = ""
@@ -57,6 +57,18 @@ class PodProgress(NamedTuple):
     is_listed: bool = False
 
 
+class PodNeeds(NamedTuple):
+    """What the kubelet will use to pull for a pod that has yet to start."""
+
+    pod: Pod
+    #: In the order in which it pulls them, without those that it must never pull.
+    images: tuple[str, ...]
+    pull_secrets: tuple[str, ...] = ()
+    runtime_class: str = ""
+    #: Only those that change what a pull does.
+    annotations: Mapping[str, str] = {}
+
+
 class PodWatch:
     """Knows nothing. The API-server link replaces it when there is one. No method waits or does I/O."""
 
@@ -72,6 +84,10 @@ class PodWatch:
         return None
 
     def progress(self, uid: str) -> PodProgress | None:
+        return None
+
+    def needs(self, uid: str) -> PodNeeds | None:
+        """None once it has started, or is being deleted."""
         return None
 
     def node_labels(self) -> Mapping[str, str] | None:

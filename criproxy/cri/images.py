@@ -33,3 +33,9 @@ def normalise(reference: str) -> str:
 def spellings(*references: str) -> tuple[str, ...]:
     """The references as written and then normalised, without blanks or repeats."""
     return tuple(dict.fromkeys(filter(None, (*references, *map(normalise, references)))))
+
+
+def repository_of(reference: str) -> str:
+    """Normalised, with no tag or digest."""
+    head, slash, name = normalise(reference).partition("@")[0].rpartition("/")
+    return head + slash + name.partition(":")[0]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ParamSpec
 
+from criproxy.core.cluster import Cluster
 from criproxy.core.pods import PodWatch
 from criproxy.core.settings import Settings
 from criproxy.core.state import StateFolder
@@ -26,6 +27,7 @@ class Context:
     runtimes: Runtimes
     directory: Directory
     pods: PodWatch
+    cluster: Cluster = field(default_factory=Cluster)
     #: Call this when the answer of `wants` changes. The daemon does so after each `configure`.
     rewire: Callable[[], None]
     #: Sends a unary call through the whole chain, as if the kubelet had made it.

@@ -47,6 +47,8 @@ class Change(Generic[T]):
 class Api(Protocol):
     """Every failure is an ApiError, and every wait is bounded."""
 
+    async def get(self, path: str) -> bytes: ...
+
     async def create(self, path: str, body: Json) -> bytes: ...
 
     async def patch(self, path: str, body: Json) -> bytes:

@@ -62,6 +62,11 @@ class HttpApi:
     def close(self) -> None:
         self._pool.close()
 
+    async def get(self, path: str) -> bytes:
+        with self._explained():
+            async with asyncio.timeout(REQUEST_SECONDS), self._answer("GET", path, self._headers) as answer:
+                return bytes(await _read(answer, MAX_OBJECT_BYTES))
+
     async def create(self, path: str, body: Json) -> bytes:
         return await self._write("POST", path, body, "application/json")
 

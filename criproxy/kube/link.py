@@ -1,7 +1,7 @@
 """The API-server link as the daemon sees it.
 
-Features only read the pod table and publish notices, and neither waits. All I/O happens in `run`, so
-the state of the API server can't reach a call.
+For a call, features only read the pod table and publish notices, and neither waits, so the state of the
+API server can't reach it. Only background work reads `objects`.
 """
 
 import asyncio
@@ -19,12 +19,14 @@ from criproxy.kube.conditions import Conditions
 from criproxy.kube.configmap import PolicyConfigMap, SeenConfigMap
 from criproxy.kube.events import Events
 from criproxy.kube.follow import Follower
+from criproxy.kube.node import NodeConditions
 from criproxy.kube.notices import CredentialsLoaded, CredentialsUnusable, WatchDown, WatchUp
+from criproxy.kube.objects import Objects
 from criproxy.kube.outbox import Outbox
 from criproxy.kube.pacing import retries
 from criproxy.kube.pods import PodTable, SeenPod
 from criproxy.notices.bus import Notices
-from criproxy.notices.cluster import ClusterEvent, PodCondition
+from criproxy.notices.cluster import ClusterEvent, NodeCondition, PodCondition
 from criproxy.notices.daemon import Serving
 from criproxy.policy.store import PolicyStore
 
@@ -43,6 +45,7 @@ class KubeLink(Feature):
     def __init__(self, settings: Settings, notices: Notices, policies: PolicyStore) -> None:
         assert settings.kubeconfig
         self.pods = PodTable(notices)
+        self.objects = Objects(settings.node_name)
         self._kubeconfig = settings.kubeconfig.absolute()
         self._node_name = settings.node_name
         self._notices = notices
@@ -51,9 +54,11 @@ class KubeLink(Feature):
         self._serving = asyncio.Event()
         self._events = Events(settings.node_name, notices)
         self._conditions = Conditions(self.pods, notices)
+        self._node_conditions = NodeConditions(settings.node_name, notices)
         self._outboxes: dict[str, Outbox[Any, Any]] = {
             "Events": self._events.outbox,
             "pod conditions": self._conditions.outbox,
+            "the Node's conditions": self._node_conditions.outbox,
         }
         self._pod_watch = Follower[SeenPod](
             "pods", notices, self._pods_listed, self._pod_changed, may_start_stale=True
@@ -68,6 +73,7 @@ class KubeLink(Feature):
         notices.subscribe(Serving, lambda _: self._serving.set())
         notices.subscribe(ClusterEvent, self._events.hear)
         notices.subscribe(PodCondition, self._conditions.hear)
+        notices.subscribe(NodeCondition, self._node_conditions.hear)
         notices.subscribe(WatchUp, self._resume_writes)
         notices.subscribe(WatchUp, self._watch_changed)
         notices.subscribe(WatchDown, self._watch_changed)
@@ -80,6 +86,7 @@ class KubeLink(Feature):
         credentials = await self._next_credentials(None)
         while True:
             with closing(HttpApi(credentials)) as api:
+                self.objects.api = api
                 credentials = await self._work_until_rotation(api, credentials)
 
     def report(self) -> Report:
@@ -129,6 +136,7 @@ class KubeLink(Feature):
             group.create_task(self._follow_node(api))
             group.create_task(self._events.run(api))
             group.create_task(self._conditions.run(api))
+            group.create_task(self._node_conditions.run(api))
             if self._configmap:
                 source, watch = self._configmap
                 group.create_task(watch.run(api, wire.configmap_named(source.namespace, source.name)))

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from criproxy.core.pods import PodFacts, PodProgress, PodSpec, PodWatch
+from criproxy.core.pods import PodFacts, PodNeeds, PodProgress, PodSpec, PodWatch
 from criproxy.core.recent import Recent
 from criproxy.core.subject import Pod
 from criproxy.kube.notices import PodsCounted
@@ -52,6 +52,7 @@ class SeenPod:
     api_uid: str
     facts: PodFacts = field(default_factory=PodFacts)
     spec: PodSpec | None = None
+    needs: PodNeeds | None = None
     generation: int = 0
     #: The generation whose resize the kubelet has put off or refused.
     pending_generation: int | None = None
@@ -133,6 +134,10 @@ class PodTable(PodWatch):
             has_ended=seen.has_ended,
             is_listed=self._is_listing,
         )
+
+    def needs(self, uid: str) -> PodNeeds | None:
+        seen = self._pods.get(uid)
+        return None if seen is None else seen.needs
 
     def node_labels(self) -> Mapping[str, str] | None:
         self.node_is_wanted.set()

@@ -12,7 +12,8 @@ from urllib.parse import quote
 import msgspec
 from msgspec import Struct, field
 
-from criproxy.core.pods import ContainerSpec, PodFacts, PodSpec, Resources
+from criproxy.core.pods import ContainerSpec, PodFacts, PodNeeds, PodSpec, Resources
+from criproxy.core.subject import Pod
 from criproxy.kube.api import Collection
 from criproxy.kube.configmap import SeenConfigMap
 from criproxy.kube.pods import Condition, Images, SeenPod
@@ -20,6 +21,7 @@ from criproxy.notices.cluster import CONDITION_PREFIX
 from criproxy.policy.files import Source
 from criproxy.policy.problems import Invalid
 from criproxy.policy.units import parse_quantity
+from criproxy.runtimes.detect import PULL_ANNOTATIONS
 
 _IMAGE_TROUBLE = frozenset(
     {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "ImageInspectError"}
@@ -65,13 +67,30 @@ class _ResizePolicy(Struct, rename="camel"):
 class _ContainerSpec(Struct, rename="camel"):
     name: str = ""
     image: str = ""
+    image_pull_policy: str = ""
     restart_policy: str = ""
     resources: _Resources = field(default_factory=_Resources)
     resize_policy: list[_ResizePolicy] = []
 
 
+class _ImageSource(Struct, rename="camel"):
+    reference: str = ""
+    pull_policy: str = ""
+
+
+class _Volume(Struct):
+    image: _ImageSource | None = None
+
+
+class _Named(Struct):
+    name: str = ""
+
+
 class _Spec(Struct, rename="camel"):
     priority: int = 0
+    runtime_class_name: str = ""
+    image_pull_secrets: list[_Named] = []
+    volumes: list[_Volume] = []
     resources: _Resources = field(default_factory=_Resources)
     init_containers: list[_ContainerSpec] = []
     containers: list[_ContainerSpec] = []
@@ -117,6 +136,15 @@ class _Pod(Struct):
     status: _Status = field(default_factory=_Status)
 
 
+class _Annotated(Struct):
+    #: A value stays bytes until it is asked for.
+    annotations: dict[str, msgspec.Raw] = {}
+
+
+class _AnnotatedPod(Struct):
+    metadata: _Annotated
+
+
 class _Labels(Struct):
     labels: dict[str, str] = {}
 
@@ -147,17 +175,28 @@ def configmap_named(namespace: str, name: str) -> Collection[SeenConfigMap]:
 def read_pod(data: bytes) -> SeenPod:
     pod = msgspec.json.decode(data, type=_Pod)
     metadata, spec = pod.metadata, pod.spec
-    images = dict.fromkeys(container.image for container in spec.init_containers + spec.containers)
+    uid, sources = metadata.annotations.static_uid or metadata.uid, _image_sources(spec)
+    images = dict.fromkeys(source.reference for source in sources)
+    needs = None
+    if pod.status.phase == "Pending" and metadata.deletion_timestamp is None:
+        needs = PodNeeds(
+            Pod(metadata.namespace, metadata.name, uid, static=uid != metadata.uid),
+            tuple(dict.fromkeys(each.reference for each in sources if each.pull_policy != "Never")),
+            tuple(dict.fromkeys(each.name for each in spec.image_pull_secrets if each.name)),
+            spec.runtime_class_name,
+            _pull_annotations(data),
+        )
     # A kubelet that doesn't say which generation a condition is about means the latest.
     about = {c.type: c.observed_generation or metadata.generation for c in pod.status.conditions}
     true_since = {c.type: c.last_transition_time for c in pod.status.conditions if c.status == "True"}
     return SeenPod(
         namespace=metadata.namespace,
         name=metadata.name,
-        uid=metadata.annotations.static_uid or metadata.uid,
+        uid=uid,
         api_uid=metadata.uid,
         facts=PodFacts(metadata.labels, spec.priority, tuple(images), pod.status.qos_class),
         spec=_spec(spec),
+        needs=needs,
         generation=metadata.generation,
         pending_generation=about.get("PodResizePending"),
         # The condition moves on as soon as a patch is admitted, while calls for the one before still come.
@@ -177,6 +216,20 @@ def read_pod(data: bytes) -> SeenPod:
             if c.type.startswith(CONDITION_PREFIX)
         },
     )
+
+
+def _image_sources(spec: _Spec) -> list[_ImageSource]:
+    """In the order in which the kubelet pulls them."""
+    containers = spec.init_containers + spec.containers
+    volumes = [each.image for each in spec.volumes if each.image and each.image.reference]
+    return volumes + [_ImageSource(each.image, each.image_pull_policy) for each in containers]
+
+
+def _pull_annotations(data: bytes) -> dict[str, str]:
+    if not any(name.encode() in data for name in PULL_ANNOTATIONS):
+        return {}
+    found = msgspec.json.decode(data, type=_AnnotatedPod).metadata.annotations
+    return {name: msgspec.json.decode(found[name], type=str) for name in PULL_ANNOTATIONS if name in found}
 
 
 def _unix(stamp: str | None) -> float | None:

@@ -1,9 +1,10 @@
 """The kubelet's settings as it merges them: its file, then its drop-ins in order, then its flags."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,12 @@ FIELDS = {
     "maxParallelImagePulls": _Field(None, int),
     "registryPullQPS": _Field("registry-qps", int, 5),
     "registryBurst": _Field("registry-burst", int, 10),
+    "featureGates": _Field("feature-gates", dict, {}),
+    "imagePullCredentialsVerificationPolicy": _Field(None, str, "NeverVerifyPreloadedImages"),
+    "preloadedImagesVerificationAllowlist": _Field(None, list, ()),
+    "imageGCHighThresholdPercent": _Field("image-gc-high-threshold", int, 85),
+    "evictionHard": _Field("eviction-hard", dict, {"imagefs.available": "15%"}),
+    "evictionSoft": _Field("eviction-soft", dict, {}),
 }
 
 
@@ -78,6 +85,12 @@ class Kubelet:
     def __getitem__(self, name: str) -> Setting:
         return self.settings.get(name) or Setting(name, FIELDS[name].default)
 
+    def change(self, setting: Setting) -> None:
+        """A mapping adds to the one before it."""
+        if isinstance(setting.value, dict) and (before := self.settings.get(setting.name)):
+            setting = replace(setting, value=before.value | setting.value)
+        self.settings[setting.name] = setting
+
     @property
     def image_endpoint(self) -> Setting:
         own = self["imageServiceEndpoint"]
@@ -90,16 +103,16 @@ class Kubelet:
 
 
 def parse_flags(arguments: Sequence[str]) -> dict[str, str]:
-    """`--name=value` and `--name value`; the last wins. A switch takes its value only after `=`."""
-    switches = {field.flag for field in FIELDS.values() if field.kind is bool}
-    flags = {}
+    """`--name=value` and `--name value`. The last wins, but mappings add up. A switch's value needs `=`."""
+    kinds = {field.flag: field.kind for field in FIELDS.values()}
+    flags: dict[str, str] = {}
     for argument, following in zip(arguments, [*arguments[1:], "-"], strict=False):
         if argument.startswith("--"):
             name, equals, value = argument[2:].partition("=")
             name = name.replace("_", "-")
-            flags[name] = (
-                value if equals else "true" if name in switches or following.startswith("-") else following
-            )
+            if not equals:
+                value = "true" if kinds.get(name) is bool or following.startswith("-") else following
+            flags[name] = f"{flags[name]},{value}" if kinds.get(name) is dict and name in flags else value
     return flags
 
 
@@ -174,9 +187,19 @@ def _merge_file(kubelet: Kubelet, name: Path, path: Path) -> None:
         if content[key] is None:
             kubelet.settings.pop(key, None)
         elif type(content[key]) is FIELDS[key].kind:
-            kubelet.settings[key] = Setting(key, content[key], str(name))
+            kubelet.change(Setting(key, content[key], str(name)))
         else:
             kubelet.problems.append(f"{key} in {name} isn't of type {FIELDS[key].kind.__name__}")
+
+
+def is_true(value: object) -> bool:
+    return str(value).lower() in ("1", "t", "true")
+
+
+_FLAG_READERS: dict[type, Callable[[str], object]] = {
+    bool: is_true,
+    dict: lambda text: dict(re.findall(r"([^,=<\s]+)\s*[=<]\s*([^,\s]*)", text)),
+}
 
 
 def _merge_flags(kubelet: Kubelet, flags: Mapping[str, str]) -> None:
@@ -184,8 +207,8 @@ def _merge_flags(kubelet: Kubelet, flags: Mapping[str, str]) -> None:
         if known.flag is None or (text := flags.get(known.flag)) is None:
             continue
         try:
-            value = text.lower() in ("1", "t", "true") if known.kind is bool else known.kind(text)
+            value = _FLAG_READERS.get(known.kind, known.kind)(text)
         except ValueError:
             kubelet.problems.append(f"the flag --{known.flag} isn't a number")
         else:
-            kubelet.settings[key] = Setting(key, value, f"the flag --{known.flag}", known.flag)
+            kubelet.change(Setting(key, value, f"the flag --{known.flag}", known.flag))

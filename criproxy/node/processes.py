@@ -8,6 +8,8 @@ from pathlib import Path
 from criproxy.core.errors import UserError
 from criproxy.node.root import read_text
 
+_CAP_SYS_ADMIN = 1 << 21
+
 
 @dataclass(frozen=True)
 class Process:
@@ -21,14 +23,17 @@ class Process:
     uid: int
 
 
-def read_process(proc: Path, pid: int) -> Process:
+def read_process(proc: Path, pid: int, *, look_inside: bool = True) -> Process:
+    """Looking inside takes the right to trace it. Without that, its paths are taken for ours."""
     folder = proc / str(pid)
     try:
         _, *arguments = read_text(folder / "cmdline").removesuffix("\0").split("\0")
         ticks = int(read_text(folder / "stat").rpartition(")")[2].split()[19])
         booted_at = int(read_text(proc / "stat").partition("\nbtime ")[2].split()[0])
-        working_folder, uid = (folder / "cwd").readlink(), folder.stat().st_uid
-        is_alongside = all((folder / name).samefile(f"/proc/self/{name}") for name in ("ns/mnt", "root"))
+        working_folder, uid = (folder / "cwd").readlink() if look_inside else Path("/"), folder.stat().st_uid
+        is_alongside = not look_inside or all(
+            (folder / name).samefile(f"/proc/self/{name}") for name in ("ns/mnt", "root")
+        )
     except PermissionError:
         raise UserError(f"no permission to look at the kubelet, process {pid}; run this as root") from None
     except (OSError, ValueError, IndexError):
@@ -38,17 +43,26 @@ def read_process(proc: Path, pid: int) -> Process:
     return Process(pid, root, tuple(arguments), working_folder, started_at, uid)
 
 
-def find_kubelet(proc: Path) -> Process | None:
-    """The node's own kubelet. Those of nodes that run in its containers don't count."""
+def find_kubelet(proc: Path, *, to_obey: bool = False) -> Process | None:
+    """The node's own kubelet. Those of nodes that run in its containers don't count.
+
+    Anybody can give a process that name. The daemon runs programs that the kubelet's flags name, so one
+    `to_obey` must have root's powers itself.
+    """
     pids = []
     for folder in proc.glob("[0-9]*"):
         with suppress(OSError):  # it has just ended
             lines = (line.partition(":") for line in read_text(folder / "status").splitlines())
             status = {key: value.split() for key, _, value in lines}
             is_nested = len(status.get("NSpid", ())) > 1
-            if status.get("Name") == ["kubelet"] and not is_nested and "Z" not in status.get("State", ()):
+            is_kubelet = status.get("Name") == ["kubelet"] and "Z" not in status.get("State", ())
+            if is_kubelet and not is_nested and (not to_obey or _is_root(status)):
                 pids.append(int(folder.name))
     if len(pids) > 1:
         found = ", ".join(map(str, sorted(pids)))
         raise UserError(f"several kubelets are running ({found}); choose one with --kubelet-pid")
-    return read_process(proc, pids[0]) if pids else None
+    return read_process(proc, pids[0], look_inside=not to_obey) if pids else None
+
+
+def _is_root(status: dict[str, list[str]]) -> bool:
+    return set(status["Uid"]) == {"0"} and bool(int(status["CapEff"][0], 16) & _CAP_SYS_ADMIN)

@@ -3,7 +3,7 @@
 from criproxy.core.subject import Pod
 from criproxy.notices.bus import Notice
 
-#: Begins the type of each of our pod conditions.
+#: Begins the type of each of our conditions.
 CONDITION_PREFIX = "criproxy/"
 IMAGES_PULLED = CONDITION_PREFIX + "ImagesPulled"
 
@@ -38,3 +38,16 @@ class PodCondition(Notice):
     status: bool
     reason: str
     message: str
+
+
+class NodeCondition(Notice):
+    """A condition on the Node's status. Only the newest of a type matters."""
+
+    name = "cluster.node_condition"
+    level = None
+
+    type: str
+    #: None removes it.
+    status: bool | None
+    reason: str = ""
+    message: str = ""

@@ -43,7 +43,7 @@ Patterns = Annotated[tuple[Pattern, ...], Field(max_length=MAX_PATTERNS), AfterV
 class Requirement(Model):
     key: str = Field(min_length=1, description="The label's key.")
     operator: Literal["In", "NotIn", "Exists", "DoesNotExist"] = Field(
-        description="`NotIn` also holds for a pod without the label."
+        description="`NotIn` also holds where the label is absent."
     )
     values: tuple[str, ...] = Field(default=(), description="For `In` and `NotIn` only.")
 
@@ -69,9 +69,9 @@ class Requirement(Model):
 
 
 class Selector(Model):
-    match_labels: dict[str, str] = Field(default={}, description="Labels that the pod must have.")
+    match_labels: dict[str, str] = Field(default={}, description="Labels that it must have.")
     match_expressions: tuple[Requirement, ...] = Field(
-        default=(), description="Requirements that the pod's labels must all meet."
+        default=(), description="Requirements that its labels must all meet."
     )
 
     @property

@@ -13,6 +13,7 @@ from criproxy.core.state import StateFolder
 from criproxy.cri.client import LookupFailed, RuntimeClient
 from criproxy.notices.bus import Notices
 from criproxy.relay.call import Code, Metadata
+from criproxy.runtimes.disk import Disk
 from criproxy.runtimes.progress import Progress
 
 _RATE_LIMIT = re.compile(
@@ -99,6 +100,7 @@ class Runtime:
 
     def __init__(self, client: RuntimeClient, state: StateFolder, notices: Notices) -> None:
         self._client = client
+        self.disk = Disk(client)
         #: As the runtime last gave it, without a leading v.
         self.version = ""
 
@@ -115,6 +117,11 @@ class Runtime:
     def slots(self) -> Slots:
         return Slots()
 
+    @property
+    def resumes_pulls(self) -> bool:
+        """Whether a call can go on from the bytes of another, as far as is known before one is observed."""
+        return False
+
     def observe(self, image: str, headers: Metadata) -> Observer:
         """`headers` are the caller's own."""
         return Observer()
@@ -125,6 +132,9 @@ class Runtime:
     @property
     def kept_pulls(self) -> Kept:
         return Kept()
+
+    def give_up_kept_pulls(self) -> None:
+        """Their room on the disk is needed."""
 
     @property
     def pull_problem(self) -> str | None:

@@ -8,7 +8,10 @@ spec:
   maxParallel: null       # pulls at the runtime at once; 1 is serial
   maxParallelLarge: null  # how many of those may be large downloads
   largeAbove: null        # counts only the bytes that the node lacks; 100Mi beside maxParallelLarge
-  preempt: true         # false never pauses a pull
+  preempt: true         # false never pauses a pull that a pod waits for
+  prefetch: true        # with --kubeconfig, fetch a new pod's images before the kubelet asks
+  diskGuard: true       # refuse an image that is sure not to fit
+  maxImageSize: null    # compressed
   queueTimeout: 1h
   stallTimeout: 5m      # no new byte where some are due; 0s is off
   pullTimeout: 0s       # time at the runtime; 0s is off

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from criproxy import features
+from criproxy.core.cluster import Cluster
 from criproxy.core.errors import UserError
 from criproxy.core.pods import PodWatch
 from criproxy.core.state import StateFolder
@@ -90,7 +91,7 @@ class LocalRuntime:
 
 
 class Node:
-    def __init__(self, *names, pods=None, state=None, runtime=None, settings=(), **options):
+    def __init__(self, *names, pods=None, cluster=None, state=None, runtime=None, settings=(), **options):
         pods = PodWatch() if pods is None else pods
         self.runtime = runtime or LocalRuntime(**options)
         self.state = state = state or StateFolder(Path("/dev/null"), lambda problem: None)
@@ -118,6 +119,7 @@ class Node:
             runtimes=Runtimes(client, NoState(), notices),
             directory=self.directory,
             pods=pods,
+            cluster=cluster or Cluster(),
             rewire=self.chain.rewire,
             dispatch=lambda call: self.chain.unary(call.method)(call),
         )
@@ -162,14 +164,15 @@ class Node:
         call = Call(METHODS[name], (request or cri.Empty()).SerializeToString())
         return (await (self.runtime.unary if direct else self.chain.unary(call.method))(call)).body
 
-    async def run_pod(self, name="web", labels=None, annotations=None, **options):
+    async def run_pod(self, name="web", labels=None, annotations=None, image=None, **options):
         """The IDs of the sandbox and of its container."""
         metadata = cri.PodSandboxMetadata(name=name, namespace="default", uid=name)
         config = cri.PodSandboxConfig(metadata=metadata, labels=labels, annotations=annotations)
         reply = await self.call("RunPodSandbox", cri.RunPodSandboxRequest(config=config), **options)
         sandbox = cri.IdRequest.FromString(reply).id
-        self.runtime._simulator.define_image("r.example/app:1", present=True)
-        app = cri.ContainerConfig(metadata={"name": "app"}, image={"image": "r.example/app:1"})
+        if image is None:
+            self.runtime._simulator.define_image(image := "r.example/app:1", present=True)
+        app = cri.ContainerConfig(metadata={"name": "app"}, image={"image": image})
         request = cri.CreateContainerRequest(pod_sandbox_id=sandbox, config=app, sandbox_config=config)
         container = cri.IdRequest.FromString(await self.call("CreateContainer", request, **options)).id
         await self.call("StartContainer", cri.IdRequest(id=container), **options)

@@ -77,4 +77,4 @@ async def test_the_shipped_example_loads(link, server):
     example = yaml.safe_load((Path(__file__).parents[2] / "deploy/configmap.yaml").read_text())
     await edit(link, server, example["data"])
     assert link.policies.error is None
-    assert link.policies.current.counts == {"PullPolicy": 1, "ResizePolicy": 1, "Fault": 0}
+    assert link.policies.current.counts == {"PullPolicy": 1, "Prepull": 0, "ResizePolicy": 1, "Fault": 0}

@@ -43,7 +43,7 @@ def test_a_set_is_in_name_order_and_knows_its_origins():
         ("ResizePolicy", "b", "1.yaml:1"),
         ("Fault", "a", "p.yaml:8"),
     ]
-    assert policies.counts == {"PullPolicy": 1, "ResizePolicy": 2, "Fault": 1}
+    assert policies.counts == {"PullPolicy": 1, "Prepull": 0, "ResizePolicy": 2, "Fault": 1}
 
 
 def test_equality_and_digest_follow_the_content_alone():

@@ -154,6 +154,7 @@ class Pull(_message.Message):
     LAYERS_FIELD_NUMBER: _builtins.int
     BEHIND_FIELD_NUMBER: _builtins.int
     WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    BACKGROUND_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     image: _builtins.str
     state: _builtins.str
@@ -183,11 +184,15 @@ class Pull(_message.Message):
     pull_seconds: _builtins.float
     """At the runtime."""
     result: _builtins.str
-    """Once it has ended: a result of the metric criproxy_pulls_total, or "present" if it was skipped."""
+    """Once it has ended: a result of the metric criproxy_pulls_total, "present" if it was skipped,
+    or "taken_over" if it was background work whose bytes went to another pull.
+    """
     error: _builtins.str
     behind: _builtins.str
     """While it waits: the ID of the pull that it waits for, and about how long it has to."""
     wait_seconds: _builtins.float
+    background: _builtins.str
+    """"prefetch" or "prepull", if nobody waits for it. A Prepull's image that no pull is at has no ID."""
     @_builtins.property
     def pods(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Subject]:
         """The first 128 of the pods that wait for it."""
@@ -225,10 +230,11 @@ class Pull(_message.Message):
         layers: _abc.Iterable[Global___PullLayer] | None = ...,
         behind: _builtins.str = ...,
         wait_seconds: _builtins.float | None = ...,
+        background: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_bytes_done", b"_bytes_done", "_bytes_per_second", b"_bytes_per_second", "_bytes_total", b"_bytes_total", "_position", b"_position", "_seconds_left", b"_seconds_left", "_wait_seconds", b"_wait_seconds", "bytes_done", b"bytes_done", "bytes_per_second", b"bytes_per_second", "bytes_total", b"bytes_total", "created_at", b"created_at", "position", b"position", "seconds_left", b"seconds_left", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bytes_done", b"_bytes_done", "_bytes_per_second", b"_bytes_per_second", "_bytes_total", b"_bytes_total", "_position", b"_position", "_seconds_left", b"_seconds_left", "_wait_seconds", b"_wait_seconds", "behind", b"behind", "bytes_done", b"bytes_done", "bytes_per_second", b"bytes_per_second", "bytes_total", b"bytes_total", "callers", b"callers", "created_at", b"created_at", "error", b"error", "id", b"id", "image", b"image", "large", b"large", "layers", b"layers", "pauses", b"pauses", "pods", b"pods", "position", b"position", "priority", b"priority", "pull_seconds", b"pull_seconds", "queue_seconds", b"queue_seconds", "registry", b"registry", "result", b"result", "seconds_left", b"seconds_left", "state", b"state", "summary", b"summary", "wait_seconds", b"wait_seconds", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bytes_done", b"_bytes_done", "_bytes_per_second", b"_bytes_per_second", "_bytes_total", b"_bytes_total", "_position", b"_position", "_seconds_left", b"_seconds_left", "_wait_seconds", b"_wait_seconds", "background", b"background", "behind", b"behind", "bytes_done", b"bytes_done", "bytes_per_second", b"bytes_per_second", "bytes_total", b"bytes_total", "callers", b"callers", "created_at", b"created_at", "error", b"error", "id", b"id", "image", b"image", "large", b"large", "layers", b"layers", "pauses", b"pauses", "pods", b"pods", "position", b"position", "priority", b"priority", "pull_seconds", b"pull_seconds", "queue_seconds", b"queue_seconds", "registry", b"registry", "result", b"result", "seconds_left", b"seconds_left", "state", b"state", "summary", b"summary", "wait_seconds", b"wait_seconds", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__bytes_done: _TypeAlias = _typing.Literal["bytes_done"]  # noqa: Y015
     _WhichOneofArgType__bytes_done: _TypeAlias = _typing.Literal["_bytes_done", b"_bytes_done"]  # noqa: Y015

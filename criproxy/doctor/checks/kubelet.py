@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from criproxy.doctor.cluster import SOCKET_ANNOTATION
 from criproxy.doctor.findings import Finding
 from criproxy.doctor.survey import Survey
+from criproxy.node.images import POLICY, Reported, why_secrets_are_unsafe
 from criproxy.node.kubelet import CRIO_SUFFIX, KUBEADM_FLAGS
 
 #: Three times the longest that a kubelet goes without a call.
@@ -80,6 +81,16 @@ def pull_limits(survey: Survey) -> Iterator[Finding]:
         yield Finding("registry-pull-qps", "warning", message, rate.cure("0"))
     if not (kubelet.serializes_pulls or cap.value or rate.value > 0):
         yield Finding("kubelet-pulls", "ok", "the kubelet hands over every pull at once")
+
+
+def private_images(survey: Survey) -> Iterator[Finding]:
+    if (kubelet := survey.kubelet) is None:
+        return
+    if why := why_secrets_are_unsafe(kubelet, survey.cluster.kubelet if survey.cluster else Reported()):
+        message = f"no image that needs a pull secret is fetched ahead, because {why}"
+        yield Finding("private-images", "note", message, kubelet[POLICY].cure("AlwaysVerify"))
+    else:
+        yield Finding("private-images", "ok", "images that need a pull secret can be fetched ahead safely")
 
 
 def crio_suffix(survey: Survey) -> Iterator[Finding]:

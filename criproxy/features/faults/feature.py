@@ -9,9 +9,11 @@ from functools import partial
 from criproxy.admin.service import Refusal
 from criproxy.admin.v1 import faults_pb2 as pb
 from criproxy.core.subject import Subject
+from criproxy.cri.methods import METHODS
 from criproxy.cri.subjects import id_in, subject_in
 from criproxy.features.base import Context, Feature, Report
 from criproxy.features.faults.injector import Injector
+from criproxy.features.faults.notices import ArmedMethods
 from criproxy.features.faults.registry import MAX_RULES
 from criproxy.features.faults.replies import Rewriter, RewritingSink, Snapshots
 from criproxy.features.faults.rule import Rule
@@ -178,6 +180,8 @@ class FaultFeature(Feature):
 
     def _rules_changed(self) -> None:
         self._context.rewire()
+        armed = (name for name, method in METHODS.items() if self._injector.registry.armed_for(method))
+        self._context.notices.publish(ArmedMethods(methods=frozenset(armed)))
         self._rewriter.snapshots.drop_ended()
         for tap in list(self._taps):
             tap.review()

@@ -19,6 +19,15 @@ class FaultArmed(Notice):
     seed: int | None
 
 
+class ArmedMethods(Notice):
+    """After each change: the CRI's methods that some fault is armed for."""
+
+    name = "fault.armed_methods"
+    level = None
+
+    methods: frozenset[str]
+
+
 class FaultHit(Notice):
     name = "fault.hit"
 

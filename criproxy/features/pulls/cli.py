@@ -37,7 +37,10 @@ def pulls(
             return
         found = Pulls(connection).list(recent=recent, pods=pods)
     if output == "table":
-        rows = [(pull.id, pull.image, _pods(pull), pull.priority, pull.state, pull.summary) for pull in found]
+        rows = [
+            (pull.id, pull.image, _pods(pull), pull.background or pull.priority, pull.state, pull.summary)
+            for pull in found
+        ]
         print_table(["id", "image", "pod", "priority", "state", "progress"], rows, "No pulls.")
     else:
         print_data(found, output)

@@ -60,10 +60,9 @@ class Clock:
         for pull, was in zip(pulls, before, strict=True):
             if (pull.ticket.phase, pull.ticket.held_for, pull.ticket.timeout) != was:
                 pull.changed.set()
-        paused = sum(bool(ticket.pauses) for ticket in scheduler.waiting)
-        counts = PullsCounted(
-            in_flight=len(scheduler.running), queued=len(scheduler.waiting) - paused, paused=paused
-        )
+        waiting = [ticket for ticket in scheduler.waiting if not ticket.need]  # background work is no backlog
+        paused = sum(bool(ticket.pauses) for ticket in waiting)
+        counts = PullsCounted(in_flight=len(scheduler.running), queued=len(waiting) - paused, paused=paused)
         if counts != self.counts:
             self.counts = counts
             self._notices.publish(counts)

@@ -11,48 +11,78 @@ from criproxy.core.supervision import keep_running
 from criproxy.core.text import safe
 from criproxy.features.base import Context, Feature, Report
 from criproxy.features.pulls import listing, verdicts
+from criproxy.features.pulls.ahead import pins
+from criproxy.features.pulls.ahead.access import Access
+from criproxy.features.pulls.ahead.prefetch import Prefetcher
+from criproxy.features.pulls.ahead.prepull import Prepuller
+from criproxy.features.pulls.batch import Batch
 from criproxy.features.pulls.cluster import ClusterReports
 from criproxy.features.pulls.gate import MAX_CALLERS, Gate
+from criproxy.features.pulls.guard import Guard
 from criproxy.features.pulls.held import HeldPulls
 from criproxy.features.pulls.notices import PullFinished, Result
-from criproxy.features.pulls.policy import spec_in
-from criproxy.features.pulls.prepull import Batch
+from criproxy.features.pulls.policy import Prepull, spec_in
 from criproxy.features.pulls.pull import Pull
 from criproxy.features.pulls.request import read_request
 from criproxy.features.pulls.scheduling.scheduler import CEILING
+from criproxy.features.pulls.scheduling.ticket import Need
 from criproxy.features.pulls.transfer import image_id
 from criproxy.features.pulls.view import PullView
 from criproxy.features.pulls.watchers import Watchers, frame_seconds
 from criproxy.node import pressure
 from criproxy.policy.load import PolicySet
-from criproxy.relay.call import Call, Forward, Method, Reply
+from criproxy.relay.call import Call, Forward, ForwardStream, Metadata, Method, Reply, Sink
 
 REPORT_SECONDS = 0.3
 
 
 class PullFeature(Feature):
     name = "pulls"
-    repeatable = ("PullImage",)
+    repeatable = ("PullImage", "ListImages")
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._reports = ClusterReports(context.notices, context.pods, partial(image_id, context.runtime))
         self._gate = gate = Gate(context, self._reports)
         self._held = HeldPulls(context.notices)
+        self._access = access = Access(context)
+        self._prefetcher = Prefetcher(context, access, partial(self._in_background, Need.PREFETCH))
+        self._prepuller = Prepuller(context, access, partial(self._in_background, Need.PREPULL))
+        self._guard = Guard(gate, context.runtimes, access.reserves, self._kept)
+        self._keeps_images = False
         self.watchers = Watchers(self.pulls, gate.clock.busy, self._held.any)
         context.notices.subscribe(PullFinished, lambda _: self.watchers.ended(gate.recent[-1]))
 
     def wants(self, method: Method) -> bool:
-        return method.name == "PullImage"
+        return method.name == "PullImage" or (self._keeps_images and method.name in pins.LISTS)
 
     def configure(self, policies: PolicySet) -> None:
         self._reports.settings = spec_in(policies).progress
         self._gate.configure(spec_in(policies))
+        self._prefetcher.switch(on=spec_in(policies).prefetch)
+        self._prepuller.configure(policies.of(Prepull))
+        self._keeps_images = any(each.spec.keep for each in policies.of(Prepull))
 
     async def unary(self, call: Call, forward: Forward) -> Reply:
+        if call.method.name in pins.LISTS:
+            reply = await forward(call)
+            return replace(reply, body=pins.pin(reply.body, self._kept()))
         if (request := read_request(call)) is None:
             return await forward(call)
+        self._prefetcher.kubelet_asks(request)
         return await self._gate.pull(request, call, forward)
+
+    async def stream(self, call: Call, sink: Sink, forward: ForwardStream) -> Metadata:
+        return await forward(call, pins.PinningSink(sink, self._kept()))
+
+    def _kept(self) -> pins.ImageTest:
+        return pins.is_among(self._prepuller.kept_images())
+
+    async def _in_background(self, need: Need, call: Call) -> Reply:
+        """Past the chain: it is no call of the kubelet's, to be journalled, explained or hit by a fault."""
+        request = read_request(call)
+        assert request
+        return await self._gate.pull(request, call, self._context.runtime.route(call.method).unary, need)
 
     async def run(self) -> None:
         """Each job has its own supervision, so a bug in one stops no other."""
@@ -62,6 +92,8 @@ class PullFeature(Feature):
                 group.create_task(keep_running(runtime.tidy, crashed))
             if self._context.settings.kubeconfig:
                 group.create_task(keep_running(self._report_to_pods, crashed))
+            group.create_task(keep_running(self._guard.run, crashed))
+            group.create_task(keep_running(self._prepuller.run, crashed))
             await keep_running(self._gate.clock.run, crashed)
 
     async def _report_to_pods(self) -> None:
@@ -72,6 +104,7 @@ class PullFeature(Feature):
     def begin_shutdown(self) -> None:
         self._gate.shutting_down = True
         self._reports.close()
+        self._prefetcher.switch(on=False)
 
     def report(self) -> Report:
         gate, runtimes, now = self._gate, self._context.runtimes.known.values(), time.monotonic()
@@ -90,6 +123,7 @@ class PullFeature(Feature):
             "watchers": len(self.watchers.inboxes),
         }
         warnings = [
+            *self._prepuller.warnings(),
             *(
                 f"{each} is rate-limiting pulls, so new ones with those credentials wait"
                 for each in registries.cooling(now)
@@ -116,7 +150,9 @@ class PullFeature(Feature):
 
     def pulls(self, *, recent: bool = False) -> list[PullView]:
         """Those that have ended, if asked for; then those at the runtime; then the others, in order."""
-        return [*(self._gate.recent if recent else ()), *self._views().values(), *self._held.views.values()]
+        ended = [*self._prepuller.views(present=True), *self._gate.recent] if recent else []
+        unsent = [*self._held.views.values(), *self._prepuller.views(present=False)]
+        return [*ended, *self._views().values(), *unsent]
 
     async def cancel(self, pull_id: str) -> PullView:
         if (pull := self._gate.pulls.get(pull_id)) is None:
@@ -132,13 +168,17 @@ class PullFeature(Feature):
         self, images: Sequence[str], *, serial: bool, if_not_present: bool
     ) -> AsyncGenerator[list[PullView]]:
         """Frames with each image's pull, until all have ended. Closing it cancels them."""
-        batch = Batch(self._context, images, self._find_recent)
+        batch = Batch(self._context, self._access, images, self._find_recent)
         work = asyncio.create_task(batch.run(serial=serial, if_not_present=if_not_present))
         try:
             done: set[asyncio.Task[None]] = set()
             while not done:
                 done, _ = await asyncio.wait([work], timeout=frame_seconds(len(images)))
-                yield batch.views({view.id or view.image: view for view in self.pulls(recent=True)}.get)
+                yield batch.views(
+                    {
+                        view.id or view.image: view for view in self.pulls(recent=True) if not view.background
+                    }.get
+                )
             work.result()
         finally:
             work.cancel()

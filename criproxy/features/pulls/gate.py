@@ -14,6 +14,7 @@ from functools import partial
 from weakref import WeakSet, WeakValueDictionary
 
 from criproxy.core.subject import Subject
+from criproxy.cri.images import normalise
 from criproxy.features.base import Context, guarded
 from criproxy.features.pulls import verdicts
 from criproxy.features.pulls.clock import Clock
@@ -23,8 +24,9 @@ from criproxy.features.pulls.policy import PullSpec
 from criproxy.features.pulls.pull import Caller, Pull
 from criproxy.features.pulls.request import PullRequest
 from criproxy.features.pulls.sampler import Services
+from criproxy.features.pulls.scheduling.registries import SPARED_SECONDS
 from criproxy.features.pulls.scheduling.scheduler import Scheduler
-from criproxy.features.pulls.scheduling.ticket import Ticket
+from criproxy.features.pulls.scheduling.ticket import Need, Ticket
 from criproxy.features.pulls.transfer import Transfer
 from criproxy.features.pulls.view import PullView
 from criproxy.relay.call import Call, CallError, Forward, Reply
@@ -49,6 +51,7 @@ class Gate:
         self._pods = context.pods
         self._reports = reports
         self._latest = WeakValueDictionary[Hashable, Pull]()
+        self._background = WeakSet[Pull]()
         self._services = Services(context, self.scheduler, self.clock, WeakSet())
         context.pods.on_change(guarded(context.notices, "pulls", self._pod_changed))
 
@@ -58,17 +61,21 @@ class Gate:
             caller.priority = self._priority(caller.subject)
         self.clock.wake()
 
-    async def pull(self, request: PullRequest, call: Call, forward: Forward) -> Reply:
-        self._check(request)
+    async def pull(self, request: PullRequest, call: Call, forward: Forward, need: Need = Need.NOW) -> Reply:
+        """Background work shows on no pod, and is never sent past the scheduler."""
+        if not need:
+            self._check(request)
         caller = Caller(call, forward, request.subject, self._priority(request.subject), time.monotonic())
-        pull = self._join(request, caller.priority)
+        pull = self._join(request, caller.priority, need)
         call.notes["pull"] = pull.id
         pull.callers[caller], self.callers[caller] = None, pull
         answer: Reply | CallError | None = None
         try:
             self.clock.wake()
-            with self._notices.guard("pulls", "reports"):
-                self._reports.joined(pull, caller)
+            self._take_over(pull)
+            if not need:
+                with self._notices.guard("pulls", "reports"):
+                    self._reports.joined(pull, caller)
             ends: list[asyncio.Future[CallError] | asyncio.Task[None]] = [pull.task, caller.dismissal]
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             answer = caller.dismissal.result() if caller.dismissal.done() else pull.outcome
@@ -83,6 +90,8 @@ class Gate:
             if not self.shutting_down:
                 with self._notices.guard("pulls", "reports"):
                     self._reports.left(pull, caller, answer)
+        if need and not answer:
+            raise verdicts.interrupted()
         if isinstance(answer, CallError):
             raise CallError(answer.code, answer.message, answer.headers, answer.trailers)
         return replace(answer) if answer else await forward(call)
@@ -102,21 +111,32 @@ class Gate:
         )
         raise error
 
-    def _join(self, request: PullRequest, priority: int) -> Pull:
+    def _join(self, request: PullRequest, priority: int, need: Need) -> Pull:
         """A tag may have moved since the runtime resolved it, so those who come later share another call."""
-        latest = self._latest.get(request.identity)
+        latest = self._latest.get((request.identity, need))
         if latest and (latest.is_ending or not latest.callers):
             latest = None
-        if latest and (request.is_by_digest or not latest.is_sent):
+        if latest and (need or request.is_by_digest or not latest.is_sent):
             self._notices.publish(PullMerged(subject=request.subject, id=latest.id))
             return latest
         now = time.monotonic()
         follows = latest.ticket if latest else None
-        pull = Pull(request, Ticket(request.registry, request.account, priority, now, now, follows))
+        pull = Pull(request, Ticket(request.registry, request.account, priority, now, now, follows, need))
         pull.task = self._notices.start("pulls", self._run(pull))
-        self.pulls[pull.id] = self._latest[request.identity] = pull
+        self.pulls[pull.id] = self._latest[request.identity, need] = pull
+        if need:
+            self._background.add(pull)
         pull.task.add_done_callback(partial(self.pulls.pop, pull.id))
         return pull
+
+    def _take_over(self, pull: Pull) -> None:
+        """Background work on its image ends, and leaves its bytes. So the pull never depends on that call."""
+        for other in self._background:
+            is_later = other.ticket.need > pull.ticket.need and not other.is_ending
+            is_same = is_later and normalise(other.request.image) == normalise(pull.request.image)
+            if is_same and not (other.ticket.is_unpacking and other.ticket.at_runtime):
+                other.abort(Result.TAKEN_OVER, verdicts.taken_over())
+                pull.took_over = other.ticket
 
     async def _run(self, pull: Pull) -> None:
         try:
@@ -131,10 +151,10 @@ class Gate:
         ticket, registries, now = pull.ticket, self.scheduler.registries, time.monotonic()
         if result is Result.SUCCESS:
             registries.served(ticket.registry, ticket.account)
-        elif result is Result.RATE_LIMITED and (
-            seconds := registries.cool_down(ticket.registry, ticket.account, now)
-        ):
-            self._notices.publish(RegistryCoolingDown(registry=ticket.registry, seconds=seconds))
+        elif result is Result.RATE_LIMITED:
+            registries[ticket.registry].spared_until = now + SPARED_SECONDS
+            if not ticket.need and (seconds := registries.cool_down(ticket.registry, ticket.account, now)):
+                self._notices.publish(RegistryCoolingDown(registry=ticket.registry, seconds=seconds))
         view = replace(pull.view(now), callers=0)
         self.recent.append(view)
         self._notices.publish(
@@ -148,6 +168,7 @@ class Gate:
                 bytes_total=view.bytes_total,
                 pauses=view.pauses,
                 error=view.error or None,
+                background=view.background or None,
             )
         )
 

@@ -43,7 +43,7 @@ def views(pulls: Collection[Pull], scheduler: Scheduler) -> dict[Pull, PullView]
         wait = ticket.held_for or Wait.SLOT
         view = replace(plain[ticket], position=position, waiting_for=wait)
         if wait is Wait.COOL_DOWN:
-            seconds = scheduler.registries.cooling_seconds(ticket.registry, ticket.account, now)
+            seconds = scheduler.cooling_seconds(ticket, now)
             view = replace(view, wait_seconds=seconds)
         elif hold := scheduler.held.get(ticket):
             view = replace(view, behind=plain.get(hold.leader), wait_seconds=hold.seconds or None)
@@ -60,6 +60,8 @@ def views(pulls: Collection[Pull], scheduler: Scheduler) -> dict[Pull, PullView]
 
 
 def _holds(holder: Ticket, ticket: Ticket, wait: Wait) -> bool:
+    if wait is Wait.SOONER:
+        return holder.need < ticket.need
     if wait is Wait.LARGE_SLOT:
         return holder.needs_large_slot
     return wait is not Wait.REGISTRY_SLOT or holder.registry == ticket.registry

@@ -41,6 +41,7 @@ def pull_message(view: PullView) -> pb.Pull:
         pull_seconds=round(view.pull_seconds, 3),
         result=view.result,
         error=view.error,
+        background=view.background,
         layers=[
             pb.PullLayer(digest=layer.digest, bytes_done=layer.bytes_done, bytes_total=layer.bytes_total)
             for layer in view.layers

@@ -9,6 +9,7 @@ from criproxy.notices.metrics import Registry
 MAX_REGISTRIES = 32
 BUCKETS = (0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600)
 
+_RESULTS = [result for result in pulls.Result if result is not pulls.Result.TAKEN_OVER]
 _HOST = re.compile(r"[\w.:\[\]-]{1,100}", re.ASCII)
 
 
@@ -29,9 +30,22 @@ def register(registry: Registry) -> None:
     label = _RegistryLabels()
     results = registry.counter(
         "criproxy_pulls_total",
-        f"Pulls that ended, by registry and result: {', '.join(pulls.Result)}.",
+        f"Pulls that ended, by registry and result: {', '.join(_RESULTS)}.",
         "registry",
         "result",
+    )
+    background = registry.counter(
+        "criproxy_background_pulls_total",
+        "Pulls of a `prefetch` or `prepull` that ended, by those results and `taken_over`. "
+        "The other metrics of pulls count only their bytes, and that they are in flight.",
+        "kind",
+        "result",
+    )
+    prepulls = registry.gauge(
+        "criproxy_prepull_images",
+        "Each Prepull's images, by state: waiting, pulling, failed, present.",
+        "policy",
+        "state",
     )
     fetched = registry.counter(
         "criproxy_pull_bytes_total",
@@ -53,6 +67,9 @@ def register(registry: Registry) -> None:
     )
 
     def finished(notice: pulls.PullFinished) -> None:
+        if notice.background:
+            background.labels(notice.background, notice.result).inc()
+            return
         worked = notice.result is pulls.Result.SUCCESS
         results.labels(label(notice.registry, worked=worked), notice.result).inc()
         queue_time.observe(notice.queue_seconds)
@@ -64,9 +81,15 @@ def register(registry: Registry) -> None:
         queued.set(notice.queued)
         paused.set(notice.paused)
 
+    def prepulls_counted(notice: pulls.PrepullsCounted) -> None:
+        prepulls.clear()
+        for labels, count in notice.counts.items():
+            prepulls.labels(*labels).set(count)
+
+    registry.on(pulls.PrepullsCounted, prepulls_counted)
     registry.on(pulls.PullFinished, finished)
     registry.on(pulls.PullsCounted, counted)
     registry.on(pulls.PullRefused, lambda n: results.labels(label(n.registry, worked=False), n.result).inc())
     registry.on(pulls.BytesFetched, lambda n: fetched.labels(label(n.registry, worked=True)).inc(n.count))
     registry.on(pulls.PullMerged, lambda _: merged.inc())
-    registry.on(pulls.PullPaused, lambda _: pauses.inc())
+    registry.on(pulls.PullPaused, lambda n: pauses.inc(not n.background))

@@ -1,6 +1,7 @@
 """What happens to image pulls."""
 
 import enum
+from collections.abc import Mapping
 
 from criproxy.core.text import format_seconds
 from criproxy.notices.bus import FeedNotice, Level, Notice
@@ -16,6 +17,10 @@ class Result(enum.StrEnum):
     QUEUE_TIMEOUT = "queue_timeout"
     STALL_TIMEOUT = "stall_timeout"
     PULL_TIMEOUT = "pull_timeout"
+    TOO_LARGE = "too_large"
+    NO_ROOM = "no_room"
+    #: Only of background work.
+    TAKEN_OVER = "taken_over"
 
 
 class PullQueued(FeedNotice):
@@ -26,6 +31,8 @@ class PullQueued(FeedNotice):
     id: str
     priority: int
     waiting_for: str | None
+    #: `prefetch` or `prepull`, if nobody waits for it.
+    background: str | None = None
 
     def summary(self) -> str:
         return f"waiting for {self.waiting_for}" if self.waiting_for else "it starts at once"
@@ -55,6 +62,7 @@ class PullPaused(FeedNotice):
 
     id: str
     waiting_for: str
+    background: str | None = None
 
     def summary(self) -> str:
         return f"paused, waiting for {self.waiting_for}"
@@ -80,14 +88,18 @@ class PullFinished(FeedNotice):
     bytes_total: int | None
     pauses: int
     error: str | None
+    background: str | None = None
 
     @property
     def log_level(self) -> Level:
-        return "info" if self.result in (Result.SUCCESS, Result.CANCELLED, Result.POD_DELETED) else "warning"
+        is_usual = self.background or self.result in (Result.SUCCESS, Result.CANCELLED, Result.POD_DELETED)
+        return "info" if is_usual else "warning"
 
     def summary(self) -> str:
         took = format_seconds(self.pull_seconds)
-        return f"pulled in {took}" if self.result is Result.SUCCESS else f"failed after {took}: {self.error}"
+        if self.result is Result.SUCCESS:
+            return f"pulled {'ahead ' if self.background else ''}in {took}"
+        return f"{f'{self.background} ended' if self.background else 'failed'} after {took}: {self.error}"
 
 
 class PullRefused(FeedNotice):
@@ -161,3 +173,19 @@ class DiskPressure(Notice):
 
     percent: float | None
     one_at_a_time: bool
+
+
+class PrepullsCounted(Notice):
+    name = "pulls.prepulls_counted"
+    level = None
+
+    #: By the policy's name and the images' state.
+    counts: Mapping[tuple[str, str], int]
+
+
+class CredentialsSkipped(Notice):
+    """A source of credentials couldn't be used for an image that is fetched ahead."""
+
+    name = "pulls.credentials_skipped"
+
+    problem: str

@@ -1,13 +1,14 @@
-"""PullPolicy: how image pulls are scheduled."""
+"""PullPolicy: how image pulls are scheduled. Prepull: images to keep on the node."""
 
 import re
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, field_validator
 
-from criproxy.cri.images import DOCKER_HUB
+from criproxy.cri.images import DOCKER_HUB, is_image_id
+from criproxy.policy import names
 from criproxy.policy.load import PolicySet
-from criproxy.policy.match import Match
+from criproxy.policy.match import Match, Selector
 from criproxy.policy.model import Document, Invalid, Model
 from criproxy.policy.units import Bytes, Duration, PositiveDuration
 
@@ -72,7 +73,8 @@ class PullSpec(Model):
     )
     preempt: bool = Field(
         default=True,
-        description="If false, no pull is paused: one found to be large runs on, within `maxParallel`.",
+        description="If false, only background work is paused: a pull found to be large "
+        "runs on, within `maxParallel`.",
     )
     queue_timeout: Duration = Field(
         default="1h",
@@ -93,6 +95,16 @@ class PullSpec(Model):
         ge=0,
         le=100,
         description="Above this disk pressure, in percent, pulls run one at a time.",
+    )
+    prefetch: bool = Field(
+        default=True, description="With `--kubeconfig`, fetch a new pod's images before the kubelet asks."
+    )
+    max_image_size: Annotated[Bytes, Field(gt=0)] | None = Field(
+        default=None, description="Refuse to download an image whose compressed layers add up to more."
+    )
+    disk_guard: bool = Field(
+        default=True,
+        description="Refuse an image that can't fit on the disk even once unused images are gone.",
     )
     registries: tuple[RegistryLimit, ...] = Field(default=(), description="Limits for single registries.")
     priorities: tuple[PriorityRule, ...] = Field(
@@ -125,6 +137,52 @@ class PullPolicy(Document):
 
     kind: Literal["PullPolicy"] = Field(default="PullPolicy", description="The kind of policy.")
     spec: PullSpec = Field(default=PullSpec(), description="The limits on pulls.")
+
+
+def _check_image(image: str) -> str:
+    if (
+        is_image_id(image)
+        or re.search(r"[^\w.:/@\[\]-]", image, re.ASCII)
+        or any(names.check_image(image, ()))
+    ):
+        raise Invalid(
+            "not an image's name", "write it like registry.example/model:7, in lower case and with no *"
+        )
+    return image
+
+
+def _check_secret(secret: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][-a-z0-9]{0,62}/[a-z0-9][-a-z0-9.]{0,252}", secret):
+        raise Invalid("not a Secret's name", "write NAMESPACE/NAME, such as ml/registry")
+    return secret
+
+
+class PrepullSpec(Model):
+    node_selector: Selector = Field(
+        default=Selector(),
+        description="The nodes that get the images, by their labels. It needs `--kubeconfig`.",
+    )
+    images: tuple[Annotated[str, Field(max_length=512), AfterValidator(_check_image)], ...] = Field(
+        min_length=1, max_length=100, description="Up to 100. Each is pulled whenever the node lacks it."
+    )
+    pull_secrets: tuple[Annotated[str, AfterValidator(_check_secret)], ...] = Field(
+        default=(), max_length=16, description="Up to 16 Secrets, each as `NAMESPACE/NAME`, tried in order."
+    )
+    spread_over: Duration = Field(
+        default="0s",
+        validate_default=True,
+        description="Each node begins at a moment of its own within this time.",
+    )
+    keep: bool = Field(
+        default=False, description="Keep the kubelet from collecting the images while the policy stands."
+    )
+
+
+class Prepull(Document):
+    """Images that are fetched in the background, and kept on the node."""
+
+    kind: Literal["Prepull"] = Field(default="Prepull", description="The kind of policy.")
+    spec: PrepullSpec = Field(description="The images, and how to get them.")
 
 
 def spec_in(policies: PolicySet) -> PullSpec:

@@ -45,6 +45,8 @@ class Pull:
     progress: Progress | None = None
     #: What has come while the total is unknown.
     unsized_bytes: int = 0
+    #: The background work whose bytes it goes on from.
+    took_over: Ticket | None = None
     awaits_shared_layer: bool = False
     #: If it can't be observed: the image's ID before its call, or empty. None if that would prove nothing.
     id_before: str | None = None
@@ -61,6 +63,10 @@ class Pull:
         self.changed.set()
 
     @property
+    def inherited_bytes(self) -> int:
+        return self.took_over.reading.partial_bytes if self.took_over else 0
+
+    @property
     def is_ending(self) -> bool:
         return bool(self.verdict or self.outcome or self.ticket.timeout or self.task.done())
 
@@ -68,7 +74,7 @@ class Pull:
     def state(self) -> State:
         ticket = self.ticket
         if self.result:
-            return State.DONE if self.result is Result.SUCCESS else State.FAILED
+            return State.DONE if self.result in (Result.SUCCESS, Result.TAKEN_OVER) else State.FAILED
         if not ticket.at_runtime:
             return State.PAUSED if ticket.pauses else State.QUEUED
         if ticket.opaque:
@@ -106,4 +112,5 @@ class Pull:
             pull_seconds=ticket.pull_seconds(now),
             result=self.result or "",
             error=safe(conceal(error, self.request.secrets)),
+            background=ticket.need.label,
         )

@@ -117,7 +117,7 @@ class Sampler:
             self._unsized |= sample.offsets
             pull.unsized_bytes = sum(self._unsized.values())
         elif is_new:
-            self._bytes_reported, pull.unsized_bytes = pull.unsized_bytes, 0
+            self._bytes_reported, pull.unsized_bytes = max(pull.unsized_bytes, pull.inherited_bytes), 0
         count = max((progress.bytes_fetched if progress else pull.unsized_bytes) - self._bytes_reported, 0)
         self._bytes_reported += count
         # What was there when it was sized may be an earlier pull's, and says nothing of the link.
@@ -132,7 +132,8 @@ class Sampler:
             self._notices.publish(BytesFetched(registry=ticket.registry, count=count))
         was_downloaded, self._is_downloaded = self._is_downloaded, bool(progress and not progress.bytes_left)
         if self._is_downloaded and not (was_downloaded or ticket.opaque):
-            self._notices.publish(PullDownloaded(id=pull.id, bytes_fetched=self._bytes_reported))
+            own_bytes = max(self._bytes_reported - pull.inherited_bytes, 0)
+            self._notices.publish(PullDownloaded(id=pull.id, bytes_fetched=own_bytes))
         if progress:
             progress.mark(now)
             self._share({digest: at for digest, at in sample.offsets.items() if progress.layers[digest].own})

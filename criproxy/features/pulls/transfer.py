@@ -12,7 +12,7 @@ from criproxy.features.pulls import verdicts
 from criproxy.features.pulls.notices import PullPaused, PullQueued, PullResumed, PullStarted, Result
 from criproxy.features.pulls.pull import Pull
 from criproxy.features.pulls.sampler import Sampler, Services
-from criproxy.features.pulls.scheduling.ticket import Phase
+from criproxy.features.pulls.scheduling.ticket import Need, Phase
 from criproxy.relay.call import Call, CallError, Code, Forward, Metadata, Reply
 from criproxy.runtimes.base import Leftovers, Observer, is_rate_limit
 
@@ -63,6 +63,7 @@ class Transfer:
                     id=pull.id,
                     priority=ticket.priority,
                     waiting_for=ticket.held_for,
+                    background=ticket.need.label or None,
                 )
             )
             await self._carry()
@@ -77,7 +78,12 @@ class Transfer:
                 ticket.enter(Phase.WAITING, time.monotonic())
                 clock.wake()
                 self._notices.publish(
-                    PullPaused(subject=pull.request.subject, id=pull.id, waiting_for=ticket.held_for or "")
+                    PullPaused(
+                        subject=pull.request.subject,
+                        id=pull.id,
+                        waiting_for=ticket.held_for or "",
+                        background=ticket.need.label or None,
+                    )
                 )
             elif ticket.phase is Phase.RUNNING:
                 headers = await self._observer.prepare()
@@ -102,6 +108,8 @@ class Transfer:
         """With no size to go by, only an image that is present is small. One large too many waits again."""
         ticket, scheduler = self._ticket, self._services.scheduler
         ticket.opaque = True
+        if ticket.need is Need.PREFETCH:
+            self._pull.abort(Result.CANCELLED, verdicts.cannot_be_taken_over())
         if ticket.bytes_left is None and not (ticket.large or self._pull.id_before):
             ticket.large = True
             count = sum(each.needs_large_slot and each.phase is Phase.RUNNING for each in scheduler.running)
@@ -155,7 +163,7 @@ class Transfer:
         The kubelet must hear of that. An image that it has no record of pulling is open to every pod.
         """
         pull, expected = self._pull, self._sampler.image_ids
-        if not pull.callers or not (expected or pull.id_before is not None):
+        if not pull.callers or self._ticket.need or not (expected or pull.id_before is not None):
             return None
         if self._is_over() or self._ticket.is_unpacking:
             await asyncio.sleep(SETTLE_SECONDS)
@@ -187,7 +195,7 @@ class Transfer:
         pull = self._pull
         if isinstance(pull.outcome, Reply):
             return Leftovers.NEEDLESS
-        is_unwanted = pull.verdict and pull.result in (Result.CANCELLED, Result.POD_DELETED)
+        is_unwanted = pull.verdict and pull.result not in (Result.ERROR, Result.TAKEN_OVER)
         return Leftovers.PASSED_ON if is_unwanted else Leftovers.KEPT
 
     def _announce(self) -> None:

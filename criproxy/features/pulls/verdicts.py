@@ -29,6 +29,46 @@ def timed_out(pull: Pull, spec: PullSpec) -> CallError:
     return CallError(Code.DEADLINE_EXCEEDED, f"criproxy: the pull {why}")
 
 
+def too_large(byte_count: int, most: int) -> CallError:
+    return CallError(
+        Code.RESOURCE_EXHAUSTED,
+        f"criproxy: the image is {format_bytes(byte_count)} compressed, and this node allows "
+        f"{format_bytes(most)}; use a smaller image, or raise maxImageSize in the PullPolicy",
+    )
+
+
+def no_room(byte_count: int, needed: int, room: int, others: int) -> CallError:
+    beside = f", of which other pulls need {format_bytes(others)}" if others else ""
+    return CallError(
+        Code.RESOURCE_EXHAUSTED,
+        f"criproxy: no room for this image of {format_bytes(byte_count)}: it needs at least "
+        f"{format_bytes(needed)} more to download and unpack, and the disk has {format_bytes(room)} "
+        f"once unused images are gone{beside}; use a smaller image or a larger disk, or set "
+        "diskGuard: false in the PullPolicy",
+    )
+
+
+def no_room_to_spare(needed: int, room: int) -> CallError:
+    return CallError(
+        Code.RESOURCE_EXHAUSTED,
+        f"criproxy: no room for background work: it may need {format_bytes(needed)}, and the disk has "
+        f"{format_bytes(max(room, 0))} to spare before the kubelet collects images; "
+        "free some, or use a larger disk",
+    )
+
+
+def taken_over() -> CallError:
+    return CallError(Code.ABORTED, "criproxy: a pull that is needed sooner has taken it over")
+
+
+def cannot_be_taken_over() -> CallError:
+    return CallError(Code.CANCELLED, "criproxy: the kubelet's pull couldn't go on from this one's bytes")
+
+
+def is_ours(error: CallError) -> bool:
+    return error.message.startswith("criproxy: ")
+
+
 def queue_full(limit: int) -> CallError:
     return CallError(Code.RESOURCE_EXHAUSTED, f"criproxy: the pull queue is full, with {limit} calls waiting")
 

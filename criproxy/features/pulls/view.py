@@ -63,6 +63,7 @@ class PullView:
     error: str = ""
     #: Of one that is held: how, and by which fault.
     remark: str = ""
+    background: str = ""
 
     @property
     def is_over(self) -> bool:
@@ -81,7 +82,7 @@ class PullView:
         match self.state:
             case State.QUEUED:
                 place = f" at position {self.position}" if self.position else ""
-                return f"queued{place}, {self._wait()}"
+                return f"queued{place}, {self._wait()}" + (f", after: {self.error}" if self.error else "")
             case State.HELD:
                 return self.remark
             case State.PAUSED:
@@ -94,6 +95,8 @@ class PullView:
                 return f"{self._share()}, unpacking"
             case State.DONE if self.result == PRESENT:
                 return "already present"
+            case State.DONE if self.result == "taken_over":
+                return f"{times}, then taken over by a pull that is needed sooner"
             case State.DONE:
                 return times if self.bytes_total is None else f"{format_bytes(self.bytes_total)}, {times}"
             case State.FAILED:

@@ -1,7 +1,6 @@
 """The calls to containerd's own API that progress and pausing need. Each raises LookupFailed."""
 
 import asyncio
-import shutil
 import time
 from collections.abc import Mapping
 from typing import TypeVar
@@ -13,7 +12,6 @@ from criproxy.cri.client import LOOKUP_SECONDS, LookupFailed, RuntimeClient, dec
 from criproxy.cri.containerd.v1 import content_pb2 as content
 from criproxy.cri.containerd.v1 import leases_pb2 as leases
 from criproxy.cri.containerd.v1 import snapshots_pb2 as snapshots
-from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.relay.call import Code
 
 M = TypeVar("M", bound=Message)
@@ -65,13 +63,6 @@ class Containerd:
                 self._listed_at = sent_at
         return self._downloads
 
-    async def free_share(self) -> float:
-        """Of the disk that holds the images. Raises OSError too."""
-        reply = await self._runtime.call("ImageFsInfo", cri.Empty(), cri.ImageFsInfoResponse)
-        path = next((each.fs_id.mountpoint for each in reply.image_filesystems), "")
-        usage = await asyncio.to_thread(shutil.disk_usage, path)
-        return usage.free / max(usage.total, 1)
-
     async def has_blob(self, digest: str) -> bool:
         return await self._finds("Content", "Info", content.InfoRequest(digest=digest))
 
@@ -82,6 +73,16 @@ class Containerd:
         except LookupFailed as error:
             if error.code in (Code.INVALID_ARGUMENT, Code.UNIMPLEMENTED):  # there is no such snapshotter
                 return False
+            raise
+
+    async def snapshot_bytes(self, snapshotter: str, chain_id: str) -> int:
+        """0 if there is none."""
+        request = snapshots.StatSnapshotRequest(snapshotter=snapshotter, key=chain_id)
+        try:
+            return (await self._call("Snapshots", "Usage", request, snapshots.UsageResponse)).size
+        except LookupFailed as error:
+            if error.code is Code.NOT_FOUND:
+                return 0
             raise
 
     async def read(self, digest: str, limit_bytes: int) -> bytes:

@@ -18,11 +18,13 @@ from criproxy.core.backoff import Backoff, doubling, wait_at_most
 from criproxy.core.state import StateFolder
 from criproxy.core.text import safe
 from criproxy.cri.client import LookupFailed
+from criproxy.cri.images import normalise
 from criproxy.notices.bus import Notices
 from criproxy.relay.call import Code
 from criproxy.runtimes.base import Kept, Leftovers
 from criproxy.runtimes.containerd.api import Containerd
 from criproxy.runtimes.containerd.notices import LeasesFailing, LeasesSwept
+from criproxy.runtimes.disk import Disk
 
 OWNER_LABEL = "criproxy/owner"
 IMAGE_LABEL = "criproxy/image"
@@ -60,10 +62,11 @@ class Lease:
 
 
 class Leases:
-    def __init__(self, containerd: Containerd, state: StateFolder, notices: Notices) -> None:
+    def __init__(self, containerd: Containerd, disk: Disk, state: StateFolder, notices: Notices) -> None:
         #: Why the last lease wasn't granted.
         self.problem: LookupFailed | None = None
         self._containerd = containerd
+        self._disk = disk
         self._state = state
         self._notices = notices
         # Two daemons can share a runtime, and mustn't sweep each other's leases.
@@ -85,7 +88,7 @@ class Leases:
         """The image's kept bytes stay while the current task lasts."""
         task = asyncio.current_task()
         assert task
-        self._users[task] = safe(image)
+        self._users[task] = normalise(safe(image))
         task.add_done_callback(self._users.pop)
 
     async def acquire(self, image: str) -> Lease | None:
@@ -106,11 +109,17 @@ class Leases:
         for lease in filled:
             lease.kept_until = time.monotonic() + (ABANDONED_SECONDS if leftovers is Leftovers.KEPT else 0)
         if leftovers is Leftovers.NEEDLESS:
-            label = safe(image)
+            label = normalise(safe(image))
             for lease in self._leases.values():
-                if lease.image == label:
+                if normalise(lease.image) == label:
                     lease.kept_until = None
         asyncio.get_running_loop().call_soon(self._changed.set)  # by then its task has ended
+
+    def give_up_kept(self) -> None:
+        """But for those that a pull of their image is using."""
+        for lease in self._leases.values():
+            lease.kept_until = lease.kept_until and time.monotonic()
+        self._changed.set()
 
     async def sweep(self) -> None:
         """Until cancelled."""
@@ -155,7 +164,7 @@ class Leases:
         ]
         wanted, now = {image for task, image in self._users.items() if not task.done()}, time.monotonic()
         filled = [lease for lease in idle if lease.kept_until is not None][-MAX_KEPT:]
-        kept = {lease for lease in filled if lease.image in wanted}
+        kept = {lease for lease in filled if normalise(lease.image) in wanted}
         fresh = {lease for lease in filled if now < (lease.kept_until or 0)} - kept
         if fresh and not await self._disk_is_short():
             kept |= fresh
@@ -176,9 +185,8 @@ class Leases:
         del self._leases[lease.id]
 
     async def _disk_is_short(self) -> bool:
-        with suppress(LookupFailed, OSError):
-            return await self._containerd.free_share() < SHORT_SHARE
-        return False
+        space = await self._disk.space()
+        return space is not None and space.available < SHORT_SHARE * space.total
 
     async def _create(self, lease: Lease) -> bool:
         if self._owner is None:

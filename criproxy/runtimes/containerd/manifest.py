@@ -14,6 +14,8 @@ from itertools import accumulate
 from typing import Any
 
 MAX_LAYERS = 1024
+#: What registries accept for a manifest.
+MAX_DOCUMENT_BYTES = 4 * 2**20
 
 _DIGEST = re.compile(r"[a-z0-9]{1,16}:[0-9a-f]{32,128}")
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError)
@@ -59,11 +61,11 @@ def find_manifests(documents: Mapping[str, Document], architecture: str = ARCHIT
     return found
 
 
-def chain_ids(config: Document, manifest: Manifest) -> tuple[str, ...]:
+def chain_ids(config: Document, manifest: Manifest | None = None) -> tuple[str, ...]:
     """The names of the snapshots that the layers unpack to, or none if the config doesn't tell."""
     with suppress(*_MALFORMED):
         diff_ids = [_digest(diff_id) for diff_id in config["rootfs"]["diff_ids"]]
-        if len(diff_ids) == len(manifest.layers):
+        if manifest is None or len(diff_ids) == len(manifest.layers):
             return tuple(accumulate(diff_ids, _chain))
     return ()
 

@@ -9,6 +9,7 @@ from criproxy.relay.call import Code, Metadata
 from criproxy.runtimes.base import Kept, Observer, Runtime, Slots, TaskEvent
 from criproxy.runtimes.containerd import tasks
 from criproxy.runtimes.containerd.api import LEASE_HEADER, Containerd
+from criproxy.runtimes.containerd.disk import ContainerdDisk
 from criproxy.runtimes.containerd.leases import Leases
 from criproxy.runtimes.containerd.tracker import Tracker
 
@@ -20,7 +21,8 @@ class ContainerdRuntime(Runtime):
     def __init__(self, client: RuntimeClient, state: StateFolder, notices: Notices) -> None:
         super().__init__(client, state, notices)
         self._api = Containerd(client)
-        self._leases = Leases(self._api, state, notices)
+        self.disk = ContainerdDisk(client, self._api)
+        self._leases = Leases(self._api, self.disk, state, notices)
 
     @property
     def loses_events(self) -> bool:
@@ -35,6 +37,10 @@ class ContainerdRuntime(Runtime):
         """Its default. No call tells the setting."""
         return Slots(3, are_shared=not self.version.startswith(("1.", "2.0.")))
 
+    @property
+    def resumes_pulls(self) -> bool:
+        return True
+
     def observe(self, image: str, headers: Metadata) -> Observer:
         if any(name == LEASE_HEADER for name, _ in headers):  # a call can have only one lease
             return Observer()
@@ -46,6 +52,9 @@ class ContainerdRuntime(Runtime):
     @property
     def kept_pulls(self) -> Kept:
         return self._leases.kept
+
+    def give_up_kept_pulls(self) -> None:
+        self._leases.give_up_kept()
 
     @property
     def pull_problem(self) -> str | None:

@@ -16,8 +16,6 @@ from criproxy.runtimes.progress import Progress
 
 DEFAULT_SNAPSHOTTER = "overlayfs"
 FIRST_READ_BYTES = 64 * 1024
-#: What registries accept for a manifest.
-MAX_DOCUMENT_BYTES = 4 * 2**20
 MAX_DOCUMENTS = 64
 #: Another pull can fetch a small layer between two samples, so every so often all are looked up.
 THOROUGH_EVERY = 16
@@ -144,7 +142,7 @@ class Tracker(Observer):
     async def _read(self, digest: str) -> manifest.Document:
         data = await self._containerd.read(digest, FIRST_READ_BYTES)
         if len(data) >= FIRST_READ_BYTES and data.lstrip().startswith(b"{"):
-            data = await self._containerd.read(digest, MAX_DOCUMENT_BYTES)
+            data = await self._containerd.read(digest, manifest.MAX_DOCUMENT_BYTES)
         return manifest.parse(data)
 
     async def _on_node(self, digests: Collection[str], unpacked_too: bool) -> set[str]:

@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from criproxy import testing
-from criproxy.core.pods import PodWatch
+from criproxy.core.pods import PodNeeds, PodWatch
 from criproxy.core.state import StateFolder
+from criproxy.core.subject import Pod
 from criproxy.cri.client import RuntimeClient
 from criproxy.cri.methods import METHODS
 from criproxy.cri.v1 import cri_pb2 as cri
@@ -31,6 +32,22 @@ from tests.waiting import until
 class Pods(PodWatch):
     def __init__(self):
         self.known, self.deleted, self.listeners = {}, set(), []
+        self.pending, self.observers, self.labels = {}, [], None
+
+    def needs(self, uid):
+        return self.pending.get(uid)
+
+    def node_labels(self):
+        return self.labels
+
+    def on_any_change(self, observer):
+        self.observers.append(observer)
+
+    def bind(self, uid, *images, **needs):
+        """With no images, it has started or gone."""
+        self.pending[uid] = PodNeeds(Pod("default", uid, uid), images, **needs) if images else None
+        for observer in self.observers:
+            observer(uid)
 
     def facts(self, pod):
         return self.known.get(pod.uid)

@@ -14,8 +14,8 @@ from tests.policy.samples import parse
 from tests.sweep import VirtualLoop
 
 
-def policies(**spec):
-    return parse([Source("policy.json", policy(**spec).encode())])
+def policies(*others, **spec):
+    return parse([Source(f"{n}.json", text.encode()) for n, text in enumerate([policy(**spec), *others])])
 
 
 def virtual(test):

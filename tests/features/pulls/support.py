@@ -38,3 +38,10 @@ def failure(future):
     with pytest.raises(grpc.RpcError) as caught:
         future.result(SECONDS)
     return caught.value.code(), caught.value.details()
+
+
+def prepull(*images, name="model", **spec):
+    spec = {"images": list(map(str, images)), **spec}
+    return json.dumps(
+        {"apiVersion": "criproxy/v1", "kind": "Prepull", "metadata": {"name": name}, "spec": spec}
+    )

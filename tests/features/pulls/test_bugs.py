@@ -1,17 +1,20 @@
 """Wherever a bug strikes, the kubelet gets the runtime's answer, and nothing hangs or leaks."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
 from criproxy.admin.v1 import pulls_pb2 as pb
 from criproxy.core.pods import PodFacts
 from criproxy.core.subject import NOBODY
-from criproxy.features.faults.notices import CallKept, CallLetGo
+from criproxy.features.faults.notices import ArmedMethods, CallKept, CallLetGo
 from criproxy.runtimes.containerd import leases
+from tests.features.events.rig import Recorder
 from tests.features.node import left_out
+from tests.features.pulls.ahead import ACCOUNT, AheadNode
 from tests.features.pulls.node import PullNode, policies
-from tests.features.pulls.support import MIB
+from tests.features.pulls.support import MIB, prepull
 from tests.sweep import VirtualLoop, sweep
 
 # A bug may strike between the making of a coroutine and its start.
@@ -109,10 +112,51 @@ async def opaque(bug):
         await node.assert_recovered(bug)
 
 
-def test_a_bug_costs_no_pull(monkeypatch):
+class SweptAheadNode(SweptNode, AheadNode):
+    pass
+
+
+async def ahead(folder, bug):
+    async with SweptAheadNode(folder, 100) as node:
+        node.add_provider("echo {}")
+        (folder / "config.json").write_text("{}")
+        model, app = node.define("model", 12, credentials=ACCOUNT), node.define("app", 12)
+        old, unused = node.define("old", present=True), node.define("unused", 5, present=True)
+        keeping = prepull(model, old, keep=True, pullSecrets=["default/registry"])
+        chosen = policies(keeping, maxImageSize="80Mi")
+        await asyncio.sleep(0)
+        with bug.planted():
+            with node.guard("pulls", "configure"):
+                node.feature.configure(chosen)
+                node.chain.rewire()
+            node.notices.publish(ArmedMethods(methods=frozenset()))
+            node.pods.bind("web", app)
+            await asyncio.sleep(1.3)
+            assert (await node.pull(app)).startswith("sha256:")
+            await node.look()
+            assert unused.encode() in await node.call("ListImages")
+            with node.guard("pulls", "a stream"):
+                await node.feature.stream(None, Recorder(False), send_one)
+            node.pods.bind("db", node.define("db", 30))
+            for name, mib in (("too-large", 81), ("no-room", 60)):
+                answer = await node.pull(node.define(name, mib), name)
+                assert answer.startswith(("criproxy: ", "sha256:" if bug.strikes else "-"))
+            await asyncio.sleep(1)
+            node.pods.bind("db")
+        node.configure()
+        node.disk_mib = 1000
+        await node.assert_recovered(bug)
+
+
+async def send_one(call, sink):
+    await sink.start(())
+    await sink.send(b"")
+
+
+def test_a_bug_costs_no_pull(monkeypatch, folder):
     monkeypatch.setattr(leases, "ABANDONED_SECONDS", 5)
     packages, swept = ("criproxy.features.pulls", "criproxy.runtimes"), set()
-    for scenario in (opaque, limited, adapting):
+    for scenario in (opaque, limited, adapting, partial(ahead, folder)):
         swept |= sweep(scenario, *packages, skip=swept, loop_factory=VirtualLoop, limit_seconds=200)
-    only_after_trouble = {"interrupted", "queue_full", "Sampler._lose_sight"}
+    only_after_trouble = {"interrupted", "queue_full", "cannot_be_taken_over", "Sampler._lose_sight"}
     assert left_out("criproxy.features.pulls", swept) == only_after_trouble

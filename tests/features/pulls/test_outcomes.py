@@ -14,7 +14,7 @@ from tests.features.pulls.support import MIB
 
 @pytest.fixture(autouse=True)
 def disk(monkeypatch):
-    usage = SimpleNamespace(free=50, total=100)
+    usage = SimpleNamespace(free=50 * 2**30, used=0, total=100 * 2**30)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     return usage
 
@@ -108,11 +108,11 @@ async def fail_halfway(node):
 @pytest.mark.parametrize("case", ["soon", "too late", "short disk", "disk fills"])
 @virtual
 async def test_a_failed_pulls_bytes_stay_for_a_time_and_only_while_there_is_room(disk, case):
-    disk.free = 14 if case == "short disk" else 16
+    disk.free = (14 if case == "short disk" else 16) * 2**30
     async with PullNode() as node:
         await fail_halfway(node)
         assert len(node.simulator.leases) == (case != "short disk")
-        disk.free = 14 if case == "disk fills" else disk.free
+        disk.free = 14 * 2**30 if case == "disk fills" else disk.free
         await asyncio.sleep(leases.ABANDONED_SECONDS - (0 if case == "too late" else 10))
         assert len(node.simulator.leases) == node.feature.report().facts["keptLeases"] == (case == "soon")
         assert (await node.pull("app")).startswith("sha256:")

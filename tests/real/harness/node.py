@@ -38,12 +38,15 @@ class Node(Pods):
 
     Paths under `node.dir` mean the same inside and outside. /run, /var/log and /var/lib are the node's
     own and in memory; `disk=True` puts /var/lib, and so the images, on disk. The registries keep their
-    layers in memory too, or in the folder `image_cache`, where the next node finds them.
+    layers in memory too, or in the folder `image_cache`, where the next node finds them. With
+    `image_disk_mib`, containerd has a file system of that size to itself.
     """
 
     running: ClassVar[list["Node"]] = []
 
-    def __init__(self, containerd=programs.DEFAULT_CONTAINERD, disk=False, image_cache=None):
+    def __init__(
+        self, containerd=programs.DEFAULT_CONTAINERD, disk=False, image_cache=None, image_disk_mib=None
+    ):
         if containerd not in programs.CONTAINERD_VERSIONS:
             raise ValueError(f"containerd is one of {programs.CONTAINERD_VERSIONS}, not {containerd!r}")
         self.containerd_version = containerd
@@ -51,7 +54,7 @@ class Node(Pods):
         self.processes = {}  # the latest of each name
         self.proxies = []
         self.api = None
-        self._disk, self._image_cache = disk, image_cache
+        self._disk, self._image_cache, self._image_disk_mib = disk, image_cache, image_disk_mib
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self):
@@ -158,6 +161,10 @@ class Node(Pods):
     # containerd
 
     def _configure_containerd(self):
+        if self._image_disk_mib:
+            self.path(settings.CONTAINERD_ROOT).mkdir()
+            size = f"size={self._image_disk_mib}m"
+            self.run(["mount", "-n", "-t", "tmpfs", "-o", size, "tmpfs", settings.CONTAINERD_ROOT])
         self._write("containerd.toml", settings.containerd(self.dir, self.containerd_socket))
         self._write("cni/pods.conflist", settings.NETWORK)
         for registry in REGISTRIES:

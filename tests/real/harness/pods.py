@@ -1,8 +1,10 @@
 """What tests do with pods. With no scheduler or controller manager, pods name their node themselves."""
 
+import json
+
 from tests.real.harness import cgroups
 from tests.real.harness.api import ApiError
-from tests.real.harness.link import REGISTRY
+from tests.real.harness.link import PASSWORD, PRIVATE_REGISTRY, REGISTRY, USERNAME
 from tests.waiting import wait_for
 
 NODE_NAME = "test-node"
@@ -59,6 +61,16 @@ class Pods:
                     raise
 
         return wait_for(create, f"the priority class of {name}")
+
+    def create_pull_secret(self, name="registry", *, namespace="default"):
+        """For the private registry. Returns what a pod's `spec` needs to use it."""
+        config = {"auths": {PRIVATE_REGISTRY: {"username": USERNAME, "password": PASSWORD}}}
+        secret = {
+            "type": "kubernetes.io/dockerconfigjson",
+            "stringData": {".dockerconfigjson": json.dumps(config)},
+        }
+        self.api.ensure(f"/api/v1/namespaces/{namespace}/secrets", {"metadata": {"name": name}, **secret})
+        return {"imagePullSecrets": [{"name": name}]}
 
     def run_pod(self, name, image=BUSYBOX, *, namespace="default", **options):
         """`create_pod`, then `wait_ready`."""

@@ -7,6 +7,7 @@ from tests.real.harness.programs import CNI_FOLDER
 NODE_ADDRESS = "10.213.0.1"
 KUBELET_HEALTH_PORT = 10248
 PAUSE = f"{REGISTRY}/pause:1"
+CONTAINERD_ROOT = "/var/lib/containerd"
 ETCD_URL = "http://127.0.0.1:2379"
 # /run is in memory, where fsync is free.
 ETCD = ["etcd", "--data-dir=/run/etcd", "--logger=zap", "--log-level=warn"]
@@ -67,6 +68,7 @@ def apiserver(authority, serving_pem):
         "--kubelet-preferred-address-types=InternalIP",
         "--endpoint-reconciler-type=none",
         "--enable-priority-and-fairness=false",
+        "--feature-gates=ImageVolume=true",
         "--profiling=false",
     ]
 

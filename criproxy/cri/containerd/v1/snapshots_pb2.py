@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*criproxy/cri/containerd/v1/snapshots.proto\x12\x1a\x63riproxy.cri.containerd.v1\"7\n\x13StatSnapshotRequest\x12\x13\n\x0bsnapshotter\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*criproxy/cri/containerd/v1/snapshots.proto\x12\x1a\x63riproxy.cri.containerd.v1\"7\n\x13StatSnapshotRequest\x12\x13\n\x0bsnapshotter\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\"\x1d\n\rUsageResponse\x12\x0c\n\x04size\x18\x01 \x01(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,4 +33,6 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_STATSNAPSHOTREQUEST']._serialized_start=74
   _globals['_STATSNAPSHOTREQUEST']._serialized_end=129
+  _globals['_USAGERESPONSE']._serialized_start=131
+  _globals['_USAGERESPONSE']._serialized_end=160
 # @@protoc_insertion_point(module_scope)

@@ -8,6 +8,8 @@ from criproxy.core.recent import Recent
 COOL_DOWNS = doubling(10, 160)
 #: How long a result stands. A registry's mirror, or the way to it, may change.
 LOSSY_SECONDS = 6 * 3600.0
+#: How long after a rate limit nothing is prefetched from that registry.
+SPARED_SECONDS = 3600.0
 MAX_KNOWN = 256
 
 _NEVER = float("-inf")
@@ -19,6 +21,7 @@ class Record:
     resumes: bool = False
     #: One was seen to lose them.
     lossy_until: float = _NEVER
+    spared_until: float = _NEVER
 
 
 @dataclass(slots=True)

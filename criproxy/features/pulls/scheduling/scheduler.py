@@ -3,7 +3,7 @@
 Each step starts from the live tickets, and counts their slots afresh, so none can leak. After a step:
 - No pull was started beyond a limit. Lowering one stops nothing that runs.
 - No pull waits while it could start.
-- A pull was paused at most MAX_PAUSES times, and only if it can be measured and resumed.
+- But for background work, a pull was paused at most MAX_PAUSES times, and only if it can be resumed.
 """
 
 import math
@@ -12,11 +12,12 @@ from collections.abc import Callable, Collection, Iterator
 from operator import attrgetter
 
 from criproxy.features.pulls.policy import PullSpec
+from criproxy.features.pulls.scheduling import background
 from criproxy.features.pulls.scheduling.allowance import ALLOWED_SECONDS
 from criproxy.features.pulls.scheduling.jam import SILENT_SECONDS, Jam
 from criproxy.features.pulls.scheduling.link import Hold, Link
 from criproxy.features.pulls.scheduling.registries import Registries
-from criproxy.features.pulls.scheduling.ticket import Phase, Reading, Ticket, Timeout, Wait
+from criproxy.features.pulls.scheduling.ticket import Need, Phase, Reading, Ticket, Timeout, Wait
 
 #: With no `maxParallel`, the most pulls that are at work at once. A kubelet's 110 pods pull one image each.
 CEILING = 128
@@ -32,7 +33,7 @@ OPAQUE_STALL_FACTOR = 12
 
 _RANK = attrgetter("rank")
 #: These waits are our own choice, so they never time out.
-_CHOSEN = (None, Wait.LINK, Wait.SAME_TAG)
+_CHOSEN = (None, Wait.LINK, Wait.SAME_TAG, Wait.SOONER)
 
 
 class Scheduler:
@@ -57,7 +58,8 @@ class Scheduler:
             ticket.unplaced = ticket.large and bool(self.spec.max_parallel_large)
             ticket.place, ticket.sized_at = self.link.even_bytes + bytes_left, self._clock()
         ticket.reading, ticket.bytes_left = reading, bytes_left
-        self.link.gauge.count(ticket, fetched_bytes, self._clock())
+        if not ticket.need:
+            self.link.gauge.count(ticket, fetched_bytes, self._clock())
 
     def step(self, tickets: Collection[Ticket], late_seconds: float = 0.0) -> None:
         """Call it often, and after each change. Time for which we didn't run is no pull's silence."""
@@ -65,6 +67,8 @@ class Scheduler:
         self.running = [ticket for ticket in tickets if ticket.at_runtime]
         self.waiting = [ticket for ticket in tickets if not (ticket.at_runtime or ticket.timeout)]
         self._time_out(now, late_seconds)
+        for ticket in background.must_yield(tickets):
+            self._pause(ticket, Wait.SOONER, now)
         if spec.max_parallel_large:
             self._fit_large(spec.max_parallel_large, now)
         if self.disk_is_busy:
@@ -75,9 +79,17 @@ class Scheduler:
         self._share_link(now)
         self._admit(set(tickets), now)
 
+    def cooling_seconds(self, ticket: Ticket, now: float) -> float:
+        """A prefetch is a luxury, so it stays away from a registry that has limited any account."""
+        seconds = self.registries.cooling_seconds(ticket.registry, ticket.account, now)
+        if ticket.need is Need.PREFETCH:
+            return max(seconds, self.registries[ticket.registry].spared_until - now)
+        return seconds
+
     def _share_link(self, now: float) -> None:
         """No wait of our choosing outlasts `queueTimeout`: the pull is resumed."""
-        spec, live = self.spec, self.running + [ticket for ticket in self.waiting if ticket.pauses]
+        spec = self.spec
+        live = [t for t in self.running + self.waiting if not t.need and (t.at_runtime or t.pauses)]
         held = {t for t in self.held if spec.preempt and now - t.since < (spec.queue_timeout or math.inf)}
         only_large = spec.max_parallel_large or spec.large_above is not None
         pausable = {ticket for ticket in self._pausable(now) if ticket.large or not only_large}
@@ -140,13 +152,16 @@ class Scheduler:
         slots = (spec.max_parallel or CEILING) - sum(
             bool(spec.max_parallel) or _is_at_work(ticket, now) for ticket in self.running
         )
+        least_need = background.least_need(live, now)
 
         def waits_for(ticket: Ticket) -> Wait | None:
             if (first := ticket.follows) and first in live and self._is_worth_following(ticket, first, now):
                 return Wait.SAME_TAG
             ticket.follows = None
-            if self.registries.cooling_seconds(ticket.registry, ticket.account, now):
+            if self.cooling_seconds(ticket, now):
                 return Wait.COOL_DOWN
+            if ticket.need > least_need:
+                return Wait.SOONER
             if loads[ticket.registry] >= caps.get(ticket.registry, math.inf):
                 return Wait.REGISTRY_SLOT
             if ticket.needs_large_slot and large_slots <= 0:
@@ -161,7 +176,7 @@ class Scheduler:
             for ticket in tickets:
                 if not ticket.at_runtime:
                     ticket.held_for = waits_for(ticket)
-                    if ticket.held_for in _CHOSEN or ticket.paused_for is Wait.LINK:
+                    if ticket.held_for in _CHOSEN or ticket.paused_for is Wait.LINK or ticket.need:
                         ticket.limited_since = None
                     elif ticket.limited_since is None:
                         ticket.limited_since = now

@@ -14,6 +14,18 @@ class Phase(enum.Enum):
     STOPPING = enum.auto()
 
 
+class Need(enum.IntEnum):
+    """How soon an image is needed. All but the first are background work, which yields to what is sooner."""
+
+    NOW = 0
+    PREFETCH = 1
+    PREPULL = 2
+
+    @property
+    def label(self) -> str:
+        return self.name.lower() if self else ""
+
+
 class Wait(enum.StrEnum):
     """What a queued or paused pull waits for."""
 
@@ -24,6 +36,7 @@ class Wait(enum.StrEnum):
     DISK = "disk pressure to fall"
     LINK = "its turn on the link"
     SAME_TAG = "an earlier pull of its tag"
+    SOONER = "pulls that are needed sooner"
 
 
 class Timeout(enum.StrEnum):
@@ -58,6 +71,7 @@ class Ticket:
     since: float
     #: The pull of the same tag that was already at the runtime.
     follows: "Ticket | None" = None
+    need: Need = Need.NOW
     phase: Phase = Phase.WAITING
     reading: Reading = Reading()
     bytes_left: int | None = None
@@ -97,10 +111,11 @@ class Ticket:
     is_due: bool = False
 
     @property
-    def rank(self) -> tuple[int, float, float]:
+    def rank(self) -> tuple[tuple[int, int], float, float]:
         """Lower goes first. An unknown size counts as none, because starting is how it is learnt."""
         unknown = math.inf if self.large else 0
-        return -self.priority, unknown if self.bytes_left is None else self.bytes_left, self.created_at
+        size = unknown if self.bytes_left is None else self.bytes_left
+        return (self.need, -self.priority), size, self.created_at
 
     @property
     def is_unpacking(self) -> bool:

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from criproxy.core.errors import UserError
 from criproxy.core.text import safe
-from criproxy.cri.methods import METHODS
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.base import Context
+from criproxy.features.pulls.ahead.access import Access
+from criproxy.features.pulls.ahead.fetch import fetch
 from criproxy.features.pulls.transfer import image_id
 from criproxy.features.pulls.view import PRESENT, PullView, State
-from criproxy.relay.call import Call, CallError
 
 MAX_IMAGES = 1000
 MAX_REFERENCE_LENGTH = 512
@@ -19,49 +19,45 @@ MAX_REFERENCE_LENGTH = 512
 
 class Batch:
     def __init__(
-        self, context: Context, images: Sequence[str], find: Callable[[str], PullView | None]
+        self, context: Context, access: Access, images: Sequence[str], find: Callable[[str], PullView | None]
     ) -> None:
         """`find` gives a live or recent pull by its ID."""
         _check(images)
         self._context = context
         self._find = find
-        self._calls = {
-            image: Call(
-                METHODS["PullImage"],
-                cri.PullImageRequest(image=cri.ImageSpec(image=image)).SerializeToString(),
-            )
-            for image in images
-        }
+        self._access = access
+        #: The notes of each image's calls, which name its pull.
+        self._notes: dict[str, dict[str, str]] = {image: {} for image in images}
         self._ended: dict[str, PullView] = {}
 
     async def run(self, *, serial: bool, if_not_present: bool) -> None:
         """One image's failure doesn't stop the others."""
         if serial:
-            for image in self._calls:
+            for image in self._notes:
                 await self._pull(image, if_not_present)
         else:
-            await asyncio.gather(*(self._pull(image, if_not_present) for image in self._calls))
+            await asyncio.gather(*(self._pull(image, if_not_present) for image in self._notes))
 
     def views(self, live: Callable[[str], PullView | None]) -> list[PullView]:
         """One for each image, in the order given. `live` takes an ID, or the image of a held pull."""
         return [
             self._ended.get(image)
-            or live(call.notes.get("pull", image))
+            or live(notes.get("pull", image))
             or PullView(id="", image=safe(image), state=State.QUEUED, waiting_for="its turn")
-            for image, call in self._calls.items()
+            for image, notes in self._notes.items()
         ]
 
     async def _pull(self, image: str, if_not_present: bool) -> None:
         view = PullView(id="", image=safe(image), state=State.DONE, result=PRESENT)
         if not (if_not_present and await image_id(self._context.runtime, image)):
-            call, error = self._calls[image], None
-            try:
-                await self._context.dispatch(call)
-            except CallError as failure:
-                error = safe(failure.message) or failure.code.label
-            view = self._find(call.notes.get("pull", "")) or replace(view, result="success")
-            if error and view.state is not State.FAILED:  # a fault's doing, or a refusal
-                view = replace(view, state=State.FAILED, result="error", error=error)
+            credentials, notes = await self._access.credentials(image), self._notes[image]
+            credentials.found.append(cri.AuthConfig())  # the runtime may have some of its own
+            request = cri.PullImageRequest(image=cri.ImageSpec(image=image))
+            error = await fetch(request, credentials, self._context.dispatch, notes)
+            view = self._find(notes.get("pull", "")) or replace(view, result="success")
+            if error:  # it may be a fault's doing, or a refusal
+                result = view.result if view.state is State.FAILED else "error"
+                view = replace(view, state=State.FAILED, result=result, error=error.message)
         self._ended[image] = view
 
 

@@ -1,0 +1,1 @@
+"""Fetches images before the kubelet asks for them."""

@@ -1,0 +1,47 @@
+"""Marks kept images as pinned in the runtime's lists, which is what makes the kubelet spare them.
+
+Nothing is written to the runtime. So it works with any, and no pin can outlast its policy or criproxy.
+"""
+
+from collections.abc import Callable, Iterable
+
+from criproxy.cri.client import decode
+from criproxy.cri.images import normalise, repository_of
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.relay.call import Metadata, Sink
+
+LISTS = ("ListImages", "StreamImages")
+
+ImageTest = Callable[[cri.Image], bool]
+
+
+def is_among(references: Iterable[str]) -> ImageTest:
+    names = set(map(_name, references))
+    return lambda image: not names.isdisjoint(map(_name, [*image.repo_tags, *image.repo_digests]))
+
+
+def _name(reference: str) -> str:
+    """Beside a digest, a tag means nothing."""
+    _, at, digest = reference.partition("@")
+    return f"{repository_of(reference)}@{digest}" if at else normalise(reference)
+
+
+def pin(message: bytes, is_kept: ImageTest) -> bytes:
+    """A stream's messages have the shape of the list."""
+    listing = decode(cri.ListImagesResponse, message) or cri.ListImagesResponse()
+    kept = [image for image in listing.images if is_kept(image)]
+    for image in kept:
+        image.pinned = True
+    return listing.SerializeToString() if kept else message
+
+
+class PinningSink:
+    def __init__(self, sink: Sink, is_kept: ImageTest) -> None:
+        self._sink = sink
+        self._is_kept = is_kept
+
+    async def start(self, headers: Metadata) -> None:
+        await self._sink.start(headers)
+
+    async def send(self, message: bytes) -> None:
+        await self._sink.send(pin(message, self._is_kept))

@@ -1,0 +1,198 @@
+"""Keeps each Prepull's images on the node, and says how far that has come."""
+
+import asyncio
+import random
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from operator import itemgetter
+from typing import Literal
+
+from criproxy.core.backoff import Backoff, doubling, wait_at_most
+from criproxy.core.supervision import keep_running
+from criproxy.core.text import counted
+from criproxy.cri.images import registry_of
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.base import Context
+from criproxy.features.pulls import verdicts
+from criproxy.features.pulls.ahead.access import Access
+from criproxy.features.pulls.ahead.fetch import fetch
+from criproxy.features.pulls.notices import PrepullsCounted
+from criproxy.features.pulls.policy import Prepull
+from criproxy.features.pulls.scheduling.ticket import Need
+from criproxy.features.pulls.transfer import image_id
+from criproxy.features.pulls.view import PRESENT, PullView, State
+from criproxy.notices.cluster import CONDITION_PREFIX, NodeCondition
+from criproxy.relay.call import Forward
+
+CONDITION = CONDITION_PREFIX + "Prepulled"
+STATE_NAME, STATE_VERSION = "prepull", 1
+RETRIES = doubling(10, 1800)
+#: How often an image is looked for, and the node's labels are looked at.
+RECHECK_SECONDS = 30.0
+LABELS_SECONDS = 2.0
+#: Changes are gathered for this long, so that a start doesn't report present images as missing.
+REST_SECONDS = 0.2
+
+
+@dataclass(eq=False, slots=True)
+class _Job:
+    policy: Prepull
+    image: str
+    due_at: float
+    state: Literal["waiting", "pulling", "failed", "present"] = "waiting"
+    #: Of its last try, until it is present.
+    error: str = ""
+    task: asyncio.Task[None] = field(init=False)
+
+
+class Prepuller:
+    def __init__(self, context: Context, access: Access, forward: Forward) -> None:
+        self._context = context
+        self._access = access
+        self._forward = forward
+        self._policies: Sequence[Prepull] = ()
+        self._jobs: dict[object, _Job] = {}
+        self._changed = asyncio.Event()
+        self._counts = Counter[tuple[str, str]]()
+        #: So that the condition goes even if its policy went while we were down.
+        self._was_shown = bool(context.state.load(STATE_NAME, STATE_VERSION, itemgetter("onNode")))
+        self._condition: NodeCondition | None = None
+
+    def configure(self, policies: Sequence[Prepull]) -> None:
+        self._policies = policies
+        self._changed.set()
+
+    def selects(self, policy: Prepull) -> bool | None:
+        """None while the node's labels are unknown."""
+        if policy.spec.node_selector.is_empty:
+            return True
+        labels = self._context.pods.node_labels()
+        return None if labels is None else policy.spec.node_selector.matches(labels)
+
+    def kept_images(self) -> list[str]:
+        """Unknown labels don't cost a node its images."""
+        keeping = (each for each in self._policies if each.spec.keep and self.selects(each) is not False)
+        return [image for policy in keeping for image in policy.spec.images]
+
+    def views(self, *, present: bool) -> list[PullView]:
+        """Of the images that are present, or else of those that wait for a try."""
+        return [
+            _view(job)
+            for job in self._jobs.values()
+            if job.state != "pulling" and (job.state == "present") == present
+        ]
+
+    def warnings(self) -> list[str]:
+        unsure = [each.name for each in self._policies if self.selects(each) is None]
+        why = (
+            "the node's labels are unknown" if self._context.settings.kubeconfig else "it needs --kubeconfig"
+        )
+        failed = {job.policy.name: job for job in self._jobs.values() if job.error}
+        return [
+            *(f"Prepull {name} pulls nothing: it has a nodeSelector, and {why}" for name in unsure),
+            *(f"Prepull {name} can't get {job.image}: {job.error}" for name, job in failed.items()),
+        ]
+
+    async def run(self) -> None:
+        try:
+            while True:
+                self._changed.clear()
+                self._match_jobs()
+                await asyncio.sleep(REST_SECONDS)
+                self._tell()
+                has_selector = any(not each.spec.node_selector.is_empty for each in self._policies)
+                await wait_at_most(self._changed, LABELS_SECONDS if has_selector else None)
+        finally:
+            while self._jobs:
+                self._jobs.popitem()[1].task.cancel()
+
+    def _match_jobs(self) -> None:
+        """Editing one image of a policy doesn't interrupt its others."""
+        wanted: dict[object, tuple[Prepull, str]] = {
+            (policy.name, policy.spec.pull_secrets, policy.spec.spread_over, image): (policy, image)
+            for policy in filter(self.selects, self._policies)
+            for image in policy.spec.images
+        }
+        for key in self._jobs.keys() - wanted.keys():
+            self._jobs.pop(key).task.cancel()
+        crashed = partial(self._context.notices.crashed, "pulls", "a Prepull")
+        for key, (policy, image) in wanted.items():
+            if key not in self._jobs:
+                share = random.Random(f"{self._context.settings.node_name} {policy.name}").random()
+                job = _Job(policy, image, time.monotonic() + share * policy.spec.spread_over)
+                job.task = asyncio.create_task(keep_running(partial(self._keep, job), crashed))
+                self._jobs[key] = job
+
+    async def _keep(self, job: _Job) -> None:
+        backoff = Backoff(RETRIES, jitter=True)
+        while True:
+            before, found = (job.state, job.error), await image_id(self._context.runtime, job.image)
+            wait_seconds = RECHECK_SECONDS if found is not None else LABELS_SECONDS
+            if found:
+                job.state, job.error = "present", ""
+                backoff.reset()
+            elif found is not None and time.monotonic() < job.due_at:
+                job.state = "failed" if job.error else "waiting"
+                wait_seconds = min(wait_seconds, job.due_at - time.monotonic())
+            elif found is not None:
+                job.due_at = time.monotonic() + backoff.seconds  # after a bug too
+                await self._pull(job)
+                job.due_at, wait_seconds = time.monotonic() + backoff.miss(), 0
+            if before != (job.state, job.error):
+                self._changed.set()
+            await asyncio.sleep(wait_seconds)
+
+    async def _pull(self, job: _Job) -> None:
+        job.state = "pulling"
+        self._changed.set()
+        secrets = [each.partition("/")[::2] for each in job.policy.spec.pull_secrets]
+        credentials = await self._access.credentials(job.image, secrets)
+        request = cri.PullImageRequest(image=cri.ImageSpec(image=job.image))
+        error = await fetch(request, credentials, self._forward, {})
+        job.error = error.message if error and error.message != verdicts.taken_over().message else ""
+
+    def _tell(self) -> None:
+        notices, jobs = self._context.notices, list(self._jobs.values())
+        if (counts := Counter[tuple[str, str]]((job.policy.name, job.state) for job in jobs)) != self._counts:
+            self._counts = counts
+            notices.publish(PrepullsCounted(counts=counts))
+        is_settled = jobs or None not in map(self.selects, self._policies)
+        if (jobs or self._was_shown) and is_settled and (condition := _condition(jobs)) != self._condition:
+            self._condition = condition
+            notices.publish(condition)
+            if self._was_shown != bool(jobs):
+                self._was_shown = bool(jobs)
+                self._context.state.save(STATE_NAME, STATE_VERSION, {"onNode": bool(jobs)})
+
+
+def _condition(jobs: list[_Job]) -> NodeCondition:
+    if not jobs:
+        return NodeCondition(type=CONDITION, status=None)
+    missing = sorted((job for job in jobs if job.state != "present"), key=lambda job: not job.error)
+    parts = [f"{len(jobs) - len(missing)} of {counted(len(jobs), 'image')} present"]
+    parts += [f"{job.image}: {job.error or 'on its way'}" for job in missing]
+    reason = "Pulled" if not missing else "Failed" if missing[0].error else "Pulling"
+    return NodeCondition(type=CONDITION, status=not missing, reason=reason, message="; ".join(parts))
+
+
+def _view(job: _Job) -> PullView:
+    is_present = job.state == "present"
+    turn = (
+        f"another try for Prepull {job.policy.name}"
+        if job.error
+        else f"its moment in Prepull {job.policy.name}"
+    )
+    return PullView(
+        id="",
+        image=job.image,
+        state=State.DONE if is_present else State.QUEUED,
+        registry=registry_of(job.image),
+        waiting_for="" if is_present else turn,
+        wait_seconds=None if is_present else max(job.due_at - time.monotonic(), 0),
+        result=PRESENT if is_present else "",
+        error=job.error,
+        background=Need.PREPULL.label,
+    )

@@ -1,0 +1,143 @@
+"""A node on the virtual clock with a cluster, a kubelet's process and a disk, for what is fetched ahead."""
+
+import json
+import os
+from contextlib import ExitStack
+from types import SimpleNamespace
+from unittest import mock
+
+from criproxy.core.cluster import Cluster
+from criproxy.core.errors import UserError
+from criproxy.cri.containerd.v1 import snapshots_pb2
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.pulls.ahead import access
+from criproxy.notices.cluster import NodeCondition
+from criproxy.testing.simulator.routes import Unary, containerd
+from criproxy.testing.simulator.routes import cri as cri_routes
+from tests.features.events.rig import NoState
+from tests.features.pulls.node import PullNode, policies
+from tests.features.pulls.support import MIB
+
+ACCOUNT = ("ann", "open-sesame")
+
+
+def docker_config(host="r.example", account=ACCOUNT):
+    return json.dumps({"auths": {host: dict(zip(("username", "password"), account, strict=True))}}).encode()
+
+
+class Objects(Cluster):
+    def __init__(self):
+        self.secrets, self.version = {("default", "registry"): docker_config()}, "v1.34.1"
+
+    async def pull_secret(self, namespace, name):
+        if (namespace, name) not in self.secrets:
+            raise UserError("404 not found")
+        return self.secrets[namespace, name]
+
+    async def runtime_handler(self, runtime_class):
+        if runtime_class == "missing":
+            raise UserError("404 not found")
+        return f"{runtime_class}-handler"
+
+    async def kubelet_version(self):
+        return self.version, 2**40
+
+
+class AheadNode(PullNode):
+    """On its disk a whole layer takes twice its size, and `other_mib` is not the runtime's."""
+
+    def __init__(self, folder, disk_mib=10_000, **options):
+        self.cluster = Objects()
+        super().__init__(cluster=self.cluster, **{"state": NoState(), **options})
+        self.folder, self.disk_mib, self.other_mib, self.conditions, self.requests = (
+            folder,
+            disk_mib,
+            0,
+            [],
+            [],
+        )
+        self.notices.subscribe(NodeCondition, self.conditions.append)
+        self.intercept_pulls()
+        snapshots = folder / "io.containerd.snapshotter.v1.overlayfs"
+        for path in (snapshots, folder / "io.containerd.content.v1.content"):
+            path.mkdir(exist_ok=True)
+        info = cri.ImageFsInfoResponse(image_filesystems=[{"fs_id": {"mountpoint": str(snapshots)}}])
+        self.runtime._routes |= cri_routes(ImageFsInfo=Unary(cri.Empty, lambda _: info))
+        self.runtime._routes |= containerd(
+            "Snapshots", Usage=Unary(snapshots_pb2.StatSnapshotRequest, self._snapshot_usage)
+        )
+        self.run_kubelet()
+
+    async def __aenter__(self):
+        self._patches = ExitStack()
+        self._patches.enter_context(mock.patch("shutil.disk_usage", self.disk_usage))
+        self._patches.enter_context(mock.patch.object(access, "PROC", self.folder / "proc"))
+        return await super().__aenter__()
+
+    async def __aexit__(self, *_):
+        with self._patches:
+            await super().__aexit__()
+
+    def intercept_pulls(self):
+        unary = self.runtime.unary
+
+        def record(call):
+            if call.method.name == "PullImage":
+                self.requests.append(cri.PullImageRequest.FromString(call.request))
+            return unary(call)
+
+        self.runtime.unary = record
+        self.chain.rewire()
+
+    def run_kubelet(self, *flags, uid=0, **config):
+        (process := self.folder / "proc/7").mkdir(parents=True, exist_ok=True)
+        (path := self.folder / "kubelet.yaml").write_text(json.dumps(config))
+        os.utime(path, (0, 0))
+        (self.folder / "proc/stat").write_text("cpu\nbtime 1000\n")
+        (process / "stat").write_text("7 (kubelet) " + "0 " * 30)
+        (process / "status").write_text(f"Name: kubelet\nUid: {uid} 0 0 0\nCapEff: 1ffffffffff\n")
+        arguments = ["kubelet", f"--config={path}", f"--root-dir={self.folder}", *flags]
+        (process / "cmdline").write_text("\0".join(arguments))
+
+    def add_provider(self, script, settings=(), uid=0):
+        (self.folder / "cloud").write_text(f"#!/bin/sh\n{script}\n")
+        (self.folder / "cloud").chmod(0o755)
+        provider = {"name": "cloud", "apiVersion": "v1", "matchImages": ["*.example"], "args": ["one"]}
+        provider |= {"env": [{"name": "ZONE", "value": "2"}], **dict(settings)}
+        (config := self.folder / "providers.yaml").write_text(json.dumps({"providers": [provider]}))
+        flags = {"config": config, "bin-dir": self.folder}
+        self.run_kubelet(
+            *(f"--image-credential-provider-{key}={path}" for key, path in flags.items()), uid=uid
+        )
+
+    def configure(self, *prepulls, **spec):
+        self.feature.configure(policies(*prepulls, **spec))
+        self.chain.rewire()
+
+    def define(self, name, mib=1, **options):
+        self.simulator.define_image(image := f"r.example/{name}:1", [int(mib * MIB)], **options)
+        return image
+
+    def has(self, image):
+        return self.simulator._images.find(image) is not None
+
+    def ended(self, image):
+        views = self.feature.pulls(recent=True)
+        return [
+            (view.background, view.result)
+            for view in views
+            if view.image == image and view.id and view.result
+        ]
+
+    def disk_usage(self, path=None):
+        store, total = self.simulator._store, self.disk_mib * MIB
+        used = self.other_mib * MIB + sum(status.offset for status in store.partial.values())
+        used += 2 * sum(blob.size for blob in store.blobs.values())
+        return SimpleNamespace(total=total, used=used, free=total - used)
+
+    def _snapshot_usage(self, request):
+        images = self.simulator._store.images.values()
+        sizes = {
+            key: layer.size for each in images for key, layer in zip(each.chain_ids, each.layers, strict=True)
+        }
+        return snapshots_pb2.UsageResponse(size=sizes[request.key])

@@ -1,0 +1,217 @@
+"""What is prefetched, when, and with which credentials."""
+
+import asyncio
+import json
+import time
+
+import pytest
+
+from criproxy.features.faults.notices import ArmedMethods
+from tests.features.pulls.ahead import ACCOUNT, AheadNode, docker_config
+from tests.features.pulls.node import virtual
+from tests.features.pulls.support import MIB
+
+GATE = "KubeletEnsureSecretPulledImages"
+POLICY = "imagePullCredentialsVerificationPolicy"
+ALLOWLIST = {POLICY: "NeverVerifyAllowlistedImages"}
+DONE = [("prefetch", "success")]
+
+
+async def seconds_for(call):
+    began = time.monotonic()
+    assert (await call).startswith("sha256:")
+    return time.monotonic() - began
+
+
+@virtual
+async def test_missing_images_come_one_after_another_as_the_kubelet_would_ask(folder):
+    async with AheadNode(folder) as node:
+        images = [node.define("init", 20), node.define("there", present=True), node.define("app", 20)]
+        annotations = {"io.containerd.cri.runtime-handler": "kata"}
+        node.pods.bind("web", *images, runtime_class="kata", annotations=annotations)
+        await asyncio.sleep(5)
+        assert [request.image.image for request in node.requests] == images[::2]
+        assert (node.simulator.peak_pulls, node.ended(images[2])) == (1, DONE)
+        last = node.requests[-1]
+        assert (last.image.runtime_handler, last.sandbox_config.metadata.namespace) == (
+            "kata-handler",
+            "default",
+        )
+        assert last.sandbox_config.annotations == annotations
+        assert (
+            node.journal.in_flight == 0 == node.metrics.get_sample_value("criproxy_pull_queue_seconds_count")
+        )
+
+
+@pytest.mark.parametrize("why", ["off", "fault", "opaque", "no leases", "unknown class", "asked", "started"])
+@virtual
+async def test_when_nothing_is_prefetched(folder, why):
+    async with AheadNode(folder, containerd_api=why != "no leases") as node:
+        node.configure(prefetch=why != "off")
+        node.notices.publish(ArmedMethods(methods=frozenset(["PullImage" if why == "fault" else "Version"])))
+        if why == "opaque":
+            node.feature._context.runtimes.known.clear()
+        image = node.define("app", error="not found")
+        node.pods.bind("web", image, runtime_class="missing" if why == "unknown class" else "")
+        node.notices.publish(ArmedMethods(methods=frozenset()))
+        if why == "asked":
+            await node.pull(image)
+        elif why == "started":
+            node.pods.bind("web")
+        await asyncio.sleep(60)
+        assert (len(node.requests), node.feature.pulls(), node.crashes) == (why == "asked", [], [])
+
+
+@virtual
+async def test_it_tries_once_and_goes_on_to_the_next_image(folder):
+    async with AheadNode(folder) as node:
+        images = node.define("bad", error="not found"), node.define("good")
+        for _ in range(5):
+            node.pods.bind("web", *images)
+            await asyncio.sleep(100)
+        assert [*map(node.ended, images)] == [[("prefetch", "error")], DONE]
+
+
+@virtual
+async def test_replicas_share_one_prefetch(folder):
+    async with AheadNode(folder) as node:
+        for n in range(5):
+            node.pods.bind(f"web-{n}", image := node.define("app", 100))
+            await asyncio.sleep(0.5)
+        await asyncio.sleep(10)
+        assert (len(node.requests), node.ended(image)) == (1, DONE)
+
+
+@pytest.mark.parametrize("limits", [{}, {"maxParallel": 1}, {"maxParallelLarge": 1}, {"preempt": False}])
+@pytest.mark.parametrize("max_downloads", [None, 1])
+@virtual
+async def test_a_pod_that_waits_has_the_link_to_itself(folder, limits, max_downloads):
+    async with AheadNode(folder, max_downloads=max_downloads) as node:
+        node.configure(queueTimeout="5s", **limits)
+        node.pods.bind("later", later := node.define("later", 1000))
+        for n in range(8):  # more often than a pod's pull may be paused
+            await asyncio.sleep(3)
+            assert await seconds_for(node.pull(node.define(f"now-{n}", 200), "now")) < 10.5
+        await asyncio.sleep(50)
+        assert (node.ended(later), node.simulator.bytes_fetched) == (DONE, 2600 * MIB)
+
+
+@virtual
+async def test_checks_and_a_hung_pull_do_not_stop_it(folder):
+    async with AheadNode(folder) as node:
+        node.pull(node.define("hung", resolve_seconds=200), "hung")
+        node.pods.bind("later", later := node.define("later", 400))
+        await asyncio.sleep(6)
+        for _ in range(20):
+            await node.pull(node.define("there", present=True, resolve_seconds=1), "always")
+        assert (node.ended(later), node.view(later).pauses) == (DONE, 0)
+
+
+@pytest.mark.parametrize(
+    ("hangs", "spelling"), [(False, "nginx"), (False, "docker.io/library/nginx"), (True, "nginx")]
+)
+@virtual
+async def test_the_kubelet_takes_over_the_bytes_and_never_waits_for_our_call(folder, hangs, spelling):
+    async with AheadNode(folder) as node:
+        node.simulator.define_image("nginx", [200 * MIB], resolve_seconds=200 * hangs)
+        node.pods.bind("web", spelling)
+        await asyncio.sleep(7)
+        node.simulator.define_image("nginx", [200 * MIB])
+        assert await seconds_for(node.pull("nginx:latest")) < (10.2 if hangs else 4.3)
+        await asyncio.sleep(3)
+        assert node.ended(spelling) == [("prefetch", "taken_over")]
+        counted = node.metrics.get_sample_value("criproxy_pull_bytes_total", {"registry": "docker.io"})
+        assert (node.simulator.bytes_fetched, counted, node.simulator.leases) == (200 * MIB, 200 * MIB, {})
+
+
+@virtual
+async def test_after_a_rate_limit_it_leaves_the_registry_alone_and_delays_no_pod(folder):
+    async with AheadNode(folder) as node:
+        node.pods.bind(
+            "web", node.define("limited", error="429 Too Many Requests"), app := node.define("app")
+        )
+        node.pods.bind("db", "other.example/db:1")
+        await asyncio.sleep(2)
+        assert await seconds_for(node.pull(node.define("now"), "now")) < 0.3
+        await asyncio.sleep(600)
+        assert (node.has(app), node.has("other.example/db:1")) == (False, True)
+        assert node.metrics.get_sample_value("criproxy_pulls_queued") == 0
+        assert await seconds_for(node.pull(app)) < 0.3
+
+
+@pytest.mark.parametrize(
+    ("version", "flags", "config", "is_used"),
+    [
+        ("v1.34.1", [], {}, True),
+        ("v1.35.0-eks-1", [], {}, False),
+        ("v2.0.0", [], {}, False),
+        ("", [], {}, False),
+        ("v1.34.1", [], {"featureGates": {GATE: True}}, False),
+        ("v1.34.1", [], {"featureGates": {"AllAlpha": True}}, False),
+        ("v1.34.1", [f"--feature-gates={GATE}=True", "--feature-gates", "A=false"], {}, False),
+        ("v1.34.1", ["--feature-gates=A=true"], {"featureGates": {GATE: True}}, False),
+        ("v1.34.1", ["--config-dir=/no/such/folder"], {}, False),
+        ("v1.34.1", [], {"uid": 1000}, False),
+        ("v1.36.0", [f"--feature-gates=A=true, {GATE}=false"], {"featureGates": {GATE: True}}, True),
+        ("", [], {POLICY: "AlwaysVerify"}, True),
+        ("v1.36.0", [], {POLICY: "NeverVerify"}, True),
+        ("v1.36.0", [], {POLICY: "NeverVerifyPreloadedImages"}, False),
+        ("v1.36.0", [], ALLOWLIST | {"preloadedImagesVerificationAllowlist": ["r.example/ap"]}, True),
+        ("v1.36.0", [], ALLOWLIST | {"preloadedImagesVerificationAllowlist": ["r.example/app"]}, False),
+        ("v1.36.0", [], ALLOWLIST | {"preloadedImagesVerificationAllowlist": ["r.example/*"]}, False),
+    ],
+)
+@virtual
+async def test_a_secret_is_used_only_where_that_is_known_to_be_safe(folder, version, flags, config, is_used):
+    async with AheadNode(folder) as node:
+        node.cluster.version = version
+        node.run_kubelet(*flags, **config)
+        node.pods.bind("web", image := node.define("app", credentials=ACCOUNT), pull_secrets=("registry",))
+        await asyncio.sleep(5)
+        assert [request.HasField("auth") for request in node.requests] == [is_used] == [node.has(image)]
+
+
+@virtual
+async def test_secrets_are_tried_in_order_and_then_the_nodes_own(folder):
+    async with AheadNode(folder) as node:
+        node.cluster.secrets |= {
+            ("default", "old"): docker_config(account=("old", "x")),
+            ("default", "bad"): b"{",
+        }
+        (folder / "config.json").write_bytes(docker_config())
+        node.pods.bind(
+            "web", image := node.define("app", credentials=ACCOUNT), pull_secrets=("no", "bad", "old")
+        )
+        await asyncio.sleep(5)
+        assert ([request.auth.username for request in node.requests], node.has(image)) == (
+            ["old", "ann"],
+            True,
+        )
+
+
+ANSWER = json.dumps({"auth": {"*.example": {"username": ACCOUNT[0], "password": ACCOUNT[1]}}})
+
+
+@pytest.mark.parametrize(
+    ("script", "settings", "uid", "problem"),
+    [
+        (f"grep -q r.example/app && [ $1$ZONE = one2 ] && echo '{ANSWER}'", {}, 0, None),
+        (f"echo '{ANSWER}'", {}, 1000, "401"),
+        (f"echo '{ANSWER}'", {"matchImages": ["other.example"]}, 0, "401"),
+        (f"echo '{ANSWER}'", {"tokenAttributes": {}}, 0, "401"),
+        (f"echo '{ANSWER}'; exit 3", {}, 0, "the credential provider cloud: it exited with status 3"),
+        (f"echo '{ANSWER}' | tr -d :", {}, 0, "printed no CredentialProviderResponse"),
+        ("", {"name": "missing"}, 0, "can't be run"),
+        ("", {"matchImages": 1}, 0, "providers.yaml"),
+    ],
+)
+@virtual
+async def test_credential_providers(folder, script, settings, uid, problem):
+    async with AheadNode(folder) as node:
+        node.add_provider(script, settings, uid)
+        batch = node.feature.pull_ahead(
+            [node.define("app", credentials=ACCOUNT)], serial=False, if_not_present=False
+        )
+        *_, (view,) = [frame async for frame in batch]
+        assert problem in view.error if problem else view.result == "success"
+        assert ACCOUNT[1] not in view.error

@@ -1,0 +1,161 @@
+"""The kind Prepull."""
+
+import asyncio
+import time
+
+import pytest
+
+from criproxy.core.state import StateFolder
+from criproxy.cri.methods import METHODS
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.policy.load import PolicyError, Source
+from criproxy.relay.call import Call
+from tests.features.events.rig import Recorder
+from tests.features.pulls.ahead import ACCOUNT, AheadNode
+from tests.features.pulls.node import virtual
+from tests.features.pulls.support import MIB, prepull
+from tests.policy.samples import parse
+
+
+def states(node):
+    family = next(each for each in node.metrics.collect() if each.name == "criproxy_prepull_images")
+    return {sample.labels["state"]: sample.value for sample in family.samples}
+
+
+async def pinned(node):
+    listing = cri.ListImagesResponse.FromString(await node.call("ListImages"))
+    return [image.repo_tags[0] for image in listing.images if image.pinned]
+
+
+@pytest.mark.parametrize("containerd_api", [True, False])
+@virtual
+async def test_its_images_come_show_and_come_back(folder, containerd_api):
+    async with AheadNode(folder, containerd_api=containerd_api) as node:
+        images = node.define("model", 100, credentials=ACCOUNT), node.define("there", present=True)
+        node.configure(prepull(*images, pullSecrets=["default/registry"]))
+        await asyncio.sleep(2)
+        assert (states(node), node.conditions[-1].reason) == ({"pulling": 1, "present": 1}, "Pulling")
+        assert [(view.image, view.background) for view in node.feature.pulls()] == [(images[0], "prepull")]
+        await asyncio.sleep(5)
+        assert (states(node), node.conditions[-1].message) == ({"present": 2}, "2 of 2 images present")
+        await node.call("RemoveImage", cri.RemoveImageRequest(image={"image": images[1]}))
+        await asyncio.sleep(31)
+        assert (node.has(images[1]), len(node.requests), node.conditions[-1].status) == (True, 2, True)
+        node.configure()
+        await asyncio.sleep(1)
+        assert (states(node), node.conditions[-1].status) == ({}, None)
+
+
+@virtual
+async def test_it_retries_with_back_off_and_says_why(folder):
+    async with AheadNode(folder) as node:
+        image = node.define("model", error=f"no such user {ACCOUNT[1]}")
+        node.configure(prepull(image, pullSecrets=["default/missing", "default/registry"]))
+        await asyncio.sleep(300)
+        assert 5 <= len(node.requests) <= 6
+        why = "can't use the Secret default/missing: 404 not found; no such user REDACTED"
+        assert node.feature.report().warnings == [f"Prepull model can't get {image}: {why}"]
+        assert (node.conditions[-1].reason, states(node)) == ("Failed", {"failed": 1})
+        assert "waiting for another try for Prepull model, about" in node.view(image).describe()
+        node.define("model")
+        await asyncio.sleep(330)
+        assert (node.has(image), node.feature.report().warnings) == (True, [])
+
+
+@virtual
+async def test_each_node_has_a_moment_of_its_own(folder):
+    async def moment(name):
+        async with AheadNode(folder, settings={"node_name": name}) as node:
+            began = time.monotonic()
+            node.configure(prepull(image := node.define("model"), spreadOver="100s"))
+            while not node.has(image):
+                await asyncio.sleep(1)
+            return round(time.monotonic() - began)
+
+    moments = [await moment(f"node-{n}") for n in (0, *range(12))]
+    assert moments[0] == moments[1]
+    assert min(moments) < 25 < 75 < max(moments) <= 101
+
+
+@virtual
+async def test_it_yields_to_a_prefetch_and_a_pod_takes_over_its_bytes(folder):
+    async with AheadNode(folder) as node:
+        node.configure(prepull(model := node.define("model", 400)))
+        node.pods.bind("web", app := node.define("app", 100))
+        await asyncio.sleep(6.5)
+        assert node.has(app)
+        await asyncio.sleep(5)
+        assert (await node.pull(model)).startswith("sha256:")
+        await asyncio.sleep(15)
+        assert node.ended(model)[:2] == [("prepull", "taken_over"), ("", "success")]
+        assert (node.simulator.bytes_fetched, states(node)) == (500 * MIB, {"present": 1})
+        assert "Failed" not in {condition.reason for condition in node.conditions}
+
+
+@virtual
+async def test_it_follows_the_nodes_labels_and_keeps_its_images_while_they_are_unknown(folder):
+    async with AheadNode(folder) as node:
+        images = node.define("model"), node.define("there", present=True)
+        node.configure(prepull(*images, keep=True, nodeSelector={"matchLabels": {"pool": "gpu"}}))
+        await asyncio.sleep(5)
+        assert (await pinned(node), "labels are unknown" in node.feature.report().warnings[0]) == (
+            [images[1]],
+            True,
+        )
+        node.pods.labels = {"pool": "web"}
+        await asyncio.sleep(5)
+        assert (await pinned(node), node.requests, node.conditions) == ([], [], [])
+        node.pods.labels = {"pool": "gpu"}
+        await asyncio.sleep(5)
+        assert sorted(await pinned(node)) == list(images)
+
+
+@virtual
+async def test_keep_pins_by_any_spelling_and_changes_nothing_else(folder):
+    async with AheadNode(folder) as node:
+        for image in ("nginx", "r.example/by-digest:1", "r.example/other:1"):
+            node.simulator.define_image(image, present=True)
+        digest = node.simulator._images.find("r.example/by-digest:1").repo_digests[0].partition("@")[2]
+        plain = await node.call("ListImages")
+        node.configure(prepull("nginx", f"r.example/by-digest:7@{digest}", keep=True, spreadOver="99h"))
+        assert await pinned(node) == ["docker.io/library/nginx:latest", "r.example/by-digest:1"]
+
+        async def stream(call, sink):
+            await sink.start(())
+            await sink.send(plain + b"\xf8\x01\x07")  # with a field that we don't know
+
+        await node.feature.stream(Call(METHODS["StreamImages"], b""), sink := Recorder(False), stream)
+        assert sink.bodies == [await node.call("ListImages") + b"\xf8\x01\x07"]
+        node.configure(prepull("nginx"))
+        assert await node.call("ListImages") == plain
+        assert not node.feature.wants(METHODS["ListImages"])
+
+
+@virtual
+async def test_the_condition_goes_if_its_policy_went_while_we_were_down(folder):
+    statuses = []
+    for policies in ([prepull("nginx")], [], []):
+        (state := StateFolder(folder / "state", print)).lock()
+        async with AheadNode(folder, state=state) as node:
+            node.configure(*policies)
+            await asyncio.sleep(2)
+        state.close()
+        statuses.append([condition.status for condition in node.conditions[-1:]])
+    assert statuses == [[True], [None], []]
+
+
+@pytest.mark.parametrize(
+    ("spec", "words"),
+    [
+        ({"images": []}, "images"),
+        ({"images": ["r.example/*"]}, "not an image's name"),
+        ({"images": ["https://r.example/a"]}, "not an image's name"),
+        ({"images": ["r.example/Model:1"]}, "not an image's name"),
+        ({"images": ["r.example/a:"]}, "not an image's name"),
+        ({"images": ["a b"]}, "not an image's name"),
+        ({"images": ["a"], "pullSecrets": ["registry"]}, "NAMESPACE/NAME"),
+    ],
+)
+def test_a_bad_policy_says_why(spec, words):
+    with pytest.raises(PolicyError, match=words):
+        parse([Source("p.json", prepull(*spec["images"], pullSecrets=spec.get("pullSecrets")).encode())])

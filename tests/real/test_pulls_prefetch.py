@@ -1,0 +1,108 @@
+"""A real kubelet's pod gets its images while its init container runs."""
+
+import pytest
+
+from tests.features.pulls.support import MIB, policy, wait_state
+from tests.real.ahead import CRAWL, create_waiting_pod, ended, is_present, let_start, provider_flags
+from tests.real.harness import PASSWORD, PRIVATE_REGISTRY, THIRD_REGISTRY
+from tests.waiting import wait_for
+
+
+@pytest.fixture(scope="module")
+def node(make_node):
+    with make_node("2.1") as node:
+        proxy = node.start_proxy(kube=True, policies=policy(progress={"podCondition": True}))
+        node.start_kubelet(
+            proxy.endpoint,
+            config={"featureGates": {"ImageVolume": True}},
+            flags=provider_flags(node, "cloud"),
+        )
+        yield node
+
+
+@pytest.fixture
+def proxy(node):
+    node.link.reset()
+    yield (proxy := node.proxies[0])
+    node.link.reset()
+    for pod in node.list_pods():
+        node.delete_pod(pod["metadata"]["name"], wait=False)
+    wait_for(lambda: not proxy.client.pulls.list(), "all pulls to end")
+    wait_for(lambda: "criproxy-" not in node.ctr("leases", "list"), "no lease to be left")
+    assert proxy.logs("feature.crashed") == []
+
+
+def test_private_images_come_in_order_while_the_init_container_runs(node, proxy):
+    images = [node.push_image(name, [4], registry=PRIVATE_REGISTRY) for name in ("first", "second")]
+    create_waiting_pod(node, "private", *images, spec=node.create_pull_secret())
+    wait_for(lambda: ended(proxy, images[1]), "the second image")
+    assert [each["image"] for each in proxy.logs("pull.finished") if "background" in each][-2:] == [
+        *map(str, images)
+    ]
+    let_start(node, "private")
+    node.wait_ready("private")
+    assert [ended(proxy, image) for image in images] == [[("prefetch", "success")]] * 2
+    assert PASSWORD not in proxy.log_path.read_text()
+
+
+def test_the_kubelet_goes_on_from_the_bytes_so_far(node, proxy):
+    image = node.push_image("halfway", [40])
+    node.link.rate = 8
+    create_waiting_pod(node, "halfway", image)
+    wait_state(proxy, image, "downloading", lambda pull: pull.bytes_done > 14 * MIB)
+    node.link.rate = CRAWL
+    let_start(node, "halfway")
+    assert wait_state(proxy, image, "downloading", lambda pull: not pull.background).bytes_done > 14 * MIB
+    node.link.rate = None
+    node.wait_ready("halfway")
+    assert ended(proxy, image) == [("prefetch", "taken_over"), ("", "success")]
+    assert node.link.bytes_sent("halfway") < 44 * MIB
+
+
+def test_it_yields_to_a_pod_that_waits_and_ends_with_its_own(node, proxy):
+    later, now = node.push_image("later", [20, 20, 20, 20]), node.push_image("now", [20])
+    node.link.rate = 1
+    create_waiting_pod(node, "later", later)
+    wait_state(proxy, later, "downloading")
+    node.create_pod("now", now)
+    wait_for(lambda: set(node.link.in_flight) == {"now"}, "the link to be the waiting pod's alone")
+    assert wait_state(proxy, later, "paused").waiting_for == "pulls that are needed sooner"
+    node.delete_pod("later", wait=False)
+    wait_for(lambda: ended(proxy, later))
+    node.link.rate = None
+    node.wait_ready("now")
+    assert not is_present(node, later)
+
+
+def test_its_failure_is_not_the_pods(node, proxy):
+    image = node.push_image("limited", [1], registry=THIRD_REGISTRY)
+    node.link.rate_limited = {THIRD_REGISTRY}
+    create_waiting_pod(node, "limited", image)
+    assert wait_for(lambda: ended(proxy, image)) == [("prefetch", "rate_limited")]
+    node.link.rate_limited = set()
+    let_start(node, "limited")
+    node.wait_ready("limited")
+    assert proxy.logs("pulls.registry_cooling_down") == []
+    assert [event for event in node.pod_events("limited") if "429" in event["message"]] == []
+
+
+def test_the_nodes_credential_provider_serves_prefetch_and_the_command(node, proxy, cli):
+    pods, commands = (node.push_image(f"cloud:{tag}", [1], registry=PRIVATE_REGISTRY) for tag in "12")
+    create_waiting_pod(node, "cloud", pods)
+    assert wait_for(lambda: ended(proxy, pods)) == [("prefetch", "success")]
+    cli("pull", commands, daemon=proxy)
+    assert is_present(node, commands)
+
+
+def test_an_image_volume_that_cannot_be_pulled_fails_the_condition(node, proxy):
+    volume = {"name": "weights", "image": {"reference": f"{PRIVATE_REGISTRY}/missing:1"}}
+    app = {
+        "image": node.push_image("mounting", [1]),
+        "volumeMounts": [{"name": "weights", "mountPath": "/w"}],
+    }
+    node.create_pod("mounting", containers=[app], spec={"volumes": [volume]})
+    wait_for(lambda: is_present(node, app["image"]), "the container's own image")
+    wait_for(lambda: "ImagePull" in str(node.container_status("mounting")), "the kubelet to give up")
+    condition = wait_for(lambda: node.pod_condition("mounting", "criproxy/ImagesPulled"))
+    assert (condition["status"], condition["reason"]) == ("False", "Failed")
+    assert "missing:1: failed" in condition["message"]
