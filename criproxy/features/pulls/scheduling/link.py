@@ -134,9 +134,13 @@ class Link:
             allowance.credit_seconds += seconds / SIZING_SHARE
             allowance.charge(seconds)
 
+    def _makes_way(self, ticket: Ticket, leaders: list[Ticket]) -> bool:
+        """For those that were let in. Once sized, one is in line for the slots before any that resumes."""
+        return any(t in self._let_in and (t.bytes_left is None or not ticket.pauses) for t in leaders)
+
     def _stays(self, ticket: Ticket, leaders: list[Ticket], wait_seconds: float) -> bool:
         """A resume is sent ahead by what it costs, so that the link has no gap."""
-        if not self._let_in.isdisjoint(leaders):
+        if self._makes_way(ticket, leaders):
             return True
         price = self.gauge.price(ticket)
         delay = self.allowance.delay(ticket, price)
@@ -146,7 +150,7 @@ class Link:
     def _pauses(self, ticket: Ticket, leaders: list[Ticket], wait_seconds: float) -> bool:
         if ticket.reading.feeds_others or not self._is_long(ticket):
             return False
-        if self._let_in.isdisjoint(leaders):
+        if not self._makes_way(ticket, leaders):
             is_wanted = any(each.is_due for each in leaders) or self._gains(ticket, leaders, wait_seconds)
             if not (is_wanted and self.allowance.can_risk(ticket)):
                 return False
