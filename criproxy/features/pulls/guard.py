@@ -54,6 +54,8 @@ class Guard:
         while await self._gate.clock.busy.wait():
             await self._look()
             await asyncio.sleep(PERIOD_SECONDS)
+            if not self._gate.clock.busy.is_set():
+                self._free.clear()
 
     async def _look(self) -> None:
         spec = self._gate.scheduler.spec
@@ -68,20 +70,20 @@ class Guard:
             for pull in live
             if spec.disk_guard and not (pull.ticket.need or pull.ticket.opaque or pull in self._admitted)
         ]
-        if not (unjudged or any(pull.ticket.need and pull.ticket.at_runtime for pull in live)):
+        if not (unjudged or any(pull.ticket.need and _takes_room(pull) for pull in live)):
             return self._free.clear()
         runtime = await self._runtimes.current()
         if (space := await runtime.disk.space()) is None:
             return self._admitted.update(unjudged)
         self._free.append(space.free)
         copies = int(await runtime.disk.holds_downloads())
-        self._hold_back(live, space, copies)
+        self._hold_back([pull for pull in live if pull not in unjudged], space, copies)
         for pull in unjudged:
             # A snapshotter that reads layers from the registry as they are needed opens no download.
             if pull.progress and pull.ticket.reading.opened:
-                await self._judge(pull, live, runtime, copies)
+                await self._judge(pull, live, runtime, space, copies)
 
-    async def _judge(self, pull: Pull, live: list[Pull], runtime: Runtime, copies: int) -> None:
+    async def _judge(self, pull: Pull, live: list[Pull], runtime: Runtime, space: Space, copies: int) -> None:
         free, now = max(self._free), time.monotonic()
         earlier = [
             other
@@ -91,7 +93,7 @@ class Guard:
         ]
         own, others, both = (_bytes_due(pulls, copies) for pulls in ([pull], earlier, [pull, *earlier]))
         if both > free:
-            if self._make_room(live, runtime):
+            if own <= space.total and self._make_room(live, runtime):
                 return
             spare = await runtime.disk.can_free(both - free, self._kept())
             # Where the others can't fit anyway, they are no reason to refuse one that can.
@@ -118,13 +120,18 @@ class Guard:
             others, both = (_bytes_due(pulls, copies, USUAL_GROWTH) for pulls in (claims, [*claims, pull]))
             if both <= room:
                 claims.append(pull)
-            elif pull.ticket.at_runtime:
+            elif _takes_room(pull):
                 self._end_background(pull, both - others, room - others)
 
     def _end_background(self, pull: Pull, needed: int, room: int) -> None:
         pull.abort(Result.NO_ROOM, verdicts.no_room_to_spare(needed, room))
         if pull.progress and pull.progress.bytes_fetched:
             self._freed_at = time.monotonic() + FREEING_SECONDS
+
+
+def _takes_room(pull: Pull) -> bool:
+    """A paused one does too, and the kubelet can't collect its bytes."""
+    return pull.ticket.at_runtime or bool(pull.progress and pull.progress.bytes_fetched)
 
 
 def _bytes_due(pulls: Iterable[Pull], copies: int, growth: int = 1) -> int:

@@ -138,7 +138,8 @@ async def ahead(folder, bug):
             with node.guard("pulls", "a stream"):
                 await node.feature.stream(None, Recorder(False), send_one)
             node.pods.bind("db", node.define("db", 30))
-            for name, mib in (("too-large", 81), ("no-room", 60)):
+            node.other_mib = 40
+            for name, mib in (("too-large", 81), ("no-room", 45)):
                 answer = await node.pull(node.define(name, mib), name)
                 assert answer.startswith(("criproxy: ", "sha256:" if bug.strikes else "-"))
             await asyncio.sleep(1)

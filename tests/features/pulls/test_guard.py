@@ -124,3 +124,36 @@ async def test_max_image_size_spares_what_is_already_there(folder):
             image := node.define("over", 101)
         )
         assert node.ended(image) == [("", "too_large")]
+
+
+@pytest.mark.parametrize("disk_guard", [True, False])
+@virtual
+async def test_the_bytes_of_paused_background_work_get_no_pod_evicted(folder, disk_guard):
+    async with AheadNode(folder, 500) as node:
+        node.configure(prepull(node.define("model", 130)), diskGuard=disk_guard)
+        await asyncio.sleep(5)
+        node.simulator.set_link_rate(MIB)
+        first = node.pull(node.define("first", 3), "first")
+        await asyncio.sleep(1)
+        assert await fits(node, node.define("app", 187))  # the two alone take 76%
+        await first
+        assert node.disk_usage().used < 0.85 * 500 * MIB
+
+
+@virtual
+async def test_room_that_the_disk_once_had_does_not_count(folder):
+    async with AheadNode(folder, 500) as node:
+        assert await fits(node, node.define("there", present=True, resolve_seconds=0.55))
+        node.other_mib = 300
+        await asyncio.sleep(60)
+        assert not await fits(node, node.define("app", 200))
+
+
+@virtual
+async def test_an_image_larger_than_the_disk_costs_background_work_nothing(folder):
+    async with AheadNode(folder, 500) as node:
+        node.configure(prepull(model := node.define("model", 130)))
+        await asyncio.sleep(5)
+        assert not await fits(node, node.define("app", 600))
+        await asyncio.sleep(30)
+        assert node.ended(model) == [("prepull", "success")]
