@@ -13,6 +13,8 @@ from criproxy.runtimes.disk import Disk
 #: In containerd's root, each plugin has a folder that bears its name.
 _CONTENT = "io.containerd.content.v1.content"
 _SNAPSHOTTER = "io.containerd.snapshotter.v1."
+#: These unpack to plain files in that folder. Others may compress a layer, or put it on another device.
+_PLAIN = (_SNAPSHOTTER + "overlayfs", _SNAPSHOTTER + "native")
 
 
 class ContainerdDisk(Disk):
@@ -28,7 +30,7 @@ class ContainerdDisk(Disk):
         return False
 
     async def can_free(self, byte_count: int, is_kept: Callable[[cri.Image], bool]) -> int | None:
-        if len(self.folders) != 1 or not self.folders[0].name.startswith(_SNAPSHOTTER):
+        if len(self.folders) != 1 or self.folders[0].name not in _PLAIN:
             return None
         with suppress(LookupFailed):
             return await self._count(self.folders[0].name.removeprefix(_SNAPSHOTTER), byte_count, is_kept)

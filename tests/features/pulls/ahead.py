@@ -46,7 +46,7 @@ class Objects(Cluster):
 class AheadNode(PullNode):
     """On its disk a whole layer takes twice its size, and `other_mib` is not the runtime's."""
 
-    def __init__(self, folder, disk_mib=10_000, **options):
+    def __init__(self, folder, disk_mib=10_000, snapshotter="overlayfs", **options):
         self.cluster = Objects()
         super().__init__(cluster=self.cluster, **{"state": NoState(), **options})
         self.folder, self.disk_mib, self.other_mib, self.conditions, self.requests = (
@@ -58,7 +58,7 @@ class AheadNode(PullNode):
         )
         self.notices.subscribe(NodeCondition, self.conditions.append)
         self.intercept_pulls()
-        snapshots = folder / "io.containerd.snapshotter.v1.overlayfs"
+        snapshots = folder / f"io.containerd.snapshotter.v1.{snapshotter}"
         for path in (snapshots, folder / "io.containerd.content.v1.content"):
             path.mkdir(exist_ok=True)
         info = cri.ImageFsInfoResponse(image_filesystems=[{"fs_id": {"mountpoint": str(snapshots)}}])

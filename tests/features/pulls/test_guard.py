@@ -149,6 +149,13 @@ async def test_room_that_the_disk_once_had_does_not_count(folder):
         assert not await fits(node, node.define("app", 200))
 
 
+@pytest.mark.parametrize(("snapshotter", "expected"), [("native", False), ("devmapper", True), ("zfs", True)])
+@virtual
+async def test_only_layers_that_become_plain_files_are_sure_not_to_fit(folder, snapshotter, expected):
+    async with AheadNode(folder, 500, snapshotter) as node:
+        assert await fits(node, node.define("app", 300)) == expected
+
+
 @virtual
 async def test_an_image_larger_than_the_disk_costs_background_work_nothing(folder):
     async with AheadNode(folder, 500) as node:
