@@ -5,6 +5,7 @@ import math
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from criproxy.cri.v1 import cri_pb2 as cri
 
 #: A runtime may walk its whole store to answer, so it is asked no more often than this.
 FRESH_SECONDS = 60.0
+#: Until it has answered once.
+RETRY_SECONDS = 10.0
 
 
 class Space(NamedTuple):
@@ -32,15 +35,16 @@ class Disk:
 
     async def space(self) -> Space | None:
         """None if it can't be told."""
-        try:
-            if time.monotonic() > self._asked_at + FRESH_SECONDS:
+        if time.monotonic() > self._asked_at + (FRESH_SECONDS if self.folders else RETRY_SECONDS):
+            with suppress(LookupFailed):
                 reply = await self._client.call("ImageFsInfo", cri.Empty(), cri.ImageFsInfoResponse)
                 self.folders = [Path(each.fs_id.mountpoint) for each in reply.image_filesystems]
-                self._asked_at = time.monotonic()
-            if not (self.folders and self.folders[0].is_absolute()):
-                return None
+            self._asked_at = time.monotonic()
+        if not (self.folders and self.folders[0].is_absolute()):
+            return None
+        try:
             usage = await asyncio.to_thread(shutil.disk_usage, self.folders[0])
-        except (LookupFailed, OSError):
+        except OSError:
             return None
         return Space(usage.total, usage.total - usage.used, usage.free) if usage.total else None
 

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from criproxy.relay.call import Code
+from criproxy.relay.call import CallError, Code
 from tests.features.pulls.ahead import AheadNode
 from tests.features.pulls.node import virtual
 from tests.features.pulls.support import MIB, prepull
@@ -154,6 +154,28 @@ async def test_room_that_the_disk_once_had_does_not_count(folder):
 async def test_only_layers_that_become_plain_files_are_sure_not_to_fit(folder, snapshotter, expected):
     async with AheadNode(folder, 500, snapshotter) as node:
         assert await fits(node, node.define("app", 300)) == expected
+
+
+@pytest.mark.parametrize("answers", [0, 1])
+@virtual
+async def test_a_runtime_that_cannot_name_its_disk_is_seldom_asked(folder, answers):
+    async with AheadNode(folder, 500) as node:
+        asked = []
+
+        async def fs_info(answer):
+            asked.append(None)
+            if len(asked) > answers:
+                raise CallError(Code.DEADLINE_EXCEEDED, "still walking the store")
+            return await answer()
+
+        node.intercept("ImageFsInfo", fs_info)
+        node.simulator.set_link_rate(MIB)
+        node.configure(prepull(image := node.define("model", 100)))
+        await asyncio.sleep(70)
+        node.other_mib = 380
+        await asyncio.sleep(1)
+        assert len(asked) < 10
+        assert node.ended(image) == [("prepull", "no_room")] * answers
 
 
 @virtual
