@@ -50,7 +50,7 @@ class PullFeature(Feature):
         self._prepuller = Prepuller(context, access, partial(self._in_background, Need.PREPULL))
         self._guard = Guard(gate, context.runtimes, access.reserves, self._kept)
         self._keeps_images = False
-        self.watchers = Watchers(self.pulls, gate.clock.busy, self._held.any)
+        self.watchers = Watchers(self.pulls, gate.clock.busy, self._held.any, self._prepuller.any_waits)
         context.notices.subscribe(PullFinished, lambda _: self.watchers.ended(gate.recent[-1]))
 
     def wants(self, method: Method) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import aclosing
 
 import pytest
 
@@ -90,6 +91,29 @@ async def test_it_yields_to_a_prefetch_and_a_pod_takes_over_its_bytes(folder):
         assert node.ended(model)[:2] == [("prepull", "taken_over"), ("", "success")]
         assert (node.simulator.bytes_fetched, states(node)) == (500 * MIB, {"present": 1})
         assert "Failed" not in {condition.reason for condition in node.conditions}
+
+
+@virtual
+async def test_a_pod_that_lacks_the_secret_and_keeps_trying_does_not_starve_it(folder):
+    async with AheadNode(folder) as node:
+        node.simulator.set_link_rate(MIB)
+        image = node.define("model", 400, credentials=ACCOUNT)
+        node.configure(prepull(image, pullSecrets=["default/registry"]))
+        for _ in range(12):
+            await asyncio.sleep(30)
+            assert "401" in await node.pull(image)
+        await asyncio.sleep(170)
+        assert (node.has(image), node.simulator.bytes_fetched) == (True, 400 * MIB)
+
+
+@virtual
+async def test_an_idle_watcher_sees_an_image_that_waits_for_its_moment(folder):
+    async with AheadNode(folder) as node, aclosing(node.feature.watchers.watch()) as frames:
+        assert await anext(frames) == b""
+        frame = asyncio.ensure_future(anext(frames))
+        await asyncio.sleep(5)
+        node.configure(prepull(image := node.define("model"), spreadOver="99h"))
+        assert image.encode() in await asyncio.wait_for(frame, 5)
 
 
 @virtual

@@ -50,6 +50,8 @@ class _Job:
 
 class Prepuller:
     def __init__(self, context: Context, access: Access, forward: Forward) -> None:
+        #: Set while an image waits for a try.
+        self.any_waits = asyncio.Event()
         self._context = context
         self._access = access
         self._forward = forward
@@ -140,6 +142,8 @@ class Prepuller:
             elif found is not None:
                 job.due_at = time.monotonic() + backoff.seconds  # after a bug too
                 await self._pull(job)
+                if not job.error:  # being taken over is no failure, however often a pod does it
+                    backoff.reset()
                 job.due_at, wait_seconds = time.monotonic() + backoff.miss(), 0
             if before != (job.state, job.error):
                 self._changed.set()
@@ -156,6 +160,7 @@ class Prepuller:
 
     def _tell(self) -> None:
         notices, jobs = self._context.notices, list(self._jobs.values())
+        (self.any_waits.set if self.views(present=False) else self.any_waits.clear)()
         if (counts := Counter[tuple[str, str]]((job.policy.name, job.state) for job in jobs)) != self._counts:
             self._counts = counts
             notices.publish(PrepullsCounted(counts=counts))
