@@ -12,9 +12,12 @@ from criproxy.core.errors import UserError
 from criproxy.kube.api import Api, ApiError
 
 T = TypeVar("T")
+#: By the Secret's type. The kubelet ignores any other.
+_KEYS = {"kubernetes.io/dockerconfigjson": ".dockerconfigjson", "kubernetes.io/dockercfg": ".dockercfg"}
 
 
 class _Secret(Struct):
+    type: str = ""
     data: dict[str, bytes] = {}
 
 
@@ -46,10 +49,10 @@ class Objects(Cluster):
         self._node_name = node_name
 
     async def pull_secret(self, namespace: str, name: str) -> bytes:
-        data = (await self._get(_Secret, "api/v1/namespaces", namespace, "secrets", name)).data
-        if found := data.get(".dockerconfigjson") or data.get(".dockercfg"):
-            return found
-        raise UserError("it has no .dockerconfigjson")
+        secret = await self._get(_Secret, "api/v1/namespaces", namespace, "secrets", name)
+        if secret.type not in _KEYS:
+            raise UserError("its type isn't kubernetes.io/dockerconfigjson")
+        return secret.data.get(_KEYS[secret.type], b"")
 
     async def runtime_handler(self, runtime_class: str) -> str:
         return (await self._get(_RuntimeClass, "apis/node.k8s.io/v1/runtimeclasses", runtime_class)).handler

@@ -1,0 +1,29 @@
+import base64
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from criproxy.core.errors import UserError
+from criproxy.kube.objects import Objects
+
+
+def holding(kind, *keys):
+    """Each key of the Secret holds its own name."""
+
+    async def get(path):
+        data = {key: base64.b64encode(key.encode()).decode() for key in keys}
+        return json.dumps({"type": kind, "data": data}).encode()
+
+    return Objects("node", SimpleNamespace(get=get))
+
+
+@pytest.mark.parametrize("key", ["dockerconfigjson", "dockercfg"])
+async def test_a_secrets_type_picks_its_key(key):
+    objects = holding(f"kubernetes.io/{key}", ".dockerconfigjson", ".dockercfg")
+    assert await objects.pull_secret("default", "registry") == f".{key}".encode()
+
+
+async def test_a_secret_that_the_kubelet_would_ignore_is_not_used():
+    with pytest.raises(UserError, match="type"):
+        await holding("Opaque", ".dockerconfigjson").pull_secret("default", "registry")
