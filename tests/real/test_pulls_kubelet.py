@@ -34,7 +34,7 @@ def proxy(node, shared_proxy):
 
 
 def configure(proxy, **spec):
-    proxy.write_policy(policy(progress=PROGRESS, **spec))
+    proxy.write_policy(policy(progress=PROGRESS, prefetch=False, **spec))
     proxy.client.reload()
 
 

@@ -52,20 +52,21 @@ def slow_start(node, pod):
 
 
 def slow(node, proxy):
-    image = node.push_image("slow", [16])
+    """The first 5 s of its download are prefetched while the sandbox is made, and don't count."""
+    image = node.push_image("slow", [26])
     node.link.rate = 2
     created = node.create_pod("slow", image, containers=[READY_LATE]) and time.time()
-    first_byte = moment(lambda: node.link.in_flight["slow"])
+    prefetched_at = moment(lambda: node.link.in_flight["slow"])
     assert proxy.client.starts.explain("slow").until == "now"
-    last_byte = moment(lambda: not node.link.in_flight["slow"])
+    last_byte = moment(lambda: node.link.bytes_sent("slow") > 25 * 2**20 and not node.link.in_flight["slow"])
     ready = ready_at(node, "slow")
     ((began, ended),) = calls(proxy, "RunPodSandbox", "slow")
     readiness = ready - status(node, "slow").started_at / 1e9
-    assert (ended - began >= 6, last_byte - first_byte >= 7, readiness >= 4.5) == (True,) * 3
+    assert (ended - began >= 6, prefetched_at < ended < last_byte, readiness >= 4.5) == (True,) * 3
     return {
         "beforeSandbox": began - created,
         "sandbox": ended - began,
-        "download": last_byte - first_byte,
+        "download": last_byte - ended,
         "readiness": readiness,
         "total": ready - created,
     }

@@ -5,12 +5,15 @@ from operator import itemgetter
 import pytest
 
 from criproxy.client import Client
-from tests.real.harness import settings
+from tests.real.ahead import create_waiting_pod, is_present
+from tests.real.harness import PRIVATE_REGISTRY, settings
 from tests.real.harness.pods import NODE_NAME
 from tests.real.harness.programs import find_program
 from tests.real.systemd import UNITS, Installation, Systemd, why_no_systemd
 from tests.waiting import wait_for
 
+#: The kubelet pulls such an image itself, even if it was prefetched.
+ALWAYS = {"imagePullPolicy": "Always"}
 KUBELET_UNIT = """
 [Unit]
 StartLimitIntervalSec=0
@@ -88,7 +91,7 @@ def test_images_only_waits_for_the_operator_and_then_sees_image_calls_alone(node
     assert "`systemctl restart kubelet`" in install(systemd, "--images-only")
     assert systemd.main_pid("kubelet") == kubelet
     systemd.systemctl("restart", "kubelet")
-    node.run_pod("images", node.push_image("images", [1]))
+    node.run_pod("images", node.push_image("images", [1]), containers=[ALWAYS])
     seen = methods_seen(systemd)
     assert "PullImage" in seen
     assert all("Image" in method for method in seen), seen
@@ -100,13 +103,21 @@ def test_images_only_waits_for_the_operator_and_then_sees_image_calls_alone(node
 
 @pytest.mark.usefixtures("_proxied")
 def test_the_drop_in_wins_over_kubeadm_and_keeps_the_operators_flags(node, systemd):
-    node.run_pod("all", node.push_image("all", [1]))
+    node.run_pod("all", node.push_image("all", [1]), containers=[ALWAYS])
     assert methods_seen(systemd, pod="all") >= {"RunPodSandbox", "PullImage", "StartContainer"}
     assert node.api.get(f"/api/v1/nodes/{NODE_NAME}")["status"]["capacity"]["pods"] == "77"
     with Client(systemd.admin_socket) as client:  # from inside its sandbox
         wait_for(lambda: client.status().features["kube"]["watchingPods"])
     doctor = systemd.criproxy("doctor", check=False)
     assert "Errors: 0, warnings: 0" in doctor.stdout, doctor.stdout
+
+
+@pytest.mark.usefixtures("_proxied")
+def test_from_its_sandbox_the_daemon_reads_the_kubelet_and_prefetches_with_a_secret(node, systemd):
+    image = node.push_image("private", [1], registry=PRIVATE_REGISTRY)
+    create_waiting_pod(node, "private", image, spec=node.create_pull_secret())
+    wait_for(lambda: is_present(node, image), "the image")
+    node.delete_pod("private", wait=False)
 
 
 @pytest.mark.usefixtures("_proxied")

@@ -151,6 +151,7 @@ class Gate:
         ticket, registries, now = pull.ticket, self.scheduler.registries, time.monotonic()
         if result is Result.SUCCESS:
             registries.served(ticket.registry, ticket.account)
+            self._take_over(pull)
         elif result is Result.RATE_LIMITED:
             registries[ticket.registry].spared_until = now + SPARED_SECONDS
             if not ticket.need and (seconds := registries.cool_down(ticket.registry, ticket.account, now)):

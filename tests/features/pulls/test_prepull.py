@@ -48,6 +48,16 @@ async def test_its_images_come_show_and_come_back(folder, containerd_api):
 
 
 @virtual
+async def test_many_images_come_a_few_at_a_time(folder):
+    async with AheadNode(folder) as node:
+        node.configure(prepull(*(node.define(f"image-{n}", 10) for n in range(20))))
+        await asyncio.sleep(1)
+        assert (states(node), len(node.feature.pulls())) == ({"pulling": 4, "waiting": 16}, 20)
+        await asyncio.sleep(15)
+        assert (states(node), node.simulator.peak_pulls) == ({"present": 20}, 4)
+
+
+@virtual
 async def test_it_retries_with_back_off_and_says_why(folder):
     async with AheadNode(folder) as node:
         image = node.define("model", error=f"no such user {ACCOUNT[1]}")
@@ -88,6 +98,7 @@ async def test_it_yields_to_a_prefetch_and_a_pod_takes_over_its_bytes(folder):
         await asyncio.sleep(5)
         assert (await node.pull(model)).startswith("sha256:")
         await asyncio.sleep(15)
+        assert [each for each in node.ended(model) if each[1] == "success"] == [("", "success")]
         assert node.ended(model)[:2] == [("prepull", "taken_over"), ("", "success")]
         assert (node.simulator.bytes_fetched, states(node)) == (500 * MIB, {"present": 1})
         assert "Failed" not in {condition.reason for condition in node.conditions}

@@ -30,6 +30,8 @@ from criproxy.relay.call import Forward
 CONDITION = CONDITION_PREFIX + "Prepulled"
 STATE_NAME, STATE_VERSION = "prepull", 1
 RETRIES = doubling(10, 1800)
+#: More would share the same link, and each pause would cost the registry a request for each.
+MAX_AT_ONCE = 4
 #: How often an image is looked for, and the node's labels are looked at.
 RECHECK_SECONDS = 30.0
 LABELS_SECONDS = 2.0
@@ -57,6 +59,7 @@ class Prepuller:
         self._forward = forward
         self._policies: Sequence[Prepull] = ()
         self._jobs: dict[object, _Job] = {}
+        self._turns = asyncio.Semaphore(MAX_AT_ONCE)
         self._changed = asyncio.Event()
         self._counts = Counter[tuple[str, str]]()
         #: So that the condition goes even if its policy went while we were down.
@@ -140,8 +143,9 @@ class Prepuller:
                 job.state = "failed" if job.error else "waiting"
                 wait_seconds = min(wait_seconds, job.due_at - time.monotonic())
             elif found is not None:
-                job.due_at = time.monotonic() + backoff.seconds  # after a bug too
-                await self._pull(job)
+                job.state = "failed" if job.error else "waiting"
+                async with self._turns:
+                    await self._pull(job)
                 if not job.error:  # being taken over is no failure, however often a pod does it
                     backoff.reset()
                 job.due_at, wait_seconds = time.monotonic() + backoff.miss(), 0
@@ -188,7 +192,7 @@ def _view(job: _Job) -> PullView:
     turn = (
         f"another try for Prepull {job.policy.name}"
         if job.error
-        else f"its moment in Prepull {job.policy.name}"
+        else f"its turn in Prepull {job.policy.name}"
     )
     return PullView(
         id="",
@@ -196,7 +200,7 @@ def _view(job: _Job) -> PullView:
         state=State.DONE if is_present else State.QUEUED,
         registry=registry_of(job.image),
         waiting_for="" if is_present else turn,
-        wait_seconds=None if is_present else max(job.due_at - time.monotonic(), 0),
+        wait_seconds=None if is_present else max(job.due_at - time.monotonic(), 0) or None,
         result=PRESENT if is_present else "",
         error=job.error,
         background=Need.PREPULL.label,
