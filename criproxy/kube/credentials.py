@@ -5,7 +5,6 @@ import math
 import os
 import re
 import ssl
-import subprocess
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from pathlib import Path
 import msgspec
 
 from criproxy.core.errors import UserError
+from criproxy.core.programs import ProgramFailed, output_of
 from criproxy.core.text import safe
 from criproxy.kube.kubeconfig import Cluster, Plugin, Unusable, User, read_kubeconfig
 
@@ -133,23 +133,13 @@ def _identify(credentials: Credentials, tls: ssl.SSLContext, user: User, folder:
 def _run_plugin(plugin: Plugin, folder: Path) -> _Issued:
     command = str(folder / plugin.command) if "/" in plugin.command else plugin.command
     request = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": {"interactive": False}}
-    environment = os.environ | {variable.name: variable.value for variable in plugin.env or ()}
+    variables = {variable.name: variable.value for variable in plugin.env or ()}
+    variables["KUBERNETES_EXEC_INFO"] = json.dumps(request)
     try:
-        output = subprocess.run(
-            [command, *(plugin.args or ())],
-            env=environment | {"KUBERNETES_EXEC_INFO": json.dumps(request)},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=PLUGIN_SECONDS,
-            check=True,
-        ).stdout
+        output = output_of([command, *(plugin.args or ())], variables, PLUGIN_SECONDS)
         return msgspec.json.decode(output, type=_ExecCredential).status
-    except OSError as error:
-        cause = f"can't be run: {error.strerror}"
-    except subprocess.TimeoutExpired:
-        cause = f"took more than {PLUGIN_SECONDS:g}s"
-    except subprocess.CalledProcessError as error:  # its output may hold a secret
-        cause = f"exited with status {error.returncode}; run it by hand to see why"
+    except ProgramFailed as error:
+        cause = str(error)
     except msgspec.MsgspecError:
         cause = "printed no ExecCredential"
     raise PluginFailed(safe(f"the kubeconfig's credential plugin {command} {cause}"))

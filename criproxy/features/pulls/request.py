@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from criproxy.core.subject import Subject
 from criproxy.cri.client import decode
-from criproxy.cri.images import registry_of
+from criproxy.cri.images import registry_of, repository_of
 from criproxy.cri.subjects import images_of, pod_of
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.pulls.credentials import secrets_in
@@ -37,7 +37,7 @@ class PullRequest:
     @property
     def name(self) -> str:
         """With no tag, digest or path: a runtime may complete a short name in its own way."""
-        return self.image.partition("@")[0].rpartition("/")[2].partition(":")[0]
+        return repository_of(self.image).rpartition("/")[2]
 
 
 def read_request(call: Call) -> PullRequest | None:

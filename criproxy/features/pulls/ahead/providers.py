@@ -4,7 +4,6 @@ Everything here blocks. No answer is kept, so a program runs once for each image
 """
 
 import os
-import subprocess
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from criproxy.core.errors import UserError
+from criproxy.core.programs import ProgramFailed, output_of
 from criproxy.core.state import read_start
 from criproxy.features.pulls.ahead.keyring import Entry, entries_in, matches
 from criproxy.node.kubelet import read_yaml
@@ -70,22 +70,13 @@ def _read(path: Path) -> Mapping[str, Entry]:
 
 def _ask(programs: Path, provider: _Provider, repository: str) -> Mapping[str, Entry]:
     request = {"apiVersion": provider.api_version, "kind": "CredentialProviderRequest", "image": repository}
+    command: list[str | Path] = [programs / provider.name, *(provider.args or ())]
+    variables = {variable.name: variable.value for variable in provider.env or ()}
     try:
-        output = subprocess.run(
-            [programs / provider.name, *(provider.args or ())],
-            env=os.environ | {variable.name: variable.value for variable in provider.env or ()},
-            input=msgspec.json.encode(request),
-            capture_output=True,
-            timeout=PROGRAM_SECONDS,
-            check=True,
-        ).stdout
+        output = output_of(command, variables, PROGRAM_SECONDS, msgspec.json.encode(request))
         return msgspec.json.decode(output, type=_Response).auth or {}
-    except OSError as error:
-        cause = f"can't be run: {error.strerror}"
-    except subprocess.TimeoutExpired:
-        cause = f"took more than {PROGRAM_SECONDS:g}s"
-    except subprocess.CalledProcessError as error:  # its output may hold a secret
-        cause = f"exited with status {error.returncode}; run it by hand to see why"
+    except ProgramFailed as error:
+        cause = str(error)
     except (ValueError, msgspec.MsgspecError):
         cause = "printed no CredentialProviderResponse"
     raise UserError(f"it {cause}")
