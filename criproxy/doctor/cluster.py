@@ -1,7 +1,7 @@
 """Asks the API server what the link's identity may do, and what kubeadm recorded on the node."""
 
 import asyncio
-from contextlib import closing, suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -77,7 +77,7 @@ async def ask_cluster(kubeconfig: Path, node_name: str, configmap: tuple[str, st
     except UserError as error:
         return Cluster(kubeconfig_problem=str(error))
     cluster = Cluster(credentials.server)
-    with closing(HttpApi(credentials)) as api:
+    async with aclosing(HttpApi(credentials)) as api:
         try:
             cluster.missing = [r for r in needed_rights(configmap) if not await _allows(api, r, node_name)]
         except ApiError as error:

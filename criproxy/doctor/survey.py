@@ -7,12 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from criproxy.core.configs import read_yaml
 from criproxy.core.endpoints import DEFAULT_ADMIN_SOCKET, DEFAULT_LISTEN, RUNTIME_SOCKETS, socket_path
 from criproxy.core.errors import UserError
 from criproxy.doctor.cluster import SOCKET_ANNOTATION, Cluster, ask_cluster
 from criproxy.doctor.daemon import Daemon, Setup, ask_daemon, installed_setup
 from criproxy.doctor.sockets import Socket, look_at, probe
-from criproxy.node.kubelet import KUBEADM_FLAGS, Kubelet, flags_in, parse_flags, read_kubelet, read_yaml
+from criproxy.node.kubelet import KUBEADM_FLAGS, Kubelet, flags_in, parse_flags, read_kubelet
 from criproxy.node.processes import Process, find_kubelet, read_process
 from criproxy.node.root import Root
 from criproxy.service.bypass import BYPASS_SOCKET, is_bypassed

@@ -58,7 +58,7 @@ class Api(Protocol):
         """The items and their version. None asks for the very newest, which may cost a read of etcd."""
 
     def watch(self, collection: Collection[T], version: str) -> AsyncGenerator[Change[T]]:
-        """Begins with an empty change once the server has accepted. It ends after a minute or two."""
+        """Begins with an empty change once the server has accepted. It ends within half a minute."""
 
 
 def timestamp(epoch_seconds: float) -> str:

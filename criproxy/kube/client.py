@@ -4,25 +4,29 @@ import asyncio
 import os
 import random
 import ssl
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from typing import TypeVar
-from urllib.parse import urlencode
 
-import h11
+import httpx2
 import msgspec
 
 from criproxy import __version__
 from criproxy.kube.api import ApiError, Change, Collection, Json
 from criproxy.kube.credentials import Credentials
-from criproxy.kube.http import Connection, Pool
 
 T = TypeVar("T")
 
 REQUEST_SECONDS = 10.0
 LIST_SECONDS = 60.0
 #: The server ends each watch after about this long, so one that stays silent for longer is dead.
-WATCH_SECONDS = (60, 120)
+WATCH_SECONDS = (15, 25)
+LATE_SECONDS = 5.0
+#: The longest Retry-After that is obeyed.
+MAX_REST_SECONDS = 300
+#: Shorter than the idle limits of load balancers, which drop connections without a word.
+IDLE_SECONDS = 20.0
 MAX_OBJECT_BYTES = 8 << 20
 MAX_LIST_BYTES = 64 << 20
 
@@ -54,32 +58,39 @@ class HttpApi:
 
     def __init__(self, credentials: Credentials) -> None:
         self._credentials = credentials
-        self._pool = Pool(credentials.server, credentials.tls, credentials.tls_server_name)
-        self._headers = {"User-Agent": f"criproxy/{__version__}", "Accept": "application/json"}
+        self._rest_until = 0.0
+        headers = {"User-Agent": f"criproxy/{__version__}", "Accept": "application/json"}
+        headers["Accept-Encoding"] = "identity"  # the limits on size count what is in memory
         if credentials.token:
-            self._headers["Authorization"] = f"Bearer {credentials.token}"
+            headers["Authorization"] = f"Bearer {credentials.token}"
+        self._http = httpx2.AsyncClient(
+            base_url=credentials.server,
+            headers=headers,
+            verify=credentials.tls or True,
+            proxy=credentials.proxy_url,
+            trust_env=False,
+            timeout=None,
+            limits=httpx2.Limits(keepalive_expiry=IDLE_SECONDS),
+        )
 
-    def close(self) -> None:
-        self._pool.close()
+    async def aclose(self) -> None:
+        await self._http.aclose()
 
     async def get(self, path: str) -> bytes:
-        with self._explained():
-            async with asyncio.timeout(REQUEST_SECONDS), self._answer("GET", path, self._headers) as answer:
-                return bytes(await _read(answer, MAX_OBJECT_BYTES))
+        return await self._ask("GET", path)
 
     async def create(self, path: str, body: Json) -> bytes:
-        return await self._write("POST", path, body, "application/json")
+        return await self._ask("POST", path, body)
 
     async def patch(self, path: str, body: Json) -> bytes:
-        return await self._write("PATCH", path, body, "application/strategic-merge-patch+json")
+        return await self._ask("PATCH", path, body)
 
     async def fetch(self, collection: Collection[T], not_older_than: str | None) -> tuple[list[T], str]:
         query = {"fieldSelector": collection.field_selector}
         if not_older_than is not None:
             query |= {"resourceVersion": not_older_than, "resourceVersionMatch": "NotOlderThan"}
-        target = f"{collection.path}?{urlencode(query)}"
-        with self._explained():
-            async with asyncio.timeout(LIST_SECONDS), self._answer("GET", target, self._headers) as answer:
+        async with self._answer("GET", collection.path, query, LIST_SECONDS) as answer:
+            async with asyncio.timeout(LIST_SECONDS):
                 found = msgspec.json.decode(await _read(answer, MAX_LIST_BYTES), type=_List)
             items = [collection.decode(bytes(item)) for item in found.items or ()]
         return items, found.metadata.resource_version
@@ -93,40 +104,67 @@ class HttpApi:
             "allowWatchBookmarks": "true",
             "timeoutSeconds": str(seconds),
         }
-        target = f"{collection.path}?{urlencode(query)}"
-        with self._explained():
-            async with AsyncExitStack() as stack:
-                async with asyncio.timeout(REQUEST_SECONDS):
-                    answer = await stack.enter_async_context(self._answer("GET", target, self._headers))
-                yield Change(version)
-                rest = b""
-                while chunk := await _read_within(answer, seconds + REQUEST_SECONDS):
-                    *lines, rest = (rest + chunk).split(b"\n")
-                    _check_size(rest, MAX_OBJECT_BYTES)
-                    for line in filter(None, lines):
-                        yield _change(line, collection)
+        async with self._answer("GET", collection.path, query, REQUEST_SECONDS) as answer:
+            rest, chunks, ends_at = b"", answer.aiter_raw(), time.monotonic() + seconds
+            yield Change(version)
+            while True:
+                async with asyncio.timeout(max(ends_at - time.monotonic(), 0) + LATE_SECONDS):
+                    chunk = await anext(chunks, None)
+                if chunk is None:
+                    return
+                *lines, rest = (rest + chunk).split(b"\n")
+                _check_size(rest, MAX_OBJECT_BYTES)
+                for line in filter(None, lines):
+                    yield _change(line, collection)
 
-    async def _write(self, method: str, path: str, body: Json, content_type: str) -> bytes:
-        headers = self._headers | {"Content-Type": content_type}
-        data = msgspec.json.encode(body)
-        with self._explained():
-            async with asyncio.timeout(REQUEST_SECONDS), self._answer(method, path, headers, data) as answer:
-                return bytes(await _read(answer, MAX_OBJECT_BYTES))
+    async def _ask(self, method: str, path: str, body: Json | None = None) -> bytes:
+        async with (
+            self._answer(method, path, None, REQUEST_SECONDS, body) as answer,
+            asyncio.timeout(REQUEST_SECONDS),
+        ):
+            return bytes(await _read(answer, MAX_OBJECT_BYTES))
 
     @asynccontextmanager
     async def _answer(
-        self, method: str, target: str, headers: Mapping[str, str], body: bytes = b""
-    ) -> AsyncIterator[Connection]:
-        async with self._pool.request(method, target, headers, body) as answer:
-            if answer.status == 401:
-                self._credentials.were_rejected()
-            if answer.status >= 300:
-                message = "no reason given"
-                with suppress(msgspec.MsgspecError, UnicodeError):
-                    reason = await _read(answer, MAX_OBJECT_BYTES)
-                    message = msgspec.json.decode(reason, type=_Status).message or message
-                raise ApiError(answer.status, f"{answer.status} {message}")
-            yield answer
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str] | None,
+        seconds: float,
+        body: Json | None = None,
+    ) -> AsyncIterator[httpx2.Response]:
+        """A good one, whose head came within `seconds`."""
+        while (rest_seconds := self._rest_until - time.monotonic()) > 0:
+            await asyncio.sleep(rest_seconds)
+        kind = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
+        with self._explained():
+            request = self._http.build_request(
+                method,
+                path,
+                params=query,
+                content=None if body is None else msgspec.json.encode(body),
+                headers={"Content-Type": kind},
+                extensions={"sni_hostname": self._credentials.tls_server_name},
+            )
+            async with asyncio.timeout(seconds):
+                answer = await self._http.send(request, stream=True)
+            async with aclosing(answer):
+                if not answer.is_success:
+                    raise await self._refusal(answer)
+                yield answer
+
+    async def _refusal(self, answer: httpx2.Response) -> ApiError:
+        if answer.status_code == 401:
+            self._credentials.were_rejected()
+        with suppress(KeyError, ValueError):
+            seconds = min(int(answer.headers["Retry-After"]), MAX_REST_SECONDS)
+            self._rest_until = max(self._rest_until, time.monotonic() + seconds)
+        message = "no reason given"
+        with suppress(msgspec.MsgspecError, UnicodeError):
+            async with asyncio.timeout(REQUEST_SECONDS):
+                reason = await _read(answer, MAX_OBJECT_BYTES)
+            message = msgspec.json.decode(reason, type=_Status).message or message
+        return ApiError(answer.status_code, f"{answer.status_code} {message}")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -135,18 +173,27 @@ class HttpApi:
             yield
         except TimeoutError:
             raise ApiError(None, f"{server} didn't answer in time") from None
-        except ssl.SSLError as error:
-            cause = (
-                getattr(error, "verify_message", None) or getattr(error, "reason", None) or "it ended early"
-            )
-            raise ApiError(None, f"TLS with {server} failed: {cause}") from None
-        except OSError as error:
-            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-            raise ApiError(None, f"can't reach {server}: {cause or 'the connection failed'}") from None
-        except h11.RemoteProtocolError:
-            raise ApiError(None, f"{server} broke off, or doesn't speak HTTP") from None
+        except (httpx2.HTTPError, OSError) as error:
+            raise ApiError(None, _explain(error, server)) from None
         except (msgspec.MsgspecError, UnicodeError) as error:
             raise ApiError(None, f"{server} doesn't answer like an API server: {error}") from None
+
+
+def _explain(error: BaseException, server: str) -> str:
+    """By the first cause that the system gave. The library's own words may quote a proxy's password."""
+    cause: BaseException | None = error
+    while cause and not (isinstance(cause, OSError) and cause.errno):
+        cause = cause.__cause__ or cause.__context__
+    if isinstance(cause, ssl.SSLError):
+        reason = getattr(cause, "verify_message", None) or getattr(cause, "reason", None) or "it ended early"
+        return f"TLS with {server} failed: {reason}"
+    if isinstance(cause, OSError) and cause.errno:
+        return f"can't reach {server}: {os.strerror(cause.errno) if cause.errno > 0 else cause.strerror}"
+    if isinstance(error, httpx2.RemoteProtocolError):
+        return f"{server} broke off, or doesn't speak HTTP"
+    return (
+        f"can't reach {server}: the connection{' to its proxy' * isinstance(error, httpx2.ProxyError)} failed"
+    )
 
 
 def _change(line: bytes, collection: Collection[T]) -> Change[T]:
@@ -160,17 +207,12 @@ def _change(line: bytes, collection: Collection[T]) -> Change[T]:
     return Change(version, collection.decode(bytes(event.object)), event.type == "DELETED")
 
 
-async def _read(answer: Connection, limit: int) -> bytearray:
+async def _read(answer: httpx2.Response, limit: int) -> bytearray:
     data = bytearray()
-    while chunk := await answer.read():
+    async for chunk in answer.aiter_raw():
         data += chunk
         _check_size(data, limit)
     return data
-
-
-async def _read_within(answer: Connection, seconds: float) -> bytes:
-    async with asyncio.timeout(seconds):
-        return await answer.read()
 
 
 def _check_size(data: bytes | bytearray, limit: int) -> None:

@@ -1,6 +1,5 @@
 """Who we are to the API server, from a kubeconfig and the files that it names. Everything here blocks."""
 
-import json
 import math
 import os
 import re
@@ -22,6 +21,7 @@ PLUGIN_SECONDS = 30.0
 #: A plugin's credentials are renewed this long before they expire, and never more often than this.
 RENEWAL_SECONDS = 30.0
 
+_FOR_PLUGINS = "client.authentication.k8s.io/exec"
 _Stamp = tuple[tuple[int, ...] | None, ...]
 
 
@@ -34,6 +34,7 @@ class Credentials:
     server: str
     tls: ssl.SSLContext | None
     tls_server_name: str | None
+    proxy_url: str | None = field(repr=False)
     token: str = field(repr=False)
     files: tuple[Path, ...]
     #: Taken before the files were read, so that no change can slip between.
@@ -88,20 +89,21 @@ def _load(path: Path) -> Credentials:
         server=cluster.server,
         tls=None,
         tls_server_name=cluster.tls_server_name or None,
+        proxy_url=cluster.proxy_url or None,
         token="",
         files=(path, *files),
         stamp=own_stamp + stamp,
     )
     if cluster.server.startswith("https:"):  # like kubectl, we send no secret in the clear
         credentials.tls = _trust(cluster, path.parent)
-        _identify(credentials, credentials.tls, user, path.parent)
+        _identify(credentials, credentials.tls, cluster, user, path.parent)
     return credentials
 
 
 def _trust(cluster: Cluster, folder: Path) -> ssl.SSLContext:
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # a cluster's authority may be an intermediate one
-    if authority := cluster.certificate_authority_data or _read(folder, cluster.certificate_authority):
+    if authority := _authority(cluster, folder):
         tls.load_verify_locations(cadata=authority.decode("ascii", errors="ignore"))
     elif cluster.insecure_skip_tls_verify:
         tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
@@ -110,12 +112,14 @@ def _trust(cluster: Cluster, folder: Path) -> ssl.SSLContext:
     return tls
 
 
-def _identify(credentials: Credentials, tls: ssl.SSLContext, user: User, folder: Path) -> None:
+def _identify(
+    credentials: Credentials, tls: ssl.SSLContext, cluster: Cluster, user: User, folder: Path
+) -> None:
     certificate = user.client_certificate_data or _read(folder, user.client_certificate)
     key = user.client_key_data or _read(folder, user.client_key)
     token = _read(folder, user.token_file).decode().strip() or user.token
     if user.exec and not (token or certificate):
-        issued = _run_plugin(user.exec, folder)
+        issued = _run_plugin(user.exec, cluster, folder)
         certificate, key = issued.client_certificate_data.encode(), issued.client_key_data.encode()
         token = issued.token
         credentials.earliest_renewal = time.time() + RENEWAL_SECONDS
@@ -130,19 +134,38 @@ def _identify(credentials: Credentials, tls: ssl.SSLContext, user: User, folder:
             tls.load_cert_chain(f"/proc/self/fd/{pem.fileno()}", password="")
 
 
-def _run_plugin(plugin: Plugin, folder: Path) -> _Issued:
+def _run_plugin(plugin: Plugin, cluster: Cluster, folder: Path) -> _Issued:
     command = str(folder / plugin.command) if "/" in plugin.command else plugin.command
-    request = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": {"interactive": False}}
-    variables = {variable.name: variable.value for variable in plugin.env or ()}
-    variables["KUBERNETES_EXEC_INFO"] = json.dumps(request)
+    spec: dict[str, object] = {"interactive": False}
+    if plugin.provide_cluster_info:
+        spec["cluster"] = _cluster_info(cluster, folder)
+    request = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
+    variables = {variable.name: variable.value for variable in plugin.env}
+    variables["KUBERNETES_EXEC_INFO"] = msgspec.json.encode(request).decode()
     try:
-        output = output_of([command, *(plugin.args or ())], variables, PLUGIN_SECONDS)
+        output = output_of([command, *plugin.args], variables, PLUGIN_SECONDS)
         return msgspec.json.decode(output, type=_ExecCredential).status
     except ProgramFailed as error:
         cause = str(error)
     except msgspec.MsgspecError:
         cause = "printed no ExecCredential"
     raise PluginFailed(safe(f"the kubeconfig's credential plugin {command} {cause}"))
+
+
+def _cluster_info(cluster: Cluster, folder: Path) -> dict[str, object]:
+    info = {
+        "server": cluster.server,
+        "tls-server-name": cluster.tls_server_name,
+        "insecure-skip-tls-verify": cluster.insecure_skip_tls_verify,
+        "certificate-authority-data": _authority(cluster, folder),
+        "proxy-url": cluster.proxy_url,
+        "config": next((each.extension for each in cluster.extensions if each.name == _FOR_PLUGINS), None),
+    }
+    return {key: value for key, value in info.items() if value}
+
+
+def _authority(cluster: Cluster, folder: Path) -> bytes:
+    return bytes(cluster.certificate_authority_data) or _read(folder, cluster.certificate_authority)
 
 
 def _read(folder: Path, name: str) -> bytes:

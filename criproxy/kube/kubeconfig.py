@@ -1,27 +1,37 @@
 """The fields of a kubeconfig that we act on, and the choice of its current context."""
 
+import base64
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
+import httpx2
 import msgspec
-import yaml
 from msgspec import Struct
 
-MAX_BYTES = 1 << 20
+from criproxy.core.configs import read_yaml
 
 
 class Unusable(Exception):
     """The text gives the cause and never quotes the file, which may hold a key."""
 
 
+class Base64(bytes):
+    """Line breaks in it mean nothing."""
+
+
+class Extension(Struct):
+    name: str
+    extension: Any = None
+
+
 class Cluster(Struct, rename="kebab"):
     server: str = ""
     certificate_authority: str = ""
-    certificate_authority_data: bytes = b""
+    certificate_authority_data: Base64 = Base64()
     insecure_skip_tls_verify: bool = False
     tls_server_name: str = ""
     proxy_url: str = ""
+    extensions: list[Extension] = []
 
 
 class Variable(Struct):
@@ -32,15 +42,16 @@ class Variable(Struct):
 class Plugin(Struct, rename="camel"):
     api_version: str
     command: str
-    args: list[str] | None = None
-    env: list[Variable] | None = None
+    args: list[str] = []
+    env: list[Variable] = []
+    provide_cluster_info: bool = False
 
 
 class User(Struct, rename="kebab"):
     client_certificate: str = ""
-    client_certificate_data: bytes = b""
+    client_certificate_data: Base64 = Base64()
     client_key: str = ""
-    client_key_data: bytes = b""
+    client_key_data: Base64 = Base64()
     token: str = ""
     token_file: str = msgspec.field(name="tokenFile", default="")
     exec: Plugin | None = None
@@ -63,31 +74,27 @@ class _Entry(Struct):
 
 class _Kubeconfig(Struct, rename="kebab"):
     current_context: str = ""
-    clusters: list[_Entry] | None = None
-    users: list[_Entry] | None = None
-    contexts: list[_Entry] | None = None
+    clusters: list[_Entry] = []
+    users: list[_Entry] = []
+    contexts: list[_Entry] = []
 
 
 def read_kubeconfig(path: Path) -> tuple[Cluster, User]:
-    """Raises Unusable or OSError. There is no default server: credentials go only where the file says."""
-    if path.stat().st_size > MAX_BYTES or not path.is_file():
-        raise Unusable("it isn't a file of at most 1 MiB")
+    """Raises Unusable. There is no default server: credentials go only where the file says."""
     try:
-        config = msgspec.convert(yaml.safe_load(path.read_bytes()) or {}, _Kubeconfig)
-    except msgspec.ValidationError as error:
+        config = msgspec.convert(_without_nulls(read_yaml(path)), _Kubeconfig, dec_hook=_decode)
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise Unusable(str(error)) from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        raise Unusable("it isn't YAML" + (f" at line {mark.line + 1}" if mark else "")) from None
     if not config.current_context:
         raise Unusable("it has no current-context")
     context = _find("context", config.current_context, config.contexts).context or _Context()
     cluster = _find("cluster", context.cluster, config.clusters).cluster or Cluster()
     user = (_find("user", context.user, config.users).user if context.user else None) or User()
-    if not _is_server_url(cluster.server):
+    if not _is_url(cluster.server, ("https", "http"), " @?#"):
         raise Unusable("its cluster has no valid server; write server: https://HOST:PORT")
+    if cluster.proxy_url and not _is_url(cluster.proxy_url, ("https", "http", "socks5"), " "):
+        raise Unusable("its proxy-url isn't an http, https or socks5 URL")
     unsupported = {
-        "proxy-url": cluster.proxy_url,
         "auth-provider": user.auth_provider,
         "password": user.password,
         "impersonation (as)": user.impersonated,  # ignoring it would act with more rights than were meant
@@ -98,17 +105,33 @@ def read_kubeconfig(path: Path) -> tuple[Cluster, User]:
     return cluster, user
 
 
-def _find(kind: str, name: str, entries: list[_Entry] | None) -> _Entry:
-    for entry in entries or ():
+def _without_nulls(value: Any) -> Any:
+    """To kubectl, a key with nothing after it isn't there."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _decode(kind: type, text: object) -> Base64:
+    try:
+        return Base64(base64.b64decode("".join(str(text).split()), validate=True))
+    except ValueError:
+        raise ValueError("Invalid base64") from None
+
+
+def _find(kind: str, name: str, entries: list[_Entry]) -> _Entry:
+    for entry in entries:
         if entry.name == name:
             return entry
     raise Unusable(f"it has no {kind} named {name!r}")
 
 
-def _is_server_url(text: str) -> bool:
+def _is_url(text: str, schemes: tuple[str, ...], forbidden: str) -> bool:
     try:
-        url = urlsplit(text)
-        is_plain = text.isascii() and text.isprintable() and not set(text) & set(" @?#")
-        return is_plain and url.scheme in ("https", "http") and bool(url.hostname) and url.port != 0
-    except ValueError:
+        url = httpx2.URL(text)
+    except (httpx2.InvalidURL, ValueError):
         return False
+    is_plain = text.isascii() and not set(text) & set(forbidden)
+    return (
+        is_plain and url.scheme in schemes and bool(url.host) and (url.port is None or 0 < url.port < 2**16)
+    )

@@ -7,7 +7,7 @@ API server can't reach it. Only background work reads `objects`.
 import asyncio
 import importlib
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING, Any
 
 from criproxy.core.errors import UserError
@@ -85,7 +85,7 @@ class KubeLink(Feature):
 
         credentials = await self._next_credentials(None)
         while True:
-            with closing(HttpApi(credentials)) as api:
+            async with aclosing(HttpApi(credentials)) as api:
                 self.objects.api = api
                 credentials = await self._work_until_rotation(api, credentials)
 
@@ -204,5 +204,5 @@ class KubeLink(Feature):
 
 
 def _import_libraries() -> None:
-    for module in ("criproxy.kube.client", "criproxy.kube.wire"):
+    for module in ("criproxy.kube.client", "criproxy.kube.wire", "httpcore2", "anyio._backends._asyncio"):
         importlib.import_module(module)

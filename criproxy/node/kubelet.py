@@ -8,10 +8,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from criproxy.core.configs import read_yaml
 from criproxy.node.processes import Process
-from criproxy.node.root import Root, read_text
+from criproxy.node.root import Root
 from criproxy.node.units import command_in, environment_in
 
 KUBEADM_CONFIG = Path("/var/lib/kubelet/config.yaml")
@@ -145,19 +144,6 @@ def read_kubelet(root: Root, process: Process | None, config: Path | None) -> Ku
             _merge_file(kubelet, path, root.locate(path))
     _merge_flags(kubelet, flags)
     return kubelet
-
-
-def read_yaml(path: Path) -> Mapping[str, object]:
-    """Raises ValueError, with a cause that doesn't quote the file."""
-    try:
-        content = yaml.safe_load(read_text(path)) or {}
-    except OSError as error:
-        raise ValueError(error.strerror) from None
-    except (yaml.YAMLError, ValueError, RecursionError):
-        raise ValueError("it isn't YAML") from None
-    if not isinstance(content, dict):
-        raise ValueError("it isn't a mapping")
-    return content
 
 
 def _drop_ins(root: Root, folder: Path, report: Callable[[str], None]) -> Iterator[Path]:

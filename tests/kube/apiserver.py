@@ -47,7 +47,7 @@ class Request:
 
 
 class ApiServer(ThreadingHTTPServer):
-    """`answer(request)` may return a status and a body in place of the usual ones, or block."""
+    """`answer(request)` may return a status, a body and headers in place of the usual ones, or block."""
 
     def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -142,9 +142,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_POST = do_PATCH = do_GET
 
-    def _reply(self, status, body):
+    def _reply(self, status, body, headers=()):
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
+        for name, value in headers:
+            self.send_header(name, value)
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)

@@ -1,10 +1,12 @@
 import base64
 import json
+import re
 import sys
 import time
-from contextlib import closing
+from contextlib import aclosing
 
 import pytest
+import yaml
 
 from criproxy.core.errors import UserError
 from criproxy.kube import credentials as module
@@ -30,7 +32,7 @@ def load(folder, authority, tls_server):
 
 
 async def ask(credentials, server):
-    with closing(HttpApi(credentials)) as api:
+    async with aclosing(HttpApi(credentials)) as api:
         await api.create("/x", {})
     return server.requests[-1]
 
@@ -52,6 +54,44 @@ async def test_inline_certificates(load, authority, tls_server):
         {"certificate-authority-data": inline(authority.certificate.read_bytes())},
     )
     assert (await ask(credentials, tls_server)).user == "alice"
+
+
+AS_SAVED = {
+    "JSON with tabs": lambda config: json.dumps(config, indent="\t").encode(),
+    "wrapped base64": lambda config: re.sub(r"([\w+/]{64})", r"\1\\r\\n", json.dumps(config)).encode(),
+    "folded base64": lambda config: re.sub(r"([\w+/]{64})", r"\1\n        ", yaml.dump(config)).encode(),
+    "from Windows": lambda config: yaml.dump(config).replace("\n", "\r\n").encode("utf-16"),
+    "a mark and an empty end": lambda config: (yaml.dump(config) + "---\n").encode("utf-8-sig"),
+    "empty keys": lambda config: yaml.dump(config).replace("user:\n", "user:\n    token:\n").encode(),
+}
+
+
+@pytest.mark.parametrize("save", AS_SAVED.values(), ids=AS_SAVED)
+async def test_a_kubeconfig_as_people_save_it(folder, authority, tls_server, save):
+    pem = inline(authority.issue("me", "alice").read_bytes())
+    path = write_kubeconfig(
+        folder / "k",
+        tls_server.url,
+        {"certificate-authority-data": inline(authority.certificate.read_bytes())},
+        {"client-certificate-data": pem, "client-key-data": pem},
+    )
+    path.write_bytes(save(json.loads(path.read_text())))
+    assert (await ask(load_credentials(path), tls_server)).user == "alice"
+
+
+@pytest.mark.parametrize("provided", [True, False])
+def test_a_plugin_learns_of_the_cluster_if_it_asks(load, folder, authority, tls_server, provided):
+    note = f"import os; open('{folder}/info', 'w').write(os.environ['KUBERNETES_EXEC_INFO'])"
+    user = plugin(note + """; print('{"status": {"token": "t"}}')""")
+    user["exec"]["provideClusterInfo"] = provided
+    extension = {"name": "client.authentication.k8s.io/exec", "extension": {"audience": "us"}}
+    load(user, {"certificate-authority": "pki/ca.crt", "extensions": [extension]})
+    cluster = {
+        "server": tls_server.url,
+        "certificate-authority-data": inline(authority.certificate.read_bytes()),
+        "config": {"audience": "us"},
+    }
+    assert json.loads((folder / "info").read_text())["spec"].get("cluster") == (cluster if provided else None)
 
 
 async def test_a_token_file_is_watched(load, folder, tls_server):
@@ -119,12 +159,14 @@ def test_a_failed_plugins_output_is_not_quoted(folder, code, cause):
         (None, "No such file"),
         ("", "no current-context"),
         ("users:\n- token: 'CANARY\n", "isn't YAML at line 3"),
-        ("- CANARY", "Expected `object`"),
+        ("- CANARY", "it isn't a mapping"),
         ("current-context: x", "no context named 'x'"),
         ({"server": ""}, "no valid server"),
         ({"server": "https://user:CANARY@127.0.0.1:1"}, "no valid server"),
         ({"server": "https://127.0.0.1:port"}, "no valid server"),
-        ({"cluster": {"proxy-url": "http://CANARY"}}, "proxy-url isn't supported"),
+        ({"cluster": {"proxy-url": "ftp://CANARY"}}, "proxy-url isn't an http"),
+        ({"cluster": {"proxy-url": "http://me:CANARY@host:port"}}, "proxy-url isn't an http"),
+        pytest.param("[" * 100_000, "isn't YAML", id="deep"),
         ({"user": {"as": "CANARY"}}, "impersonation .as. isn't supported"),
         ({"cluster": {"certificate-authority-data": inline(b"CANARY")}}, "damaged"),
         ({"user": {"client-certificate": "gone.pem"}}, "gone.pem, and there is no such file"),

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import msgspec
 
+from criproxy.core.configs import read_yaml
 from criproxy.core.errors import UserError
 from criproxy.core.programs import ProgramFailed, output_of
 from criproxy.core.state import read_start
 from criproxy.features.pulls.ahead.keyring import Entry, entries_in, matches
-from criproxy.node.kubelet import read_yaml
 from criproxy.node.root import MAX_FILE_BYTES
 
 #: As long as the kubelet allows.
