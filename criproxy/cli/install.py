@@ -44,21 +44,31 @@ def _installer(root: Path, dry_run: bool) -> Installer:
     default=None,
     help="While the proxy can't run, leave the kubelet without a runtime, or bypass the proxy (the default).",
 )
+@click.option(
+    "--use-kubeconfig/--no-kubeconfig",
+    default=None,
+    help="Link to the API server with the kubelet's kubeconfig and node name (the default), or not.",
+)
+@click.option(
+    "--parallel-pulls/--no-parallel-pulls",
+    default=None,
+    help="Have the kubelet hand over every pull at once (the default), or keep its own pull settings.",
+)
+@click.option(
+    "--point-kubelet/--leave-kubelet",
+    "points_kubelet",
+    default=None,
+    help="Give the kubelet the flags for the proxy (the default), or only print them.",
+)
 @_restart_kubelet
 @_root
 @_dry_run
 def install(
-    runtime_endpoint: str | None,
-    images_only: bool | None,
-    fail_closed: bool | None,
-    restart_kubelet: bool,
-    root: Path,
-    dry_run: bool,
+    runtime_endpoint: str | None, restart_kubelet: bool, root: Path, dry_run: bool, **switches: bool | None
 ) -> None:
     """Write the systemd units and the kubelet drop-in for this installation, and start the proxy."""
     runtime = None if runtime_endpoint is None else socket_path(runtime_endpoint)
-    choices = Choices(runtime, images_only, fail_closed)
-    _installer(root, dry_run).install(choices, restart_kubelet=restart_kubelet)
+    _installer(root, dry_run).install(Choices(runtime, **switches), restart_kubelet=restart_kubelet)
 
 
 @click.command()
@@ -78,3 +88,13 @@ def upgrade(dry_run: bool) -> None:
 def uninstall(restart_kubelet: bool, root: Path, dry_run: bool) -> None:
     """Stop the proxy, and restore what `install` changed. Policies and state stay."""
     _installer(root, dry_run).uninstall(restart_kubelet=restart_kubelet)
+
+
+@click.command("follow-kubelet")
+@_root
+def follow_kubelet(root: Path) -> None:
+    """Bring the installed files up to date with the kubelet's unit and settings.
+
+    The kubelet's unit runs this before each start, so you needn't.
+    """
+    _installer(root, dry_run=False).follow_kubelet()

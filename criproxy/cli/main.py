@@ -24,6 +24,7 @@ COMMANDS = {
     "install": ("criproxy.cli.install:install", "Write the systemd units and the kubelet drop-in."),
     "upgrade": ("criproxy.cli.install:upgrade", "Check this version, then restart the service on it."),
     "uninstall": ("criproxy.cli.install:uninstall", "Restore what `install` changed."),
+    "follow-kubelet": ("criproxy.cli.install:follow_kubelet", "Run by the kubelet's unit before each start."),
 }
 
 

@@ -157,7 +157,7 @@ def serve(check: bool, log_level: str, log_format: str | None, **flags: Any) -> 
     os.umask(0o077)
     flags["runtime_endpoint"] = flags["runtime_endpoint"] or find_runtime(flags["listen"])
     flags["image_endpoint"] = flags["image_endpoint"] or flags["runtime_endpoint"]
-    flags["node_name"] = flags["node_name"] or socket.gethostname().lower()  # as the kubelet does
+    flags["node_name"] = (flags["node_name"] or socket.gethostname()).strip().lower()  # as the kubelet does
     if flags["policy_configmap"] and not flags["kubeconfig"]:
         raise click.UsageError("--policy-configmap needs --kubeconfig")
     settings = Settings(**flags)

@@ -17,11 +17,10 @@ from criproxy.core.settings import namespaced_name
 from criproxy.doctor.sockets import PROBE_SECONDS, Socket, reach
 from criproxy.node.kubelet import parse_flags
 from criproxy.node.root import Root
-from criproxy.node.units import command_in, environment_in
+from criproxy.node.units import environment, environment_in, expand_command, in_force, read_service
 
 T = TypeVar("T")
 
-_UNIT = Path("/etc/systemd/system/criproxy.service")
 _ENVIRONMENT = Path("/etc/criproxy/criproxy.env")
 #: A kubelet makes one of these at least every 30 s, at either endpoint. Our probes make none of them.
 _ROUTINE_CALLS = ("Status", "ListPodSandbox", "ListImages")
@@ -79,7 +78,10 @@ def _parsed(parse: Callable[[str], T], text: str) -> T | None:
 
 def installed_setup(root: Root) -> Setup:
     """From the files that `criproxy install` and the operator wrote. A flag wins over a variable."""
-    flags, variables = parse_flags(command_in(root, _UNIT)), environment_in(root, _ENVIRONMENT)
+    lines = read_service(root, "criproxy.service", {})
+    starts = in_force(lines, "ExecStart")
+    flags = parse_flags(expand_command(root, lines, starts[-1].value) if starts else ())
+    variables = environment(root, lines) | environment_in(root, _ENVIRONMENT)
 
     def value(flag: str) -> str:
         return flags.get(flag) or variables.get("CRIPROXY_" + flag.upper().replace("-", "_"), "")

@@ -21,6 +21,7 @@ from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.node.root import Root
 from criproxy.relay.call import Code, Metadata
 from criproxy.relay.upstream import Upstream
+from criproxy.runtimes.base import is_unimplemented
 
 PROBE_SECONDS = 5.0
 _NO_SUCH_ID = "criproxy-doctor-no-such-id"
@@ -138,5 +139,5 @@ async def _offers(
     except LookupFailed as error:
         if error.code in (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED):
             return None
-        return error.code is not Code.UNIMPLEMENTED
+        return not is_unimplemented(error.code, error.message)
     return True

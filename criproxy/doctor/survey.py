@@ -14,6 +14,7 @@ from criproxy.doctor.cluster import SOCKET_ANNOTATION, Cluster, ask_cluster
 from criproxy.doctor.daemon import Daemon, Setup, ask_daemon, installed_setup
 from criproxy.doctor.sockets import Socket, look_at, probe
 from criproxy.node.kubelet import KUBEADM_FLAGS, Kubelet, flags_in, parse_flags, read_kubelet
+from criproxy.node.launch import KUBELET_UNIT, Launch, read_launch
 from criproxy.node.processes import Process, find_kubelet, read_process
 from criproxy.node.root import Root
 from criproxy.service.bypass import BYPASS_SOCKET, is_bypassed
@@ -43,6 +44,7 @@ class Survey:
     runtime: Socket | None = None
     images: Socket | None = None
     kubelet: Kubelet | None = None
+    launch: Launch = field(default_factory=Launch)
     #: Why the kubelet couldn't be looked at.
     kubelet_problem: str | None = None
     #: The endpoints that kubeadm keeps, by their place.
@@ -76,16 +78,18 @@ async def survey(options: Options) -> Survey:
     if runtime := setup.runtime_endpoint or _only_runtime(root, found.proxy):
         found.runtime = found.images = await probe(root, runtime, abilities=True)
     if setup.image_endpoint and setup.image_endpoint != runtime:
-        found.images = await probe(root, setup.image_endpoint, abilities=True)
+        found.images = await probe(root, setup.image_endpoint)
 
     # Another root's kubeconfig names files and addresses that mean something else here.
     if setup.kubeconfig and (root.is_ours or options.setup.kubeconfig):
-        node_name = setup.node_name or socket.gethostname().lower()
+        node_name = (setup.node_name or "%H").replace("%H", socket.gethostname()).lower()
         found.cluster = await ask_cluster(setup.kubeconfig, node_name, setup.policy_configmap)
 
     found.kubelet_problem = kubelet_problem
-    found.kubelet = None if kubelet_problem else read_kubelet(root, process, options.kubelet_config)
-    found.recorded = _recorded_endpoints(root, found.cluster)
+    found.launch = launch = read_launch(root, with_ours=True)
+    found.kubelet = None if kubelet_problem else read_kubelet(root, process, options.kubelet_config, launch)
+    if launch.unit == KUBELET_UNIT:
+        found.recorded = _recorded_endpoints(root, found.cluster)
     endpoints = [*found.recorded.values()]
     if found.kubelet:
         endpoints += [found.kubelet["containerRuntimeEndpoint"].value, found.kubelet.image_endpoint.value]

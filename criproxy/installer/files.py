@@ -103,9 +103,9 @@ def _failure(verb: str, path: Path, error: OSError) -> UserError:
 
 
 def remove_socket(path: Path) -> None:
-    """Unless something listens on it."""
+    """Or a link to one. Unless something listens on it."""
     with suppress(OSError):
-        if path.is_socket() and not is_live(path):
+        if (path.is_socket() or path.is_symlink()) and not is_live(path):
             path.unlink()
 
 

@@ -1,60 +1,37 @@
-"""How the kubelet's unit starts it when we leave it alone."""
+"""What the kubelet would run on if we left it alone."""
 
-import math
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from criproxy.core.endpoints import socket_path
 from criproxy.core.errors import UserError
-from criproxy.node.kubelet import DROP_IN, Kubelet, read_kubelet
-from criproxy.node.processes import Process
+from criproxy.node.kubelet import Kubelet, parse_flags, read_kubelet
+from criproxy.node.launch import Launch, read_launch
 from criproxy.node.root import Root
-from criproxy.node.units import expand_command, in_force, read_service
-
-UNIT = "kubelet.service"
 
 
 @dataclass(frozen=True)
-class KubeletUnit:
-    #: As the unit spells it. None if there is no such unit.
-    command: str | None = None
-    #: With the unit's variables filled in.
-    words: tuple[str, ...] = ()
+class OwnKubelet:
+    launch: Launch
     #: None where it has none set.
     runtime_endpoint: Path | None = None
     image_endpoint: Path | None = None
-
-    @property
-    def takes_flags(self) -> bool:
-        """Not after a shell's -c, where further words would never reach the kubelet."""
-        return not any(re.fullmatch(r"-[a-z]*c", word) for word in self.words)
+    kubeconfig: Path | None = None
+    node_name: str | None = None
 
 
-def read_unit(root: Root) -> KubeletUnit:
-    lines = read_service(root, UNIT, {DROP_IN: None})
-    if not (starts := in_force(lines, "ExecStart")):
-        return KubeletUnit()
-    start = starts[-1]
-    words = expand_command(root, lines, start.value) or [""]
-    # What a process with these arguments would run on.
-    settings = read_kubelet(root, Process(0, root.folder, tuple(words[1:]), Path("/"), math.inf, 0), None)
-    assert settings is not None
-    return KubeletUnit(
-        command=start.value,
-        words=tuple(words),
+def read_own(root: Root) -> OwnKubelet:
+    launch = read_launch(root)
+    if launch.arguments is None or (settings := read_kubelet(root, None, launch=launch)) is None:
+        return OwnKubelet(launch)
+    flags = parse_flags(launch.arguments)
+    return OwnKubelet(
+        launch,
         runtime_endpoint=_endpoint(settings, "containerRuntimeEndpoint"),
         image_endpoint=_endpoint(settings, "imageServiceEndpoint"),
+        kubeconfig=launch.working_folder / name if (name := flags.get("kubeconfig")) else None,
+        node_name=flags.get("hostname-override", "").strip() or None,
     )
-
-
-def check_drop_in_wins(root: Root) -> None:
-    for line in read_service(root, UNIT, {DROP_IN: None}):
-        if line.key == "ExecStart" and line.file.suffix == ".conf" and line.file.name > DROP_IN.name:
-            raise UserError(
-                f"{line.file} sets the kubelet's command after {DROP_IN.name} would; "
-                "give it a name that sorts earlier"
-            )
 
 
 def _endpoint(kubelet: Kubelet, name: str) -> Path | None:

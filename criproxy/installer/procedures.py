@@ -7,20 +7,23 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import dropwhile
 from pathlib import Path
 
 from criproxy import __version__
 from criproxy.core.endpoints import is_live
 from criproxy.core.errors import UserError
-from criproxy.installer import files, kubelet, manifest, systemctl
+from criproxy.installer import files, manifest, systemctl
 from criproxy.installer.files import File, Link
+from criproxy.installer.kubelet import read_own
 from criproxy.installer.manifest import Changes, Manifest
 from criproxy.installer.render import FAIL_OPEN_UNITS, SERVICE, Plan, program, render
 from criproxy.installer.setup import Choices, Setup, choose, is_ours
-from criproxy.node.kubelet import DROP_IN
+from criproxy.node.launch import OURS, Launch, Unsupported
+from criproxy.node.processes import find_kubelet, read_process
 from criproxy.node.root import Root
 from criproxy.node.units import in_force, read_service
-from criproxy.service.bypass import BYPASS_SOCKET, RUN_FOLDER
+from criproxy.service.bypass import BYPASS_SOCKET, IMAGES_BYPASS_SOCKET, IMAGES_LINK, RUN_FOLDER
 
 _RELAY_FOLDERS = "/usr/lib/systemd:/lib/systemd"  # where failover.sh looks
 _CONNECTED = "03"  # a socket's state in /proc/net/unix
@@ -45,19 +48,25 @@ class Installer:
 
     def install(self, choices: Choices, *, restart_kubelet: bool = False) -> None:
         installed = manifest.load(self.root)
-        setup, plan, changes = self._prepare(choices, installed)
+        own = read_own(self.root)
+        setup = choose(self.root, choices, installed.setup if installed else None, own).with_defaults()
+        plan = render(self.root, setup, own, self.python)
+        if installed is None:
+            self._refuse_unknown(setup, plan)
+        changes = Changes(self.root, installed, setup, plan.files)
         if not self._is_live:
             self._apply(changes)
             if not self.dry_run:
                 self.say("Nothing was started. The units take effect when systemd next boots from this root.")
         else:
-            _check_runtime(setup, installed)
+            _check_runtime(setup, plan.launch, installed)
             if changes.steps or systemctl.is_stopped(SERVICE):
                 self._check(plan)
-                self._replace(changes, setup)
+                self._replace(changes, setup, plan)
             else:
                 self._apply(changes)
-            self._point_kubelet(plan, restart_kubelet)
+            if setup.points_kubelet:
+                self._point_kubelet(plan, restart_kubelet)
         for note in plan.notes:
             self.say(note)
 
@@ -66,7 +75,8 @@ class Installer:
             raise UserError("systemd isn't running here, so there is no service to upgrade")
         if (installed := manifest.load(self.root)) is None:
             raise UserError(f"nothing is installed ({manifest.PATH} is missing); run `criproxy install`")
-        setup, plan, changes = self._prepare(Choices(), installed)
+        setup, plan = self._plan_again(installed)
+        changes = Changes(self.root, installed, setup, plan.files)
         self._check(plan)
         if self.dry_run:
             self._apply(changes)
@@ -74,30 +84,62 @@ class Installer:
             self._apply(changes)
             self.say("criproxy is stopped, and stays so. `systemctl start criproxy` starts this version.")
         else:
-            self._replace(changes, setup)
+            self._replace(changes, setup, plan)
+        for note in plan.notes:
+            self.say(note)
+
+    def follow_kubelet(self) -> None:
+        """Renew the files that the kubelet's unit and settings have outdated, and no others."""
+        if (installed := manifest.load(self.root)) is None:
+            return
+        setup, plan = self._plan_again(installed)
+        same = {
+            path for path, entry in plan.files.items() if installed.digests.get(path) == files.digest(entry)
+        }
+        same -= {plan.launch.drop_in}  # failover.sh may have cut it
+        wanted = {path: entry for path, entry in plan.files.items() if path not in same}
+        if not (changes := Changes(self.root, installed, setup, wanted, untouched=same)).steps:
+            return
+        self._apply(changes)
+        if self._is_live and any(step.path.name == SERVICE for step in changes.steps):
+            systemctl.stop(*(unit for unit in FAIL_OPEN_UNITS if unit.endswith(".service")))
+            with suppress(UserError):  # the bypass stands in
+                systemctl.systemctl("restart", SERVICE)
+        for note in plan.notes:
+            self.say(note)
 
     def uninstall(self, *, restart_kubelet: bool = False) -> None:
         if (installed := manifest.load(self.root)) is None:
             self.say("Nothing is installed.")
             return
-        own = kubelet.read_unit(self.root)
+        own = read_own(self.root)
         endpoints = filter(None, (own.runtime_endpoint, own.image_endpoint))
-        if _names_proxy(" ".join(own.words)) or any(is_ours(self.root, each) for each in endpoints):
+        if _names_proxy(own.launch.spelling) or any(is_ours(self.root, each) for each in endpoints):
             raise UserError(
                 "the kubelet's own flags or configuration name the proxy's socket; point them at "
                 f"{installed.setup.runtime_endpoint}, restart the kubelet, and run this again"
             )
         if self._is_live:
-            installed = self._release_kubelet(installed, restart_kubelet)
+            installed = self._release_kubelet(installed, own.launch, restart_kubelet)
             _stop_everything(installed.setup)
         self._apply(Changes(self.root, installed, None, {}))
 
-    def _prepare(self, choices: Choices, installed: Manifest | None) -> tuple[Setup, Plan, Changes]:
-        kubelet.check_drop_in_wins(self.root)
-        unit = kubelet.read_unit(self.root)
-        setup = choose(self.root, choices, installed.setup if installed else None, unit)
-        plan = render(self.root, setup, unit, self.python)
-        return setup, plan, Changes(self.root, installed, setup, plan.files)
+    def _plan_again(self, installed: Manifest) -> tuple[Setup, Plan]:
+        own = read_own(self.root)
+        setup = choose(self.root, Choices(), installed.setup, own)
+        return setup, render(self.root, setup, own, self.python)
+
+    def _refuse_unknown(self, setup: Setup, plan: Plan) -> None:
+        launch, obstacle = plan.launch, plan.launch.obstacle
+        if isinstance(launch, Unsupported):
+            raise UserError(f"{obstacle}, so nothing was changed; criproxy can't be installed here")
+        if launch == Launch() and self.root.is_ours and find_kubelet(Path("/proc")):
+            obstacle = f"a kubelet runs, but there is no {launch.unit}"
+        if obstacle and setup.points_kubelet:
+            raise UserError(
+                f"{obstacle}, so nothing was changed; run `criproxy install --leave-kubelet`, let the "
+                f"kubelet see {RUN_FOLDER}, and give it these flags yourself: {' '.join(plan.kubelet_flags)}"
+            )
 
     def _check(self, plan: Plan) -> None:
         """Have systemd run this version's check just as it would run the daemon."""
@@ -120,7 +162,7 @@ class Installer:
             raise UserError(f"criproxy {__version__} failed its check, so nothing was changed:\n{output}")
         self.say(output)
 
-    def _replace(self, changes: Changes, setup: Setup) -> None:
+    def _replace(self, changes: Changes, setup: Setup, plan: Plan) -> None:
         is_first, was_stopped = manifest.load(self.root) is None, systemctl.is_stopped(SERVICE)
         self._apply(changes)
         try:
@@ -138,36 +180,40 @@ class Installer:
                 f"criproxy {__version__} didn't start, so the files are as they were; "
                 "`journalctl -u criproxy` says why"
             ) from error
-        if setup.fail_closed:
-            systemctl.stop(*FAIL_OPEN_UNITS)
-            files.remove_socket(BYPASS_SOCKET)
+        systemctl.stop(*(set(FAIL_OPEN_UNITS) - {path.name for path in plan.files}))
+        for unit, path in (
+            ("criproxy-bypass", BYPASS_SOCKET),
+            ("criproxy-bypass-images", IMAGES_BYPASS_SOCKET),
+        ):
+            if systemctl.is_stopped(f"{unit}.socket"):
+                files.remove_socket(path)
         self.say(f"criproxy {__version__} is running, for {setup.listen}.")
 
     def _point_kubelet(self, plan: Plan, restart: bool) -> None:
-        command = systemctl.main_command(kubelet.UNIT)
-        if (
-            command is None
-            or [word for word in command.split("\0") if _names_proxy(word)] == plan.kubelet_flags
-        ):
+        unit = plan.launch.unit
+        if plan.launch.obstacle or _runs_as_planned(plan):
             return
         if restart:
-            systemctl.systemctl("restart", kubelet.UNIT)
+            systemctl.systemctl("restart", unit)
             self.say("The kubelet was restarted.")
         else:
-            self.say("The kubelet was left running. `systemctl restart kubelet` moves it to the proxy.")
-
-    def _release_kubelet(self, installed: Manifest, restart: bool) -> Manifest:
-        """Take the drop-in away first. The proxy stays for as long as the running kubelet needs it."""
-        if not (_names_proxy(systemctl.main_command(kubelet.UNIT) or "") or _has_callers()):
-            return installed
-        others = installed.originals.keys() - {DROP_IN}
-        self._apply(Changes(self.root, installed, installed.setup, {}, untouched=others))
-        if not restart:
-            raise UserError(
-                "the kubelet or another program still uses the proxy, so only the kubelet's drop-in is gone; "
-                "run `systemctl restart kubelet`, end any other caller, and run `criproxy uninstall` again"
+            self.say(
+                f"The kubelet was left running. `systemctl restart {Path(unit).stem}` moves it to the proxy."
             )
-        systemctl.systemctl("restart", kubelet.UNIT)
+
+    def _release_kubelet(self, installed: Manifest, launch: Launch, restart: bool) -> Manifest:
+        """Take our flags away first. The proxy stays for as long as the running kubelet needs it."""
+        if not (_names_proxy(" ".join(systemctl.main_command(launch.unit))) or _has_callers()):
+            return installed
+        others = [path for path in installed.originals if path.stem != OURS]
+        self._apply(Changes(self.root, installed, installed.setup, {}, untouched=others))
+        if not (restart and installed.setup.points_kubelet):
+            raise UserError(
+                "the kubelet or another program still uses the proxy, so only its flags for that are gone; "
+                f"run `systemctl restart {Path(launch.unit).stem}`, end any other caller, and run "
+                "`criproxy uninstall` again"
+            )
+        systemctl.systemctl("try-restart", launch.unit)
         self.say("The kubelet was restarted.")
         return manifest.load(self.root) or installed
 
@@ -186,12 +232,24 @@ class Installer:
             self.say("The files are up to date.")
 
 
-def _check_runtime(setup: Setup, installed: Manifest | None) -> None:
+def _runs_as_planned(plan: Plan) -> bool:
+    """Also if it doesn't run."""
+    if not (words := systemctl.main_command(plan.launch.unit)):
+        return True
+    if settings := plan.launch.settings_file:
+        process = read_process(
+            Path("/proc"), int(systemctl.show(plan.launch.unit, "MainPID")), look_inside=False
+        )
+        return process.started_at + 1 > settings.stat().st_mtime
+    return list(dropwhile(lambda word: not _names_proxy(word), words)) == plan.kubelet_flags
+
+
+def _check_runtime(setup: Setup, launch: Launch, installed: Manifest | None) -> None:
     """The bypass goes to the same socket as the proxy, so it wouldn't save a kubelet from a wrong one."""
     endpoint = setup.runtime_endpoint
     if is_live(endpoint) or (installed and installed.setup.runtime_endpoint == endpoint):
         return
-    if systemctl.main_command(kubelet.UNIT) or (installed and is_live(installed.setup.runtime_endpoint)):
+    if systemctl.main_command(launch.unit) or (installed and is_live(installed.setup.runtime_endpoint)):
         raise UserError(
             f"nothing listens on {endpoint}, so the kubelet would lose its runtime; "
             "start that runtime, or give --runtime-endpoint the right socket"
@@ -208,7 +266,7 @@ def _has_callers() -> bool:
 
 def _stop_everything(setup: Setup) -> None:
     systemctl.stop(SERVICE, *FAIL_OPEN_UNITS)  # in this order, since the first one's end starts the next
-    for leftover in (setup.listen, BYPASS_SOCKET):
+    for leftover in (setup.listen, BYPASS_SOCKET, IMAGES_BYPASS_SOCKET, IMAGES_LINK):
         files.remove_socket(leftover)
     files.remove_empty_folders(setup.listen.parent, up_to=RUN_FOLDER)
 

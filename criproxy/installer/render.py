@@ -6,26 +6,33 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import yaml
+
 from criproxy.core.endpoints import DEFAULT_LISTEN, RUNTIME_SOCKETS
 from criproxy.installer.files import Entry, File, Link
-from criproxy.installer.kubelet import KubeletUnit
+from criproxy.installer.kubelet import OwnKubelet
 from criproxy.installer.setup import Setup, separate_image_service
-from criproxy.node.kubelet import DROP_IN
+from criproxy.node.launch import KUBELET_UNIT, OURS, UNITS, Launch
 from criproxy.node.root import Root
-from criproxy.node.units import quote
+from criproxy.node.units import quote, read_service
+from criproxy.service.bypass import IMAGES_LINK
 
 SERVICE = "criproxy.service"
-FAIL_OPEN_UNITS = ("criproxy-failover.service", "criproxy-bypass.socket", "criproxy-bypass.service")
-UNITS = Path("/etc/systemd/system")
+_BYPASS = ("criproxy-bypass.socket", "criproxy-bypass.service")
+_IMAGES_BYPASS = ("criproxy-bypass-images.socket", "criproxy-bypass-images.service")
+FAIL_OPEN_UNITS = ("criproxy-failover.service", *_BYPASS, *_IMAGES_BYPASS)
 SCRIPT = Path("/etc/criproxy/failover.sh")
 _FAIL_OPEN_DROP_IN = f"{SERVICE}.d/10-fail-open.conf"
 _SHIPPED_PROGRAM = "/usr/local/bin/criproxy"
+_SETTINGS_PLACE = "Environment=TMPDIR="
 _HEADER = "# Written by `criproxy install`, which will write it again. Put your own changes in a drop-in.\n"
+_PULL_FLAGS = ("--serialize-image-pulls=false", "--registry-qps=0")
 
 
 @dataclass
 class Plan:
     files: dict[Path, Entry] = field(default_factory=dict)
+    launch: Launch = field(default_factory=Launch)
     kubelet_flags: list[str] = field(default_factory=list)
     #: What the operator should know, a sentence each.
     notes: list[str] = field(default_factory=list)
@@ -42,57 +49,89 @@ def program(python: Path) -> str:
     return f"{quote(python)} -P -m criproxy"
 
 
-def render(root: Root, setup: Setup, kubelet: KubeletUnit, python: Path) -> Plan:
-    plan = Plan()
+def render(root: Root, setup: Setup, kubelet: OwnKubelet, python: Path) -> Plan:
+    plan = Plan(launch=kubelet.launch)
     images = separate_image_service(root, setup, kubelet)
-    upstream = images if images and setup.images_only else setup.runtime_endpoint
+    runtime = f"--runtime-endpoint {quote(setup.runtime_endpoint)}"
     swaps = {
         _SHIPPED_PROGRAM: program(python),
         str(DEFAULT_LISTEN): quote(setup.listen),
-        str(RUNTIME_SOCKETS[0]): quote(upstream),
+        f"--runtime-endpoint {RUNTIME_SOCKETS[0]}": f"{runtime} --image-endpoint {quote(images)}"
+        if images
+        else runtime,
+        str(RUNTIME_SOCKETS[0]): quote(images if images and setup.images_only else setup.runtime_endpoint),
+        _SETTINGS_PLACE: "".join(_link_settings(kubelet) if setup.use_kubeconfig else ()) + _SETTINGS_PLACE,
     }
-    if upstream != setup.runtime_endpoint:
-        swaps[f"--runtime-endpoint {RUNTIME_SOCKETS[0]}"] = (
-            f"--runtime-endpoint {quote(setup.runtime_endpoint)} --image-endpoint {quote(upstream)}"
-        )
-    plan.files[SCRIPT] = File((shipped_folder() / SCRIPT.name).read_bytes())
-    for name in (SERVICE,) if setup.fail_closed else (*FAIL_OPEN_UNITS, _FAIL_OPEN_DROP_IN, SERVICE):
-        plan.files[UNITS / name] = _unit(_swap((shipped_folder() / name).read_text(), swaps))
+    # A plain relay has one destination, so a second service needs a bypass, and a name, of its own.
+    has_two_bypasses = images and not (setup.fail_closed or setup.images_only)
+    if has_two_bypasses:
+        swaps[_BYPASS[0]] = f"{_BYPASS[0]} {_IMAGES_BYPASS[0]}"
+    plan.files[SCRIPT] = File(_shipped(SCRIPT.name).encode())
+    for name in (SERVICE,) if setup.fail_closed else (*FAIL_OPEN_UNITS[:3], _FAIL_OPEN_DROP_IN, SERVICE):
+        plan.files[UNITS / name] = _unit(_swap(_shipped(name), swaps))
+    if images and has_two_bypasses:
+        own = {"bypass.sock": "bypass-images.sock", str(RUNTIME_SOCKETS[0]): quote(images)}
+        for name, model in zip(_IMAGES_BYPASS, _BYPASS, strict=True):
+            plan.files[UNITS / name] = _unit(
+                _swap(_shipped(model), swaps | own | {_BYPASS[0]: _IMAGES_BYPASS[0]})
+            )
     plan.files[UNITS / "multi-user.target.wants" / SERVICE] = Link(str(UNITS / SERVICE))
 
-    flags = [] if setup.images_only else ["--container-runtime-endpoint"]
-    if images and not setup.images_only:
+    plan.kubelet_flags = [
+        *(() if setup.images_only else [f"--container-runtime-endpoint=unix://{setup.listen}"]),
+        f"--image-service-endpoint=unix://{IMAGES_LINK if has_two_bypasses else setup.listen}",
+        *(_PULL_FLAGS if setup.parallel_pulls else ()),
+    ]
+    _point_kubelet(root, plan, setup, python)
+    if setup.use_kubeconfig and kubelet.launch.obstacle and not kubelet.kubeconfig:
+        plan.notes.append("For Events on pods, set CRIPROXY_KUBECONFIG in /etc/criproxy/criproxy.env.")
+    if not (
+        kubelet.runtime_endpoint == setup.runtime_endpoint
+        or os.path.exists(root.locate(setup.runtime_endpoint))
+    ):
         plan.notes.append(
-            f"The kubelet's image service at {images} stays as it is, so pulls don't pass the proxy. "
-            "--images-only puts the proxy before that service instead."
-        )
-    else:
-        flags.append("--image-service-endpoint")
-    plan.kubelet_flags = [f"{flag}=unix://{setup.listen}" for flag in flags]
-    _add_drop_in(plan, kubelet)
-    if not os.path.exists(root.locate(upstream)):
-        plan.notes.append(
-            f"{upstream} doesn't exist now. If the runtime is elsewhere, use --runtime-endpoint."
+            f"{setup.runtime_endpoint} doesn't exist now. If that is wrong, use --runtime-endpoint."
         )
     return plan
 
 
-def _add_drop_in(plan: Plan, kubelet: KubeletUnit) -> None:
-    flags = " ".join(plan.kubelet_flags)
-    shipped = (shipped_folder() / DROP_IN.relative_to(UNITS)).read_text()
-    ordering, _, _ = shipped.partition("\n[Service]")
-    start, _, shipped_command = shipped.rpartition("ExecStart=")
-    if not kubelet.takes_flags:
-        plan.notes.append(f"A shell starts the kubelet, so give it these flags yourself: {flags}")
-        plan.files[DROP_IN] = _unit(ordering)
-        return
-    if kubelet.command is None:
+def _link_settings(kubelet: OwnKubelet) -> list[str]:
+    if not kubelet.kubeconfig:
+        return []
+    settings = [quote(f"CRIPROXY_KUBECONFIG={kubelet.kubeconfig}")]
+    if kubelet.node_name:  # a % in it is a specifier of the kubelet's unit, and means the same in ours
+        settings.append(quote(f"CRIPROXY_NODE_NAME={kubelet.node_name}").replace("%%", "%"))
+    return [f"Environment={setting}\n" for setting in settings]
+
+
+def _point_kubelet(root: Root, plan: Plan, setup: Setup, python: Path) -> None:
+    launch, flags = plan.launch, " ".join(plan.kubelet_flags)
+    if not setup.points_kubelet:
+        return plan.notes.append(f"Give the kubelet these flags yourself: {flags}")
+    text = _swap(
+        _shipped(f"{KUBELET_UNIT}.d/{OURS}.conf"),
+        {_SHIPPED_PROGRAM: program(python), KUBELET_UNIT: launch.unit},
+    )
+    if launch.obstacle:
         plan.notes.append(
-            "There is no kubelet.service, so the drop-in has the command that kubeadm's packages use. "
-            f"Install again once there is one, or give the kubelet these flags yourself: {flags}"
+            f"The kubelet doesn't use the proxy, because {launch.obstacle}. Its flags would be: {flags}"
         )
-    command = kubelet.command or shipped_command.partition(" --")[0]
-    plan.files[DROP_IN] = _unit(f"{start}ExecStart={command} {flags}\n")
+    elif launch.settings_file:
+        settings = {"kubelet-arg+": [flag.removeprefix("--") for flag in plan.kubelet_flags]}
+        plan.files[launch.settings_file] = _unit(yaml.safe_dump(settings))
+    elif launch.command:
+        text += f"ExecStart=\nExecStart={launch.command} {flags}\n"
+    else:
+        plan.notes.append(
+            f"There is no {KUBELET_UNIT} yet. It will be pointed at the proxy when it first starts."
+        )
+    if launch.unit == KUBELET_UNIT or read_service(root, launch.unit, {launch.drop_in: None}):
+        plan.files[launch.drop_in] = _unit(text)
+    return None
+
+
+def _shipped(name: str) -> str:
+    return (shipped_folder() / name).read_text()
 
 
 def _unit(text: str) -> File:

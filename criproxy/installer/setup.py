@@ -7,10 +7,19 @@ from typing import Any, Self
 
 from criproxy.core.endpoints import DEFAULT_LISTEN, RUNTIME_SOCKETS
 from criproxy.core.errors import UserError
-from criproxy.installer.kubelet import KubeletUnit
+from criproxy.installer.kubelet import OwnKubelet
 from criproxy.node.kubelet import CRIO_SUFFIX
 from criproxy.node.root import Root
 from criproxy.service.bypass import RUN_FOLDER
+
+_KEYS = {
+    "images_only": "imagesOnly",
+    "fail_closed": "failClosed",
+    "follows_runtime": "followsRuntime",
+    "points_kubelet": "pointsKubelet",
+    "use_kubeconfig": "useKubeconfig",
+    "parallel_pulls": "parallelPulls",
+}
 
 
 @dataclass(frozen=True)
@@ -18,22 +27,33 @@ class Setup:
     runtime_endpoint: Path
     images_only: bool = False
     fail_closed: bool = False
+    #: The operator named no runtime, so it is whichever the kubelet's settings name at the time.
+    follows_runtime: bool = False
+    points_kubelet: bool = True
+    #: None in an installation of 0.1.0, which had no such choice. That counts as off until `install` runs.
+    use_kubeconfig: bool | None = None
+    parallel_pulls: bool | None = None
 
     @property
     def listen(self) -> Path:
         is_crio = self.runtime_endpoint.name == "crio.sock"
         return RUN_FOLDER / CRIO_SUFFIX if is_crio else DEFAULT_LISTEN
 
+    def with_defaults(self) -> Self:
+        return replace(
+            self,
+            use_kubeconfig=self.use_kubeconfig is not False,
+            parallel_pulls=self.parallel_pulls is not False,
+        )
+
     def encode(self) -> object:
-        return {
-            "runtimeEndpoint": str(self.runtime_endpoint),
-            "imagesOnly": self.images_only,
-            "failClosed": self.fail_closed,
-        }
+        switches = {key: getattr(self, name) for name, key in _KEYS.items()}
+        return {"runtimeEndpoint": str(self.runtime_endpoint), **switches}
 
     @classmethod
     def decode(cls, data: Any) -> Self:
-        return cls(Path(data["runtimeEndpoint"]), bool(data["imagesOnly"]), bool(data["failClosed"]))
+        switches = {name: bool(data[key]) for name, key in _KEYS.items() if data.get(key) is not None}
+        return cls(Path(data["runtimeEndpoint"]), **switches)
 
 
 @dataclass(frozen=True)
@@ -43,31 +63,38 @@ class Choices:
     runtime_endpoint: Path | None = None
     images_only: bool | None = None
     fail_closed: bool | None = None
+    points_kubelet: bool | None = None
+    use_kubeconfig: bool | None = None
+    parallel_pulls: bool | None = None
 
 
 def is_ours(root: Root, endpoint: Path) -> bool:
     return any(path.is_relative_to(RUN_FOLDER) for path in (endpoint, root.resolve(endpoint)))
 
 
-def choose(root: Root, choices: Choices, installed: Setup | None, kubelet: KubeletUnit) -> Setup:
-    setup = installed or Setup(choices.runtime_endpoint or _find_runtime(root, kubelet))
+def choose(root: Root, choices: Choices, installed: Setup | None, kubelet: OwnKubelet) -> Setup:
+    named = kubelet.runtime_endpoint
+    named = None if named is None or is_ours(root, named) else named
+    setup = installed or Setup(choices.runtime_endpoint or named or _find_runtime(root), follows_runtime=True)
+    if choices.runtime_endpoint:
+        setup = replace(setup, follows_runtime=False)
+    elif setup.follows_runtime and named:
+        setup = replace(setup, runtime_endpoint=named)
     setup = replace(setup, **{name: value for name, value in vars(choices).items() if value is not None})
     if is_ours(root, setup.runtime_endpoint):
         raise UserError(f"{setup.runtime_endpoint} is the proxy's own; give --runtime-endpoint the runtime's")
     return setup
 
 
-def separate_image_service(root: Root, setup: Setup, kubelet: KubeletUnit) -> Path | None:
-    """Such as a lazy-pulling snapshotter's, which the kubelet must go on using."""
+def separate_image_service(root: Root, setup: Setup, kubelet: OwnKubelet) -> Path | None:
+    """Such as a lazy-pulling snapshotter's, which must stay in the path of the kubelet's pulls."""
     endpoint = kubelet.image_endpoint
     if endpoint is None or is_ours(root, endpoint):
         return None
     return None if root.resolve(endpoint) == root.resolve(setup.runtime_endpoint) else endpoint
 
 
-def _find_runtime(root: Root, kubelet: KubeletUnit) -> Path:
-    if kubelet.runtime_endpoint and not is_ours(root, kubelet.runtime_endpoint):
-        return kubelet.runtime_endpoint
+def _find_runtime(root: Root) -> Path:
     found = [path for path in RUNTIME_SOCKETS if os.path.exists(root.locate(path))]
     if len(found) > 1:
         listed = ", ".join(map(str, found))

@@ -47,11 +47,11 @@ def stop(*units: str) -> None:
             systemctl("reset-failed", unit)
 
 
-def main_command(unit: str) -> str | None:
-    """The command line of the unit's process, if one runs."""
+def main_command(unit: str) -> list[str]:
+    """The words of the unit's process. Empty if none runs."""
     with suppress(OSError):
-        return Path(f"/proc/{show(unit, 'MainPID')}/cmdline").read_bytes().decode(errors="replace")
-    return None
+        return Path(f"/proc/{show(unit, 'MainPID')}/cmdline").read_text(errors="replace").split("\0")[:-1]
+    return []
 
 
 def run_like(service: Sequence[Line], command: str) -> tuple[bool, str]:

@@ -24,7 +24,7 @@ def why_secrets_are_unsafe(kubelet: Kubelet | None, reported: Reported, reposito
     """None if an image that we fetch with a pod's secret is no more open than one that the kubelet pulls."""
     if kubelet is None:
         return "no running kubelet was found"
-    if kubelet.problems or kubelet.newer_files:
+    if not kubelet.knows(POLICY) or kubelet.newer_files:
         return "the kubelet may run on other settings than its files show"
     policy = kubelet[POLICY].value
     exempt = map(str, kubelet["preloadedImagesVerificationAllowlist"].value)

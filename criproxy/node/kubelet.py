@@ -9,15 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from criproxy.core.configs import read_yaml
+from criproxy.node.launch import Launch
 from criproxy.node.processes import Process
 from criproxy.node.root import Root
-from criproxy.node.units import command_in, environment_in
+from criproxy.node.units import environment_in
 
 KUBEADM_CONFIG = Path("/var/lib/kubelet/config.yaml")
 KUBEADM_FLAGS = Path("/var/lib/kubelet/kubeadm-flags.env")
 _EXTRA_FLAGS = (Path("/etc/default/kubelet"), Path("/etc/sysconfig/kubelet"))
-#: Ours. It sorts after 10-kubeadm.conf and override.conf.
-DROP_IN = Path("/etc/systemd/system/kubelet.service.d/zz-criproxy.conf")
 #: The kubelet recognises CRI-O by this end of its endpoint, and picks its source of statistics by it.
 CRIO_SUFFIX = "run/crio/crio.sock"
 _DEFAULT = "the kubelet's default"
@@ -39,7 +38,6 @@ FIELDS = {
     "serializeImagePulls": _Field("serialize-image-pulls", bool),
     "maxParallelImagePulls": _Field(None, int),
     "registryPullQPS": _Field("registry-qps", int, 5),
-    "registryBurst": _Field("registry-burst", int, 10),
     "featureGates": _Field("feature-gates", dict, {}),
     "imagePullCredentialsVerificationPolicy": _Field(None, str, "NeverVerifyPreloadedImages"),
     "preloadedImagesVerificationAllowlist": _Field(None, list, ()),
@@ -80,6 +78,12 @@ class Kubelet:
     newer_files: list[Path] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     settings: dict[str, Setting] = field(default_factory=dict)
+    #: False if it may have settings that couldn't be read.
+    is_whole: bool = True
+
+    def knows(self, *names: str) -> bool:
+        """Nothing overrides a flag."""
+        return (self.is_whole and not self.problems) or all(self[name].flag for name in names)
 
     def __getitem__(self, name: str) -> Setting:
         return self.settings.get(name) or Setting(name, FIELDS[name].default)
@@ -123,18 +127,24 @@ def flags_in(root: Root, path: Path) -> list[str]:
     ).split()
 
 
-def read_kubelet(root: Root, process: Process | None, config: Path | None) -> Kubelet | None:
-    """`config` is a path of ours. With neither it nor a process, kubeadm's files are read, if there."""
-    arguments = list(process.arguments) if process else []
-    if process is None and config is None:
-        if not os.path.exists(root.locate(KUBEADM_CONFIG)):
-            return None
+def read_kubelet(
+    root: Root, process: Process | None, config: Path | None = None, launch: Launch | None = None
+) -> Kubelet | None:
+    """From the process, or else from `config`, a path of ours, or else from what would start it."""
+    kubelet, arguments, start = Kubelet(process), list[str](), Path("/")
+    if process:
+        arguments, start = list(process.arguments), process.working_folder
+    elif config:
+        pass
+    elif launch and (launch.arguments is not None or launch.obstacle):
+        arguments, start = list(launch.arguments or ()), launch.working_folder
+        kubelet.is_whole = launch.is_whole and launch.arguments is not None
+    elif os.path.exists(root.locate(KUBEADM_CONFIG)):
         arguments = [f"--config={KUBEADM_CONFIG}"]
         arguments += [flag for path in (KUBEADM_FLAGS, *_EXTRA_FLAGS) for flag in flags_in(root, path)]
-        arguments += command_in(root, DROP_IN)
+    else:
+        return None
     flags = parse_flags(arguments)
-    start = process.working_folder if process else Path("/")
-    kubelet = Kubelet(process)
     if config:
         _merge_file(kubelet, config, config)
     elif name := flags.get("config"):

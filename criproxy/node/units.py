@@ -88,7 +88,7 @@ def in_force(lines: Iterable[Line], key: str) -> list[Line]:
 
 def expand_command(root: Root, lines: Sequence[Line], command: str) -> list[str]:
     """The words of a command, with the unit's variables filled in."""
-    variables = _environment(root, lines)
+    variables = environment(root, lines)
     words = []
     for word in _split(command):
         if re.fullmatch(r"\$\w+", word):
@@ -106,14 +106,7 @@ def environment_in(root: Root, path: Path) -> dict[str, str]:
     return {}
 
 
-def command_in(root: Root, path: Path) -> list[str]:
-    """The last ExecStart of one unit or drop-in. Empty if there is none."""
-    with suppress(OSError, IndexError):
-        return _split(in_force(_service_lines(root.read(path), path), "ExecStart")[-1].value)
-    return []
-
-
-def _environment(root: Root, lines: Sequence[Line]) -> dict[str, str]:
+def environment(root: Root, lines: Sequence[Line]) -> dict[str, str]:
     """Files win over Environment=, whatever their order."""
     pairs = [pair for line in in_force(lines, "Environment") for pair in _split(line.value)]
     for line in in_force(lines, "EnvironmentFile"):

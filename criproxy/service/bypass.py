@@ -9,6 +9,8 @@ from pathlib import Path
 
 RUN_FOLDER = Path("/run/criproxy")
 BYPASS_SOCKET = RUN_FOLDER / "bypass.sock"
+IMAGES_BYPASS_SOCKET = RUN_FOLDER / "bypass-images.sock"
+IMAGES_LINK = RUN_FOLDER / "images.sock"
 _LOCK_TRIES = 50
 _LOCK_PAUSE_SECONDS = 0.01
 

@@ -6,7 +6,14 @@ import pytest
 
 from criproxy.installer.procedures import Installer
 from criproxy.installer.setup import Choices
+from criproxy.node.launch import Launch
 from criproxy.node.root import Root
+from criproxy.node.units import environment, expand_command, in_force, read_service
+
+DROP_IN = Launch().drop_in
+PROXY = "unix:///run/criproxy/criproxy.sock"
+ENDPOINTS = [f"--container-runtime-endpoint={PROXY}", f"--image-service-endpoint={PROXY}"]
+OUR_FLAGS = [*ENDPOINTS, "--serialize-image-pulls=false", "--registry-qps=0"]
 
 
 class Machine:
@@ -34,6 +41,26 @@ class Machine:
 
     def install(self, **choices):
         self.installer().install(Choices(**choices))
+
+    def command(self, unit):
+        lines = read_service(self.root, f"{unit}.service", {})
+        (start,) = in_force(lines, "ExecStart")
+        return expand_command(self.root, lines, start.value)
+
+    def start_kubelet(self):
+        """What systemd would run, after our step before it."""
+        self.installer().follow_kubelet()
+        return self.command("kubelet")
+
+    def setting(self, name):
+        """One of the daemon's, or None."""
+        words, lines = self.command("criproxy"), read_service(self.root, "criproxy.service", {})
+        variable = "CRIPROXY_" + name.upper().replace("-", "_")
+        return (
+            words[words.index(f"--{name}") + 1]
+            if f"--{name}" in words
+            else environment(self.root, lines).get(variable)
+        )
 
     def snapshot(self):
         def content(path):

@@ -7,7 +7,7 @@ import pytest
 from criproxy.core.errors import UserError
 from criproxy.installer import files, manifest
 from criproxy.installer.setup import Choices, Setup
-from criproxy.node.kubelet import DROP_IN
+from tests.installer.conftest import DROP_IN
 
 SERVICE = "/etc/systemd/system/criproxy.service"
 BYPASS = "/etc/systemd/system/criproxy-bypass.socket"

@@ -1,6 +1,5 @@
 import os
 import time
-from pathlib import Path
 
 import pytest
 
@@ -42,7 +41,7 @@ def test_flags_are_read_as_the_kubelet_reads_them():
         ({"serializeImagePulls": None}, {"serialize-image-pulls": "warning"}),
         ({"serializeImagePulls": None, "maxParallelImagePulls": 3}, {"max-parallel-image-pulls": "warning"}),
         ({"registryPullQPS": None}, {"registry-pull-qps": "warning"}),
-        ({"registryPullQPS": "many"}, {"kubelet": "error", "registry-pull-qps": "warning"}),
+        ({"registryPullQPS": "many"}, {"kubelet": "error"}),
     ],
 )
 def test_each_setting_that_defeats_the_proxy_is_found(node, change, trouble):
@@ -82,8 +81,8 @@ def test_a_stopped_kubelet_is_read_from_kubeadms_files(node):
 def test_the_installed_drop_in_has_the_last_word_and_makes_kubeadms_record_harmless(node):
     node.write(CONFIG, GOOD | {"containerRuntimeEndpoint": RUNTIME})
     node.write("/var/lib/kubelet/instance-config.yaml", {"containerRuntimeEndpoint": RUNTIME})
-    shipped = Path(__file__).parents[2] / "systemd/kubelet.service.d/zz-criproxy.conf"
-    node.write("/etc/systemd/system/kubelet.service.d/zz-criproxy.conf", shipped.read_text())
+    command = f"/usr/bin/kubelet --config={CONFIG} --container-runtime-endpoint={PROXY}"
+    node.write("/etc/systemd/system/kubelet.service.d/zz-criproxy.conf", f"[Service]\nExecStart={command}")
     findings = node.doctor()
     assert findings.trouble == ABSENT
     assert "overrides" in findings.of("kubeadm-socket")["message"]
@@ -98,6 +97,7 @@ def test_a_broken_file_is_named_and_not_quoted(node):
     node.write(CONFIG, "staticPodURLHeader: 'CANARY")
     output = node.run().stdout
     assert f"can't read {CONFIG}: it isn't YAML" in output
+    assert "serializeImagePulls is unknown" in output
     assert "CANARY" not in output
 
 

@@ -141,3 +141,22 @@ def test_a_node_that_it_set_up_upgrades_and_uninstalls(release, setup, upgraded,
         assert ours == expected
     cli("uninstall", f"--root={root}")
     assert snapshot(root) == node["before"]
+
+
+def test_a_start_of_the_kubelet_adds_nothing_to_what_it_chose(release, tmp_path, cli):
+    """`upgrade` makes the same plan, and needs a running systemd."""
+    restore(tmp_path, recorded(release, "installed")["kubeadm"]["after"])
+    (tmp_path / "etc/systemd/system/kubelet.service.d/10.conf").write_text(
+        "[Service]\nEnvironment=KUBELET_EXTRA_ARGS=--kubeconfig=/k.conf\n"
+    )
+    cli("follow-kubelet", f"--root={tmp_path}")
+    written = "".join(
+        path.read_text()
+        for path in tmp_path.glob("etc/**/*criproxy*.*")
+        if not path.is_symlink() and path.is_file()
+    )
+    assert ("follow kubelet.service" in written, "KUBECONFIG" in written, "registry-qps" in written) == (
+        True,
+        False,
+        False,
+    )

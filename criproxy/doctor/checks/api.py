@@ -15,7 +15,7 @@ def rights(survey: Survey) -> Iterator[Finding]:
             "api-rights",
             "note",
             "there is no link to the API server: no Events, pod conditions or pod priorities",
-            "to have them, serve with --kubeconfig /etc/kubernetes/kubelet.conf",
+            "to have them, run `criproxy install --use-kubeconfig`, or serve with --kubeconfig",
         )
     elif cluster is None:
         message = f"{survey.setup.kubeconfig} belongs to another root, so the API server wasn't asked"

@@ -10,6 +10,7 @@ from criproxy.node.kubelet import CRIO_SUFFIX, KUBEADM_FLAGS
 
 #: Three times the longest that a kubelet goes without a call.
 SILENCE_SECONDS = 90
+_INSTALL = "run `criproxy install --parallel-pulls --restart-kubelet`; or"
 
 
 def configuration(survey: Survey) -> Iterator[Finding]:
@@ -21,7 +22,13 @@ def configuration(survey: Survey) -> Iterator[Finding]:
     files = ", ".join(map(str, kubelet.files)) or "no file"
     for problem in kubelet.problems:
         yield Finding("kubelet", "error", problem, "mend it: the kubelet can't start with it either")
-    if kubelet.process is None:
+    if kubelet.process is None and (obstacle := survey.launch.obstacle):
+        cure = "run this again with --kubelet-pid, or --kubelet-config"
+        yield Finding("kubelet", "skipped", f"the kubelet's settings are unknown: {obstacle}", cure)
+    elif kubelet.process is None and survey.launch.settings_file:
+        message = f"read the settings of {survey.launch.unit}, and {files}"
+        yield Finding("kubelet", "note", message, "restart that unit after a change to them")
+    elif kubelet.process is None:
         message = f"no running kubelet was looked at, so flags may override what was read from {files}"
         yield Finding(
             "kubelet", "note", message, "run this again while the kubelet runs, or with --kubelet-pid"
@@ -38,9 +45,11 @@ def endpoint(survey: Survey) -> Iterator[Finding]:
         return
     runtime, images = kubelet["containerRuntimeEndpoint"], kubelet.image_endpoint
     has_runtime, has_images = survey.is_proxy(runtime.value), survey.is_proxy(images.value)
-    if not has_runtime and not has_images:
+    if not kubelet.knows(runtime.name, "imageServiceEndpoint"):
+        yield _unknown("kubelet-endpoint", "whether the kubelet is pointed at the proxy")
+    elif not has_runtime and not has_images:
         message = f"the kubelet isn't pointed at the proxy, but at {runtime.value} (from {runtime.origin})"
-        cure = f"run `criproxy install` and `systemctl restart kubelet`; or {runtime.cure(survey.endpoint)}"
+        cure = f"run `criproxy install --restart-kubelet`; or {runtime.cure(survey.endpoint)}"
         yield Finding("kubelet-endpoint", "error", message, cure)
     elif not has_images:
         message = f"pulls go around the proxy, to {images.value} (from {images.origin})"
@@ -63,24 +72,34 @@ def pull_limits(survey: Survey) -> Iterator[Finding]:
         kubelet["maxParallelImagePulls"],
         kubelet["registryPullQPS"],
     )
-    if kubelet.serializes_pulls:
+    if not kubelet.knows(serial.name):
+        yield _unknown("serialize-image-pulls", serial.name)
+    elif kubelet.serializes_pulls:
         message = f"serializeImagePulls is true (from {serial.origin}), so the proxy sees one pull at a time"
-        yield Finding("serialize-image-pulls", "warning", message, serial.cure("false"))
-    if cap.value:
+        yield Finding("serialize-image-pulls", "warning", message, f"{_INSTALL} {serial.cure('false')}")
+    if not (is_sound := kubelet.knows(cap.name)):
+        yield _unknown("max-parallel-image-pulls", cap.name)
+    elif cap.value:
         message = (
             f"maxParallelImagePulls is {cap.value}, so further pulls wait in the kubelet, in order of arrival"
         )
         yield Finding(
             "max-parallel-image-pulls", "warning", message, f"{cap.cure(None)}; use a PullPolicy instead"
         )
-    if rate.value > 0:
+    if not kubelet.knows(rate.name):
+        yield _unknown("registry-pull-qps", rate.name)
+    elif rate.value > 0:
         message = (
-            f"registryPullQPS is {rate.value} (from {rate.origin}), so the kubelet fails pulls beyond "
-            f"a burst of {kubelet['registryBurst'].value} before the proxy can queue them"
+            f"registryPullQPS is {rate.value} (from {rate.origin}), so the kubelet fails a burst of pulls "
+            "before the proxy can queue them"
         )
-        yield Finding("registry-pull-qps", "warning", message, rate.cure("0"))
-    if not (kubelet.serializes_pulls or cap.value or rate.value > 0):
+        yield Finding("registry-pull-qps", "warning", message, f"{_INSTALL} {rate.cure('0')}")
+    if is_sound and not (kubelet.serializes_pulls or cap.value or rate.value > 0):
         yield Finding("kubelet-pulls", "ok", "the kubelet hands over every pull at once")
+
+
+def _unknown(check: str, what: str) -> Finding:
+    return Finding(check, "skipped", f"{what} is unknown", "the finding `kubelet` says what couldn't be read")
 
 
 def private_images(survey: Survey) -> Iterator[Finding]:
@@ -94,7 +113,9 @@ def private_images(survey: Survey) -> Iterator[Finding]:
 
 
 def crio_suffix(survey: Survey) -> Iterator[Finding]:
-    if not (survey.kubelet and (runtime := survey.runtime)):
+    if not (
+        survey.kubelet and survey.kubelet.knows("containerRuntimeEndpoint") and (runtime := survey.runtime)
+    ):
         return
     if runtime.runtime_name != "cri-o" and not str(runtime.path).endswith(CRIO_SUFFIX):
         return

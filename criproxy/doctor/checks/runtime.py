@@ -22,15 +22,15 @@ def answers(survey: Survey) -> Iterator[Finding]:
 
 
 def abilities(survey: Survey) -> Iterator[Finding]:
-    if survey.images and survey.images.has_leases is False:
-        yield Finding(
-            "pull-progress",
-            "note",
-            "this runtime doesn't tell a pull's bytes, so progress shows only time, and no pull is paused",
-            "only containerd does; here, order pulls with a PullPolicy's priorities",
-        )
     if (runtime := survey.runtime) is None:
         return
+    if runtime.has_leases is False:
+        shown = "bytes so far, but no total" if runtime.runtime_name == "cri-o" else "only time"
+        message = f"on this runtime a pull's progress shows {shown}, and no pull is paused or prefetched"
+        yield Finding("pull-progress", "note", message, "only containerd tells more")
+    elif survey.images is not runtime:
+        message = "an image service may hide a pull's bytes; such a pull shows only time, and is never paused"
+        yield Finding("pull-progress", "note", message, "none is needed; no image is prefetched either")
     if runtime.resizes_pods is False:
         yield Finding(
             "pod-resize",
