@@ -3,13 +3,16 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from criproxy.core.recent import Recent
 from criproxy.core.subject import Pod, Subject
+from criproxy.cri.client import LookupFailed
 from criproxy.features.base import Context
 from criproxy.features.resize import images
 from criproxy.features.resize.cluster import Cluster
+from criproxy.features.resize.current import Sizes
 from criproxy.features.resize.forecast import Forecaster, NoPatch
 from criproxy.features.resize.history import MAX_REMARKS
 from criproxy.features.resize.inputs import Inputs, target_values
@@ -49,14 +52,20 @@ class Ruling:
 
 class Decider:
     def __init__(
-        self, context: Context, judge: Judge, ledger: Ledger, cluster: Cluster, clock: Callable[[], float]
+        self,
+        context: Context,
+        judge: Judge,
+        ledger: Ledger,
+        cluster: Cluster,
+        sizes: Sizes,
+        clock: Callable[[], float],
     ) -> None:
         self._context = context
         self._judge = judge
         self._ledger = ledger
         self._cluster = cluster
         self._clock = clock
-        self._forecaster = Forecaster(context, ledger)
+        self._forecaster = Forecaster(context, ledger, sizes)
         #: What was said of the calls of accepted patches, to be reported when each comes.
         self._remarks = Recent[tuple[str, str], list[Finding]](MAX_CALLS_AHEAD)
 
@@ -120,7 +129,7 @@ class Decider:
             if own and record.rollback.leads_back(step):
                 continue
             container_id = None if step.target == POD else patch.containers[step.target].id
-            resize = self._resize(record, pod, step, container_id)
+            resize = await self._resize(record, pod, step, container_id)
             policies = self._judge.matching(resize.scope, resize.subject)
             known = values | target_values(patch.targets[step.target])
             inputs = Inputs(resize, lookups.of(container_id), known, self._why_unknown(case, ""))
@@ -140,12 +149,14 @@ class Decider:
         self._remarks.update(remarks)
         return Ruling(own, own, patch)
 
-    def _resize(self, record: PodRecord, pod: Pod, step: Step, container_id: str | None) -> Resize:
+    async def _resize(self, record: PodRecord, pod: Pod, step: Step, container_id: str | None) -> Resize:
         if container_id is None:
             return Resize("Pod", Subject(pod), step.old, step.new)
         seen = record.containers.get(step.target)
         seen = seen if seen and seen.id == container_id else None
         names = images.as_in_pod(step.target, seen, self._context.pods.spec(pod))
+        with suppress(LookupFailed):
+            names = await images.completed(self._context, names, container_id)
         return Resize("Container", Subject(pod, step.target, names), step.old, step.new)
 
     def _inputs(

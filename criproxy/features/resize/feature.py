@@ -17,6 +17,7 @@ from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.base import Context, Feature, Report
 from criproxy.features.resize import cgroups
 from criproxy.features.resize.cluster import Cluster
+from criproxy.features.resize.current import Sizes
 from criproxy.features.resize.fallback import Fallback
 from criproxy.features.resize.gate import Gate
 from criproxy.features.resize.judge import Judge
@@ -48,7 +49,8 @@ class ResizeFeature(Feature):
         self._judge = Judge(self._plugins, self._report_bug)
         self._restarts = Restarts(context.notices, self._ledger, self._ledger.now, cgroup_root)
         self._cluster = Cluster(context)
-        gate = Gate(context, self._judge, self._plugins, self._ledger, self._cluster, self._ledger.now)
+        sizes = Sizes(context, self._ledger, cgroup_root)
+        gate = Gate(context, self._judge, self._plugins, self._ledger, self._cluster, sizes, self._ledger.now)
         self.history, self._fallback = gate.history, Fallback(context, self._judge)
         self._handlers: dict[str, Callable[[Call, Forward], Awaitable[Reply]]] = {
             "UpdateContainerResources": gate.update,
@@ -101,7 +103,7 @@ class ResizeFeature(Feature):
         facts = {
             "policies": self._policy_count,
             "podsTracked": len(self._ledger.sandbox_ids),
-            "rescued": sum(container.hold is not None for container in containers),
+            "rescued": sum(bool(container.hold and not container.hold.by_pod) for container in containers),
             "restartedAtDeclinedSize": sum(container.bypassed is not None for container in containers),
         }
         summary = (

@@ -10,11 +10,12 @@ from criproxy.cri.client import LookupFailed
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.base import Context
 from criproxy.features.resize.cluster import wait_until
+from criproxy.features.resize.current import Sizes
 from criproxy.features.resize.ledger import Ledger
 from criproxy.features.resize.patch import Container, Patch, targets_of, work_out
 from criproxy.features.resize.records import ContainerRecord, PodRecord
 from criproxy.features.resize.resolve import Case
-from criproxy.features.resize.sizes import UNKNOWN, Target, takes_quota, whole_size
+from criproxy.features.resize.sizes import UNKNOWN, Target
 
 #: How long a call waits for the watch to catch up with the kubelet.
 CATCH_UP_SECONDS = 1.0
@@ -25,7 +26,8 @@ class NoPatch(Exception):
 
 
 class Forecaster:
-    def __init__(self, context: Context, ledger: Ledger) -> None:
+    def __init__(self, context: Context, ledger: Ledger, sizes: Sizes) -> None:
+        self._sizes = sizes
         self._runtime = context.runtime
         self._pods = context.pods
         self._ledger = ledger
@@ -84,9 +86,8 @@ class Forecaster:
             elif seen.id == found.id and seen.size_asked == targets[name].size:
                 # The kubelet goes by what it last asked for, whatever the runtime says.
                 containers[name] = Container(found.id, seen.size_asked, is_running)
-            elif (status := await self._runtime.container_status(found.id)).resources.HasField("linux"):
-                current = status.resources.linux
-                containers[name] = Container(found.id, whole_size(current), is_running, takes_quota(current))
+            elif current := await self._sizes.of(found.id):
+                containers[name] = Container(found.id, current.size, is_running, current.takes_quota)
             elif is_running:
                 raise NoPatch("the runtime doesn't report the containers' resources")
         return containers

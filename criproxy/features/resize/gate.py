@@ -15,6 +15,7 @@ from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.base import Context
 from criproxy.features.resize import reports
 from criproxy.features.resize.cluster import Cluster
+from criproxy.features.resize.current import Sizes
 from criproxy.features.resize.decide import Decider, Ruling
 from criproxy.features.resize.history import Entry, History
 from criproxy.features.resize.judge import Judge
@@ -27,6 +28,7 @@ from criproxy.features.resize.sizes import is_resize
 from criproxy.features.resize.verdicts import Finding, Verdict
 from criproxy.plugin import Outcome
 from criproxy.relay.call import Call, CallError, Code, Forward, Reply
+from criproxy.runtimes.base import is_unimplemented
 
 #: Never Unimplemented, which the kubelet takes for a runtime without an opinion.
 _CODES = {Verdict.DECLINED: Code.FAILED_PRECONDITION, Verdict.FAILED: Code.INTERNAL}
@@ -40,6 +42,7 @@ class Gate:
         plugins: Plugins,
         ledger: Ledger,
         cluster: Cluster,
+        sizes: Sizes,
         clock: Callable[[], float],
     ) -> None:
         self.history = History()
@@ -47,8 +50,8 @@ class Gate:
         self._plugins = plugins
         self._ledger = ledger
         self._clock = clock
-        self._resolver = Resolver(context, ledger, judge, cluster)
-        self._decider = Decider(context, judge, ledger, cluster, clock)
+        self._resolver = Resolver(context, ledger, judge, cluster, sizes)
+        self._decider = Decider(context, judge, ledger, cluster, sizes, clock)
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def update(self, call: Call, forward: Forward) -> Reply:
@@ -157,7 +160,7 @@ class Gate:
         """The kubelet asks for the quota that the container has, so a rescue holds nothing back any more."""
         record = self._ledger.get(case.sandbox_id)
         if record and (container := record.containers.get(case.step.target)) and container.hold:
-            container.hold = None
+            container.hold = container.hold if container.hold.by_pod else None
             self._ledger.keep(case.sandbox_id)
 
     def _record(self, case: Case) -> PodRecord | None:
@@ -180,4 +183,4 @@ def _read(data: bytes, for_pod: bool) -> tuple[str, cri.LinuxContainerResources]
 
 def _goes_ahead(case: Case, error: CallError) -> bool:
     """The kubelet writes a pod's cgroup itself, so it needs no runtime that implements the call."""
-    return case.scope == "Pod" and error.code is Code.UNIMPLEMENTED
+    return case.scope == "Pod" and is_unimplemented(error.code, error.message)

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 
 from criproxy.core.pods import PodSpec
 from criproxy.cri.client import RuntimeClient
-from criproxy.cri.images import is_image_id, spellings
+from criproxy.cri.images import is_image_id, is_short, spellings
 from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.base import Context
 from criproxy.features.resize.records import ContainerRecord
 
 
 def is_name(reference: str) -> bool:
-    """Some runtimes write an ID as bare hex."""
-    return bool(reference) and not is_image_id(reference) and not re.fullmatch("[0-9a-f]{64}", reference)
+    return bool(reference) and not is_image_id(reference)
 
 
 def every_spelling(references: Iterable[str]) -> tuple[str, ...]:
@@ -44,3 +44,14 @@ async def at_runtime(runtime: RuntimeClient, container_id: str) -> tuple[str, ..
     found = (await runtime.call("ImageStatus", request, cri.ImageStatusResponse)).image
     names = [each for each in (*references, *found.repo_tags, *found.repo_digests) if is_name(each)]
     return (*every_spelling(names), *ids[:1]) if names else ()
+
+
+async def completed(context: Context, names: tuple[str, ...], container_id: str) -> tuple[str, ...]:
+    """With the full name, where a short one may come from any registry. Raises LookupFailed."""
+    if not any(is_name(name) and is_short(name) for name in names):
+        return names
+    if not (runtime := await context.runtimes.current()).searches_registries:
+        return names
+    status = await context.runtime.container_status(container_id)
+    found = (name for name in (status.image.image, status.image_ref) if is_name(name) and not is_short(name))
+    return tuple(dict.fromkeys((*runtime.names(names), *found)))

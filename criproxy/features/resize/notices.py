@@ -50,17 +50,26 @@ class RestartedAtDeclinedSize(ResizeVerdict):
     level = "warning"
 
 
-class ContainerRescued(FeedNotice):
-    """A container was created with less CPU quota than the kubelet asked for, or it couldn't have started."""
-
-    name = "resize.rescued"
-    level = "warning"
-
+class _QuotaHeld(FeedNotice):
     asked_cpu_limit: str
     given_cpu_limit: str
 
     def summary(self) -> str:
         return f"CPU limit held to {self.given_cpu_limit} instead of {self.asked_cpu_limit}"
+
+
+class ContainerRescued(_QuotaHeld):
+    """A container was created with less CPU quota than the kubelet asked for, or it couldn't have started."""
+
+    name = "resize.rescued"
+    level = "warning"
+
+
+class ContainerCapped(_QuotaHeld):
+    """On cgroup v2, a container was created with more CPU quota than its pod has."""
+
+    name = "resize.capped"
+    level = "warning"
 
 
 class ResizeJudged(Notice):

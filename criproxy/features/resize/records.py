@@ -40,6 +40,8 @@ class Hold:
 
     asked: Amount
     given: Amount
+    #: The container got what was asked, and the pod's cgroup holds it to less.
+    by_pod: bool = False
 
 
 @dataclass(slots=True)
@@ -111,6 +113,8 @@ class PodRecord:
     rollback: Annotated[Rollback, Field(alias="rounds")] = field(default_factory=Rollback)
     timing: Timing = field(default_factory=Timing)
     patch: AcceptedPatch | None = None
+    #: Its CPU shares have been seen to come back as cgroup v2 keeps them.
+    is_v2: bool = False
 
     def container(self, name: str) -> ContainerRecord:
         if name not in self.containers and len(self.containers) >= MAX_CONTAINERS:
@@ -124,8 +128,17 @@ class PodRecord:
         container.id, container.size = container_id, size.over(container.size)
 
     def pod_step(self, stated: Size) -> Step:
+        """A call is for one value, and has the others as the kubelet read them from the pod's cgroup.
+
+        So a quota that looks rounded is a change only if the call can be for nothing else. On cgroup v2 it
+        never is: there the kubelet sends calls that change nothing, and none to grow into the rounding.
+        """
         written = [self.size, self.previous_size or UNKNOWN]
-        return Step(POD, self.size, as_written(stated, written).over(self.size))
+        exact = as_written(stated, written, rounds_quota=False)
+        self.is_v2 |= exact.cpu_request != stated.cpu_request
+        if self.is_v2 or changed_fields(self.size, exact.over(self.size)) != ("cpu_limit",):
+            exact = as_written(stated, written, rounds_quota=True)
+        return Step(POD, self.size, exact.over(self.size))
 
     def exemption(self, step: Step, now: float) -> str:
         """Why no policy may decline this, if there is a reason."""
@@ -165,6 +178,9 @@ class PodRecord:
     def _resize(self, step: Step, now: float) -> None:
         if step.target == POD:
             self.size, self.previous_size, self.resized_at = step.new, step.old, now
+            for each in self.containers.values():
+                if each.hold and each.hold.by_pod and each.hold.asked <= (step.new.cpu_limit or 0):
+                    each.hold = None
             return
         self.previous_size = None  # a rollback follows its change directly
         container = self.container(step.target)

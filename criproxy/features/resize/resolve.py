@@ -11,12 +11,13 @@ from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.base import Context
 from criproxy.features.resize import images
 from criproxy.features.resize.cluster import Cluster
+from criproxy.features.resize.current import Sizes
 from criproxy.features.resize.judge import Judge
 from criproxy.features.resize.ledger import Ledger
 from criproxy.features.resize.policy import ResizePolicy, Scope
 from criproxy.features.resize.records import MAX_NAME, PodRecord
 from criproxy.features.resize.rollback import Step
-from criproxy.features.resize.sizes import UNKNOWN, size_after, stated_size, takes_quota, whole_size
+from criproxy.features.resize.sizes import UNKNOWN, stated_size, takes_quota
 from criproxy.features.resize.verdicts import Resize
 from criproxy.relay.call import Code
 
@@ -65,7 +66,11 @@ class Case:
 
 
 class Resolver:
-    def __init__(self, context: Context, ledger: Ledger, judge: Judge, cluster: Cluster) -> None:
+    def __init__(
+        self, context: Context, ledger: Ledger, judge: Judge, cluster: Cluster, sizes: Sizes
+    ) -> None:
+        self._context = context
+        self._sizes = sizes
         self._runtime = context.runtime
         self._directory = context.directory
         self._pods = context.pods
@@ -132,12 +137,11 @@ class Resolver:
         record = self._ledger.find_container(container_id)
         spec = self._pods.spec(subject.pod) if subject.pod else None
         names = images.as_in_pod(subject.container or "", record[2] if record else None, spec)
-        if not names and any(
-            each.spec.match.images or each.spec.needs("container.image") for each in case.policies
-        ):
+        if any(each.spec.match.images or each.spec.needs("container.image") for each in case.policies):
             try:
                 async with asyncio.timeout(case.patience_seconds):
-                    names = await images.at_runtime(self._runtime, container_id)
+                    names = names or await images.at_runtime(self._runtime, container_id)
+                    names = await images.completed(self._context, names, container_id)
                 case.image_trouble = "" if names else "the runtime knows it by its ID alone"
             except (LookupFailed, TimeoutError) as error:
                 case.image_trouble = (
@@ -155,11 +159,9 @@ class Resolver:
         name = (subject.container or "?")[:MAX_NAME]
         # What we saw last may be stale, so a verdict rests on the runtime's word or on none.
         case.step = Step(name, UNKNOWN, stated_size(update))
-        status = await self._runtime.container_status(container_id)
-        if status.resources.HasField("linux"):
-            current = status.resources.linux
-            case.step = Step(name, whole_size(current), size_after(current, update))
-            case.takes_quota = takes_quota(current) or takes_quota(update)
+        if current := await self._sizes.of(container_id):
+            case.step = Step(name, current.size, current.after(update))
+            case.takes_quota = current.takes_quota or takes_quota(update)
         if not case.sandbox_id and case.step.fields:
             for listed in await self._runtime.containers(cri.ContainerFilter(id=container_id)):
                 if listed.id.startswith(container_id):

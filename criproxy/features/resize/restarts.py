@@ -3,12 +3,15 @@
 The kubelet creates a container at the size in the pod's spec, whatever became of the resize. If a decline
 stopped it before it raised the CPU quota of the pod's cgroup, cgroup v1 refuses the container's larger
 quota at every start from then on. The rescue lowers that one field to what the pod's cgroup allows.
+cgroup v2 starts the container and caps it in silence, which is reported.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from criproxy.core.cgroups import relative_path
 from criproxy.core.subject import Subject
 from criproxy.core.text import safe
 from criproxy.cri.client import decode
@@ -17,12 +20,14 @@ from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.resize import cgroups
 from criproxy.features.resize.images import is_name
 from criproxy.features.resize.ledger import Ledger
-from criproxy.features.resize.notices import ContainerRescued, RestartedAtDeclinedSize
+from criproxy.features.resize.notices import ContainerCapped, ContainerRescued, RestartedAtDeclinedSize
 from criproxy.features.resize.records import MAX_IMAGE, MAX_NAME, Declined, Hold, PodRecord
 from criproxy.features.resize.sizes import (
     DEFAULT_PERIOD_MICROSECONDS,
+    Size,
     cores_of_quota,
     describe_change,
+    stated_size,
     whole_size,
 )
 from criproxy.notices.bus import Notices
@@ -46,7 +51,7 @@ class Restarts:
             return await forward(call)
         record = self._ledger.get(request.pod_sandbox_id)
         hold = self._hold_quota(request, record, name) if record and record.ever_declined else None
-        if hold:
+        if hold and not hold.by_pod:
             call.notes["resize"] = "Rescued"
             call = replace(call, request=request.SerializeToString())  # unknown fields are written back
         reply = await forward(call)
@@ -78,14 +83,31 @@ class Restarts:
         """Lower the quota in `request`, if the container couldn't start with it."""
         resources = request.config.linux.resources
         asked, period = resources.cpu_quota, resources.cpu_period or DEFAULT_PERIOD_MICROSECONDS
-        allowed = cgroups.largest_quota(self._cgroup_root, request.sandbox_config.linux.cgroup_parent, period)
+        limits = self._pod_limits(request)
+        allowed = limits.largest_quota(period)
         container = record.containers.get(name)
         if allowed is None and container and container.quota_refused and container.earlier_cpu_limit:
             allowed = container.earlier_cpu_limit * period
         if allowed is None or asked <= allowed:
             return None
-        resources.cpu_quota = round(allowed)
-        return Hold(cores_of_quota(asked, period), cores_of_quota(resources.cpu_quota, period))
+        if not limits.is_v2:
+            resources.cpu_quota = round(allowed)
+        return Hold(cores_of_quota(asked, period), cores_of_quota(round(allowed), period), limits.is_v2)
+
+    def _pod_limits(self, request: cri.CreateContainerRequest) -> cgroups.Limits:
+        return cgroups.read_limits(
+            self._cgroup_root, relative_path(request.sandbox_config.linux.cgroup_parent)
+        )
+
+    def _lift_limits(self, request: cri.CreateContainerRequest, record: PodRecord, size: Size) -> None:
+        """One container without a limit leaves its pod with none, whatever sum the sandbox came with.
+
+        An ephemeral container doesn't, and only the pod's cgroup tells it from the others.
+        """
+        for name in ("cpu_limit", "memory_limit"):
+            disagree = size[name] == math.inf and (record.size[name] or math.inf) < math.inf
+            if disagree and stated_size(self._pod_limits(request).values)[name] in (None, math.inf):
+                record.size = replace(record.size, **{name: math.inf})
 
     def _created(
         self, request: cri.CreateContainerRequest, name: str, new_id: str, hold: Hold | None
@@ -93,6 +115,7 @@ class Restarts:
         subject = Subject(pod_of(request.sandbox_config), name, images_of(request.config.image))
         record = self._ledger.open(request.pod_sandbox_id, subject.pod)
         size = whole_size(request.config.linux.resources)
+        self._lift_limits(request, record, size)
         bypassed = record.created(name, new_id, size, hold, self._clock())
         # Where the kubelet gave only an ID, the runtime knows more than we do.
         named = is_name(request.config.image.user_specified_image or request.config.image.image)
@@ -100,10 +123,11 @@ class Restarts:
         self._ledger.keep(request.pod_sandbox_id)
         if hold:
             asked, given = format_cpu(hold.asked), format_cpu(hold.given)
-            self._notices.publish(
-                ContainerRescued(subject=subject, asked_cpu_limit=asked, given_cpu_limit=given)
+            notice = ContainerCapped if hold.by_pod else ContainerRescued
+            self._notices.publish(notice(subject=subject, asked_cpu_limit=asked, given_cpu_limit=given))
+            self._warn(
+                subject, "ResizeCapped" if hold.by_pod else "ResizeRescued", _describe_hold(name, hold)
             )
-            self._warn(subject, "ResizeRescued", _describe_hold(name, hold))
         if bypassed:
             self._notices.publish(
                 RestartedAtDeclinedSize(
@@ -125,6 +149,11 @@ class Restarts:
 
 
 def _describe_hold(name: str, hold: Hold) -> str:
+    if hold.by_pod:
+        return (
+            f"container {safe(name)} has a CPU limit of {format_cpu(hold.asked)}, but a declined resize left "
+            f"its pod capped at {format_cpu(hold.given)}; resize its CPU alone, or recreate the pod"
+        )
     return (
         f"container {safe(name)} was rescued: its CPU quota is held to {format_cpu(hold.given)} instead of "
         f"{format_cpu(hold.asked)}, because a declined resize left the pod's cgroup too small for it to "

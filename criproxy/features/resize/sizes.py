@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -123,22 +123,14 @@ def whole_size(resources: LinuxContainerResources) -> Size:
     return stated_size(resources).over(UNBOUNDED)
 
 
-def size_after(current: LinuxContainerResources, update: LinuxContainerResources) -> Size:
-    """Merged as cgroup values, because a quota means nothing without the period that it will have."""
-    merged = LinuxContainerResources()
-    merged.CopyFrom(current)
-    merged.MergeFrom(update)
-    return whole_size(merged)
-
-
-def as_written(size: Size, written: Iterable[Size]) -> Size:
-    """Undo what the kernel did to the values of a pod that the kubelet read back from its cgroup.
+def as_written(size: Size, written: Sequence[Size], *, rounds_quota: bool) -> Size:
+    """Undo what the kernel and systemd did to values that were read back from a cgroup.
 
     A value that is just how one of the `written` sizes reads back is taken to be that size's.
     """
     values = size.known()
     for field, value in values.items():
-        for earlier in written:
+        for earlier in written if rounds_quota or field != "cpu_limit" else ():
             if (exact := earlier[field]) is not None and value in (exact, _read_back(field, exact)):
                 values[field] = exact
                 break
@@ -148,6 +140,8 @@ def as_written(size: Size, written: Iterable[Size]) -> Size:
 def _read_back(field: str, value: float) -> float:
     if field == "memory_limit" and value < math.inf:
         return value - value % mmap.PAGESIZE
+    if field == "cpu_limit" and value < math.inf:  # systemd keeps whole percents
+        return math.ceil(round(value * 100, 6)) / 100
     if field == "cpu_request":  # cgroup v2 keeps shares as a weight from 1 to 10000
         span = _MAX_SHARES - _MIN_SHARES
         steps = max(round(value * 1000) * 1024 // 1000 - _MIN_SHARES, 0) * 9999 // span

@@ -18,6 +18,7 @@ from criproxy.policy.load import Source
 from criproxy.relay.chain import Chain
 from criproxy.relay.server import Relay
 from criproxy.relay.upstream import Upstream
+from criproxy.runtimes.detect import Runtimes
 from criproxy.testing import FakeKubelet
 from criproxy.testing.kubelet import FakePod
 from criproxy.testing.simulator.loop import LoopThread
@@ -152,7 +153,7 @@ class Rig:
         chain = Chain(client.route, lambda *crash: notices.publish(FeatureCrashed.of(*crash)))
         directory = Directory(client, self.pods)
         context = Context(
-            runtimes=None,
+            runtimes=Runtimes(client, self._state, notices),
             settings=SimpleNamespace(kubeconfig=self.kubeconfig),
             notices=notices,
             state=self._state,

@@ -2,6 +2,7 @@
 
 import pytest
 
+from criproxy.core.cgroups import relative_path
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.resize import cgroups
 from criproxy.features.resize.notices import ContainerRescued, RestartedAtDeclinedSize
@@ -63,7 +64,7 @@ def test_the_rescue_changes_the_quota_and_nothing_else(rig, pod):
 
 
 @pytest.mark.parametrize(
-    "pod_quota", [50_000, 90_000, -1, None], ids=["equal", "more", "no limit", "cgroup v2"]
+    "pod_quota", [50_000, 90_000, -1, None], ids=["equal", "more", "no limit", "unreadable"]
 )
 def test_no_rescue_if_the_container_can_start(rig, pod, pod_quota):
     if pod_quota:
@@ -152,11 +153,11 @@ def test_a_container_that_restarted_at_a_declined_size_may_go_back(rig, pod):
 @pytest.mark.parametrize("hierarchy", ["cpu", "cpu,cpuacct"])
 def test_cgroupfs_and_systemd_parents(tmp_path, parent, path, hierarchy):
     write_cgroup(tmp_path, path, 20_000, 50_000, hierarchy)
-    assert cgroups.largest_quota(tmp_path, parent, 100_000) == 40_000
+    assert cgroups.read_limits(tmp_path, relative_path(parent)).largest_quota(100_000) == 40_000
 
 
 @pytest.mark.parametrize("parent", ["", "/", "/a/../a", "/absent", "a\0b", "/garbled"])
 def test_parents_that_tell_nothing(tmp_path, parent):
-    for path, quota in (("", 1000), ("a", 1000), ("garbled", "max")):
+    for path, quota in (("", 1000), ("a", 1000), ("garbled", "many")):
         write_cgroup(tmp_path, path, quota)
-    assert cgroups.largest_quota(tmp_path, parent, 100_000) is None
+    assert cgroups.read_limits(tmp_path, relative_path(parent)).largest_quota(100_000) is None

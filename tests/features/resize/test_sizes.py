@@ -4,7 +4,8 @@ import mmap
 import pytest
 
 from criproxy.cri.v1.cri_pb2 import LinuxContainerResources as Resources
-from criproxy.features.resize.sizes import UNBOUNDED, Size, as_written, size_after, stated_size, whole_size
+from criproxy.features.resize.current import Current
+from criproxy.features.resize.sizes import UNBOUNDED, Size, as_written, stated_size, whole_size
 from criproxy.policy.quantities import format_cpu, format_memory
 from criproxy.policy.units import parse_quantity
 from tests.features.resize.samples import GI, MI
@@ -44,14 +45,16 @@ def test_every_spelling_of_nothing_set(resources):
 )
 def test_what_an_update_leaves_out_stays(update, size):
     current = Resources(cpu_shares=102, cpu_period=50_000, cpu_quota=25_000, memory_limit_in_bytes=MI)
-    assert size_after(current, update) == size
+    assert Current(whole_size(current), current.cpu_period, True).after(update) == size
 
 
 def test_a_pods_values_that_were_read_back_from_its_cgroup_are_unchanged():
     written = Size(0.1, 0.2, 100_000_000)
     read_back = Size(0.079, 0.2, 100_000_000 // mmap.PAGESIZE * mmap.PAGESIZE)
-    assert as_written(read_back, [written]) == written
-    assert as_written(Size(0.08, None, 99_000_000), [written]) == Size(0.08, None, 99_000_000)
+    assert as_written(read_back, [written], rounds_quota=True) == written
+    assert as_written(Size(0.08, None, 99_000_000), [written], rounds_quota=True) == Size(
+        0.08, None, 99_000_000
+    )
 
 
 def test_amounts_are_written_as_in_a_pod():
