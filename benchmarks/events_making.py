@@ -62,7 +62,7 @@ def run_crash(seconds: float) -> None:
                 node.create_pod(name, spec={"restartPolicy": "Never"})
             for name in names:
                 node.wait_ready(name)
-            node.restart_containerd()
+            node.restart_runtime()
             delays_ms = []
             for name in names:
                 time.sleep(max(seconds / CRASHES, 1))

@@ -30,9 +30,7 @@ def main() -> None:
             node.wait_ready(name, timeout=600)
         time.sleep(SETTLE_SECONDS)
 
-        pids = {"criproxy": proxy.pid} | {
-            name: node.processes[name].pid for name in ("kubelet", "containerd")
-        }
+        pids = {"criproxy": proxy.pid} | {name: node.processes[name].pid for name in ("kubelet", "runtime")}
         first_call, before = (
             proxy.client.status().last_call,
             {name: cpu_seconds(pid) for name, pid in pids.items()},

@@ -49,15 +49,13 @@ listen cri
 
 def start_relays(node: Node) -> dict[str, Path]:
     haproxy, bare, config = node.dir / "haproxy.sock", node.dir / "bare.sock", node.dir / "haproxy.cfg"
-    config.write_text(HAPROXY.format(listen=haproxy, runtime=node.containerd_socket))
+    config.write_text(HAPROXY.format(listen=haproxy, runtime=node.runtime_socket))
     node.spawn("haproxy", [find_program("haproxy"), "-db", "-f", config])
-    node.spawn(
-        "bare", [sys.executable, Path(__file__).with_name("bare_relay.py"), bare, node.containerd_socket]
-    )
+    node.spawn("bare", [sys.executable, Path(__file__).with_name("bare_relay.py"), bare, node.runtime_socket])
     proxy = node.start_proxy(policies=POLICIES)
     wait_for(lambda: is_live(haproxy) and is_live(bare))
     return {
-        "direct": node.containerd_socket,
+        "direct": node.runtime_socket,
         "HAProxy": haproxy,
         "bare relay": bare,
         "criproxy": proxy.listen,
@@ -66,7 +64,7 @@ def start_relays(node: Node) -> dict[str, Path]:
 
 def create_containers(node: Node, count: int) -> None:
     """With the labels and annotations that the kubelet gives each container, which are most of a list."""
-    with FakeKubelet(node.containerd_endpoint) as kubelet:
+    with FakeKubelet(node.runtime_endpoint) as kubelet:
         image = cri.ImageSpec(image=kubelet.pull(BUSYBOX), user_specified_image=BUSYBOX)
         for number in range(count):
             if number % 50 == 0:
@@ -125,7 +123,7 @@ def main() -> None:
         body = node.dir / "empty-request"
         body.write_bytes(bytes(GRPC_FRAME_BYTES))
         for method, calls in CALLS.items():
-            size = reply_size(node.containerd_socket, method)
+            size = reply_size(node.runtime_socket, method)
             times: dict[str, list[float]] = {name: [] for name in sockets}
             for order in islice(cycle(permutations(sockets)), options.rounds + 1):
                 for name in order:

@@ -37,7 +37,7 @@ def main() -> None:
     options = parser.parse_args()
     with Node(options.containerd) as node:
         proxy = node.start_proxy(policies=POLICIES, kube=True)
-        endpoints = {"direct": node.containerd_endpoint, "criproxy": proxy.endpoint}
+        endpoints = {"direct": node.runtime_endpoint, "criproxy": proxy.endpoint}
         times: dict[str, list[float]] = {side: [] for side in endpoints}
         current, cpu_before = None, cpu_seconds(proxy.pid)
         for number in range(2 * options.rounds):

@@ -64,11 +64,11 @@ class Call:
 def play(scene, containerd, proxied, image_cache, log_path):
     with Node(containerd, image_cache=image_cache) as node:
         images = dict(zip(scene.pulls, scene.push_images(node.push_image), strict=True))
-        with FakeKubelet(node.containerd_endpoint) as kubelet:
+        with FakeKubelet(node.runtime_endpoint) as kubelet:
             for image in {image for pull, image in images.items() if pull.present}:
                 kubelet.pull(str(image))
         proxy = node.start_proxy(*(["--log-level=debug"] if log_path else [])) if proxied else None
-        with FakeKubelet(proxy.endpoint if proxy else node.containerd_endpoint) as kubelet:
+        with FakeKubelet(proxy.endpoint if proxy else node.runtime_endpoint) as kubelet:
             # It has no new layer, and a registry of its own, so it tells nothing about the weather.
             kubelet.pull(str(node.push_image("warm-up", registry=THIRD_REGISTRY)))
             scene.set_weather(node.link)

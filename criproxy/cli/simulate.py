@@ -33,6 +33,7 @@ _ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM}
     show_default=True,
     help="Also serve containerd's leases, content and task events.",
 )
+@click.option("--crio", is_flag=True, help="Behave as CRI-O does, in place of containerd.")
 @click.option(
     "--link-rate",
     type=click.FloatRange(min=0),
@@ -40,9 +41,9 @@ _ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM}
     metavar="MIB_PER_SECOND",
     help="The rate that pulls share; 0 freezes them. Every image is 1 MiB.  [default: no limit]",
 )
-def simulate(listen: str, events: EventMode, containerd_api: bool, link_rate: float) -> None:
+def simulate(listen: str, events: EventMode, containerd_api: bool, crio: bool, link_rate: float) -> None:
     """Serve a simulated runtime until interrupted. It keeps pods and images in memory, and runs nothing."""
-    runtime = SimulatedRuntime(listen, events=events, containerd_api=containerd_api)
+    runtime = SimulatedRuntime(listen, events=events, containerd_api=containerd_api, crio=crio)
     runtime.set_link_rate(link_rate * 2**20)
     # Blocked before any thread starts, so that only `sigwait` receives them.
     signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING_SIGNALS)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -40,9 +41,14 @@ class RuntimeClient:
     def route(self, method: Method) -> Upstream:
         return self._images if is_image_call(method.path) else self._runtime
 
-    def at_image_endpoint(self) -> "RuntimeClient":
-        """A client that sends everything to where pulls go, for containerd's leases and content."""
-        return RuntimeClient(self._images, self._images)
+    @property
+    def socket_path(self) -> Path:
+        return self._runtime.path
+
+    @property
+    def has_image_service(self) -> bool:
+        """Whether image calls go to another program, which may pass them on without their headers."""
+        return self._images is not self._runtime
 
     async def call(
         self,

@@ -1,13 +1,22 @@
 """Image references, normalised as container runtimes do."""
 
+import re
+from collections.abc import Sequence
+
 DOCKER_HUB = "docker.io"
 
 
 def _split(reference: str) -> tuple[str, str]:
-    first, slash, rest = reference.partition("/")
-    if slash and ("." in first or ":" in first or first == "localhost" or first != first.lower()):
-        return DOCKER_HUB if first == "index.docker.io" else first, rest
-    return DOCKER_HUB, reference
+    if is_short(reference):
+        return DOCKER_HUB, reference
+    first, _, rest = reference.partition("/")
+    return DOCKER_HUB if first == "index.docker.io" else first, rest
+
+
+def is_short(reference: str) -> bool:
+    """It names no registry."""
+    first, slash, _ = reference.partition("/")
+    return not (slash and ("." in first or ":" in first or first == "localhost" or first != first.lower()))
 
 
 def registry_of(reference: str) -> str:
@@ -15,7 +24,8 @@ def registry_of(reference: str) -> str:
 
 
 def is_image_id(reference: str) -> bool:
-    return reference.startswith("sha256:")
+    """Some runtimes write an ID as bare hex."""
+    return reference.startswith("sha256:") or bool(re.fullmatch("[0-9a-f]{64}", reference))
 
 
 def normalise(reference: str) -> str:
@@ -39,3 +49,13 @@ def repository_of(reference: str) -> str:
     """Normalised, with no tag or digest."""
     head, slash, name = normalise(reference).partition("@")[0].rpartition("/")
     return head + slash + name.partition(":")[0]
+
+
+def without_guesses(names: Sequence[str]) -> tuple[str, ...]:
+    """`spellings`, for a runtime that may find a short name in any registry."""
+    guesses = {
+        normalise(name): name if ":" in name else f"{name}:latest"
+        for name in names
+        if is_short(name) and not is_image_id(name)
+    }
+    return tuple(dict.fromkeys(guesses.get(name, name) for name in names))

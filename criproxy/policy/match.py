@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from criproxy.core.patterns import MAX_PATTERNS, Globs, pod_test
 from criproxy.core.subject import Subject
-from criproxy.cri.images import normalise, spellings
+from criproxy.cri.images import normalise
 from criproxy.policy import names
 from criproxy.policy.model import Caution, Invalid, Model, Written
 
@@ -181,7 +181,7 @@ class Match(Model):
 
 def image_test(patterns: Sequence[str]) -> Callable[[Subject], bool]:
     images = Globs((*patterns, *map(_normalise_pattern, patterns)))
-    return lambda subject: any(map(images.matches, spellings(*subject.images)))
+    return lambda subject: any(map(images.matches, subject.images))
 
 
 def _normalise_pattern(pattern: str) -> str:

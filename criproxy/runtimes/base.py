@@ -7,10 +7,12 @@ import enum
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 from typing import ClassVar, Literal, NamedTuple
 
 from criproxy.core.state import StateFolder
 from criproxy.cri.client import LookupFailed, RuntimeClient
+from criproxy.cri.images import without_guesses
 from criproxy.notices.bus import Notices
 from criproxy.relay.call import Code, Metadata
 from criproxy.runtimes.disk import Disk
@@ -53,6 +55,8 @@ class Sample:
     others_advanced: bool = False
     #: None of its missing layers is its own to fetch just now, and one is on its way for another pull.
     shares: bool = False
+    #: What it is doing can't be told, so its silence is no stall, and a pause might throw work away.
+    is_opaque: bool = False
 
 
 class Leftovers(enum.Enum):
@@ -76,9 +80,9 @@ class Kept(NamedTuple):
 class Observer:
     """Follows one pull, for as long as the task that made it lasts."""
 
-    async def prepare(self) -> Metadata:
-        """Before each call: the headers that let it be sampled. Soon none, if it can't be."""
-        return ()
+    async def prepare(self) -> Metadata | None:
+        """Before each call: the headers that let it be sampled. Soon None, if it can't be."""
+        return None
 
     @property
     def is_spent(self) -> bool:
@@ -97,6 +101,10 @@ class Runtime:
     #: The prefixes of headers, and the annotations, that change what a pull does.
     pull_headers: ClassVar[tuple[str, ...]] = ()
     pull_annotations: ClassVar[tuple[str, ...]] = ()
+    #: Whether a name without a registry may come from another than docker.io.
+    searches_registries: ClassVar[bool] = False
+    #: Whether a container's status may show its size at creation, although it has been resized.
+    forgets_resizes: ClassVar[bool] = False
 
     def __init__(self, client: RuntimeClient, state: StateFolder, notices: Notices) -> None:
         self._client = client
@@ -108,6 +116,14 @@ class Runtime:
     def loses_events(self) -> bool:
         """Whether its CRI event stream has to be checked against its lists."""
         return False
+
+    def names(self, spellings: tuple[str, ...]) -> tuple[str, ...]:
+        """Those of an image's spellings that are sure to be true here."""
+        return without_guesses(spellings) if self.searches_registries else spellings
+
+    async def cgroup_of(self, container_id: str) -> PurePosixPath | None:
+        """None if it can't be told."""
+        return None
 
     async def follow_tasks(self, hear: Callable[[TaskEvent], None]) -> None:
         """Until the runtime ends the stream. Raises LookupFailed."""
@@ -140,6 +156,11 @@ class Runtime:
     def pull_problem(self) -> str | None:
         """Why pulls can't be observed, although they should be."""
         return None
+
+
+def is_unimplemented(code: Code, message: str) -> bool:
+    """containerd 2.2 says so in words. The kubelet takes both for a runtime that has nothing to do."""
+    return code is Code.UNIMPLEMENTED or (code is Code.UNKNOWN and "not implemented yet" in message)
 
 
 def is_rate_limit(error: str, image: str) -> bool:

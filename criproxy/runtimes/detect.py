@@ -9,10 +9,12 @@ from criproxy.notices.bus import Notices
 from criproxy.relay.call import Code
 from criproxy.runtimes.base import Runtime
 from criproxy.runtimes.containerd.runtime import ContainerdRuntime
+from criproxy.runtimes.crio.runtime import CrioRuntime
 
 #: By the name that each gives for itself.
 RUNTIMES: dict[str, type[Runtime]] = {
     "containerd": ContainerdRuntime,
+    "cri-o": CrioRuntime,
 }
 PULL_HEADERS = tuple(prefix for kind in RUNTIMES.values() for prefix in kind.pull_headers)
 PULL_ANNOTATIONS = tuple(name for kind in RUNTIMES.values() for name in kind.pull_annotations)
@@ -26,7 +28,7 @@ class Runtimes:
     def __init__(self, client: RuntimeClient, state: StateFolder, notices: Notices) -> None:
         self.known = {name: kind(client, state, notices) for name, kind in RUNTIMES.items()}
         self._client = client
-        self._generic = self._last = Runtime(client, state, notices)
+        self._generic = self.last = Runtime(client, state, notices)
         self._fresh_until = float("-inf")
 
     async def identify(self, seconds: float = LOOKUP_SECONDS) -> Runtime:
@@ -36,16 +38,16 @@ class Runtimes:
         except LookupFailed as error:
             if error.code in (Code.UNAVAILABLE, Code.CANCELLED, Code.DEADLINE_EXCEEDED):
                 raise
-            self._last = self._generic
+            self.last = self._generic
         else:
-            self._last = self.known.get(version.runtime_name, self._generic)
-            self._last.version = version.runtime_version.removeprefix("v")
+            self.last = self.known.get(version.runtime_name, self._generic)
+            self.last.version = version.runtime_version.removeprefix("v")
         self._fresh_until = time.monotonic() + FRESH_SECONDS
-        return self._last
+        return self.last
 
     async def current(self) -> Runtime:
         """Soon, for a call that waits: the last one seen."""
         if time.monotonic() > self._fresh_until:
             with suppress(LookupFailed):
                 await self.identify(PATIENCE_SECONDS)
-        return self._last
+        return self.last

@@ -42,6 +42,7 @@ class LocalRuntime:
     def __init__(self, **options):
         self._simulator = SimulatedRuntime(Path("/unused.sock"), **options)
         self._simulator._call = lambda function: function()  # there is no thread to hand over to
+        self.path = self._simulator.path
         self._routes = self._simulator._server._routes
         self._streams = set()
         self.away = False

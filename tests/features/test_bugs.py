@@ -105,7 +105,7 @@ class Cluster:
         while True:
             yield await self._changes.get()
 
-    def close(self):
+    async def aclose(self):
         pass
 
 

@@ -50,7 +50,7 @@ def let_start(node, name):
 
 
 def is_present(node, image):
-    return str(image) in node.ctr("images", "list", "--quiet").split()
+    return str(image) in node.image_names()
 
 
 def ended(proxy, image):

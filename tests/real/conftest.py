@@ -4,14 +4,25 @@ from pathlib import Path
 
 import pytest
 
-from tests.real.harness import CONTAINERD_VERSIONS, DEFAULT_CONTAINERD, Node, why_unavailable
+from tests.real.harness import CONTAINERD_VERSIONS, CRIO, DEFAULT_CONTAINERD, Node, runtimes, why_unavailable
 
 HERE = Path(__file__).parent
 TIMEOUT_SECONDS = 600  # a test's time includes its node's start, on a machine that may be busy
 
 
+def _applies(item):
+    """CRI-O's tests are there only where it is, so they count as no skip."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    if item.path.name == "test_crio.py":
+        return bool(runtimes())
+    return not (
+        CRIO in (params.get("node"), params.get("each_node")) and item.get_closest_marker("containerd")
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items[:] = filter(_applies, items)
     for item in items:
         if item.path.is_relative_to(HERE):
             item.add_marker(pytest.mark.node)
@@ -45,14 +56,14 @@ def make_node():
     return make
 
 
-@pytest.fixture(scope="module")
-def node(make_node):
-    with make_node() as node:
+@pytest.fixture(scope="module", params=runtimes(DEFAULT_CONTAINERD))
+def node(make_node, request):
+    with make_node(request.param) as node:
         yield node
         assert _crashes(node) == []
 
 
-@pytest.fixture(scope="module", params=CONTAINERD_VERSIONS)
+@pytest.fixture(scope="module", params=runtimes(*CONTAINERD_VERSIONS))
 def each_node(make_node, request):
     """Narrow it with `@pytest.mark.parametrize("each_node", ["1.6", "2.1"], indirect=True)`."""
     with make_node(request.param) as node:

@@ -20,6 +20,8 @@ from tests.real.harness import BUSYBOX, REGISTRY
 from tests.testing.containerd_api import Containerd, code_of
 from tests.waiting import wait_for
 
+pytestmark = pytest.mark.containerd("test_crio.py has its contract")
+
 MIB = 2**20
 NOBODY = "f" * 64
 MISSING_IMAGE = f"{REGISTRY}/missing:1"
@@ -51,7 +53,7 @@ class Side:
 
 @pytest.fixture
 def compare(each_node, folder):
-    node, version = each_node, each_node.containerd_version
+    node, version = each_node, each_node.runtime
     simulator = SimulatedRuntime(folder / "runtime.sock", sandbox_resize=False, **LIKE[version])
     simulator.define_image(MISSING_IMAGE, error="not found")
 
@@ -66,7 +68,7 @@ def compare(each_node, folder):
     def compare(script):
         real = observe(
             script,
-            node.containerd_endpoint,
+            node.runtime_endpoint,
             offer=lambda name: node.push_image(name, [16], multi_arch=True).reference,
             set_rate=lambda rate: setattr(node.link, "rate", rate),
             will_exit=lambda container, code: None,
@@ -310,7 +312,7 @@ def test_what_does_not_exist(compare):
 
 def test_container_events(compare, each_node):
     error = compare(container_events).get("error")
-    assert error == ("UNIMPLEMENTED" if each_node.containerd_version == "1.6" else None)
+    assert error == ("UNIMPLEMENTED" if each_node.runtime == "1.6" else None)
 
 
 def test_task_events(compare):

@@ -58,7 +58,7 @@ def test_a_stock_kubelet_is_cured_by_following_the_findings(node, proxy, cli):
     assert "/run/kubelet.d/50-criproxy.conf" in outside.of("kubelet")["message"]
     assert (outside.trouble, outside.of("api-rights")["severity"]) == ({}, "skipped")
 
-    node.kubectl("annotate", "node", NODE_NAME, f"{ANNOTATION}={node.containerd_endpoint}")
+    node.kubectl("annotate", "node", NODE_NAME, f"{ANNOTATION}={node.runtime_endpoint}")
     cure = doctor(node, proxy).of("kubeadm-socket")["cure"]
     node.run(cure.strip("`").split())
     assert doctor(node, proxy).of("kubeadm-socket")["severity"] == "ok"
@@ -82,8 +82,6 @@ def test_with_the_daemon_down_it_tells_what_the_runtime_cannot_do(node, proxy):
     proxy.kill()
     findings = doctor(node, proxy, f"--listen={proxy.listen}")
     assert findings.of("daemon")["message"].endswith("connection refused")
-    assert findings.of("runtime")["message"].startswith("containerd ")
+    assert findings.of("runtime")["message"].startswith("cri-o " if node.is_crio else "containerd ")
     limits = {finding["check"] for finding in findings} & {"pull-progress", "pod-resize", "runtime-events"}
-    assert limits == (
-        {"pod-resize"} if node.containerd_version == "2.1" else {"pod-resize", "runtime-events"}
-    )
+    assert limits == {"pull-progress" if node.is_crio else "pod-resize", "runtime-events"}

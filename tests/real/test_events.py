@@ -1,4 +1,4 @@
-"""Subscribers of the proxy, on each real containerd."""
+"""Subscribers of the proxy, on each real runtime."""
 
 import signal
 
@@ -8,7 +8,7 @@ import pytest
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.testing import FakeKubelet
 from tests.features.events.support import ALL_STEPS, CREATED, DELETED, STARTED, STOPPED, Listener, facts
-from tests.real.harness.pods import BUSYBOX
+from tests.real.harness import BUSYBOX, CRIO
 from tests.waiting import wait_for
 
 
@@ -30,7 +30,7 @@ def live_a_pod(node, kubelet, name, *listeners):
         return any_id
 
     def create(name):
-        return heard(kubelet.create_container(pod, name, image=BUSYBOX, command=["sleep", "600"]), CREATED)
+        return heard(kubelet.create_container(pod, name, image=BUSYBOX), CREATED)
 
     def run(name):
         kubelet.start_container(container := create(name))
@@ -44,7 +44,7 @@ def live_a_pod(node, kubelet, name, *listeners):
     heard(pod.sandbox_id, STARTED)
     unstarted = remove(create("unstarted"))
     crashed, stopped, last = map(run, ("crashed", "stopped", "last"))
-    node.run(["sh", "-c", f"kill -KILL {pid_of(node, crashed)}"])
+    node.run(["sh", "-c", f"kill -KILL {node.tasks()[crashed]}"])
     remove(heard(crashed, STOPPED))
     kubelet.stop_container(stopped)
     remove(heard(stopped, STOPPED))
@@ -66,16 +66,10 @@ def end_step_by_step(kubelet, listener, pod):
     listener.wait_event(pod.sandbox_id, DELETED)
 
 
-def pid_of(node, container):
-    rows = [row.split() for row in node.ctr("tasks", "list").splitlines()]
-    [pid] = [row[1] for row in rows if row[0] == container]
-    return pid
-
-
 def test_two_subscribers_each_get_every_event(each_node, proxy):
     with Listener(proxy.endpoint) as a, Listener(proxy.endpoint) as b, FakeKubelet(proxy.endpoint) as kubelet:
         _, expected = live_a_pod(each_node, kubelet, "shared", a, b)
-        assert facts(proxy)["source"] == ("synthetic" if each_node.containerd_version == "1.6" else "runtime")
+        assert facts(proxy)["source"] == ("synthetic" if each_node.runtime in ("1.6", CRIO) else "runtime")
     assert a.steps() == expected
     assert a.bodies == b.bodies
 
@@ -92,17 +86,17 @@ def test_a_new_subscription_loses_nothing_to_the_one_before(proxy):
 
 
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
-def test_an_exit_while_containerd_is_away_is_told_once(each_node, proxy, signum):
+def test_an_exit_while_the_runtime_is_away_is_told_once(each_node, proxy, signum):
     with Listener(proxy.endpoint) as listener, FakeKubelet(proxy.endpoint) as kubelet:
         pod = kubelet.run_sandbox(f"away-{signum}")
         container = kubelet.create_container(pod, image=BUSYBOX, command=["sleep", "600"])
         kubelet.start_container(container)
         listener.wait_event(container, STARTED)
-        pid = pid_of(each_node, container)
+        pid = each_node.tasks()[container]
 
-        each_node.stop_containerd(signum)
+        each_node.stop_runtime(signum)
         each_node.run(["sh", "-c", f"kill -KILL {pid}; while [ -e /proc/{pid} ]; do sleep 0.01; done"])
-        each_node.start_containerd()
+        each_node.start_runtime()
 
         [status] = listener.wait_event(container, STOPPED).containers_statuses
         assert status.state == cri.CONTAINER_EXITED
@@ -116,7 +110,7 @@ def test_our_events_match_those_of_containerd_2_1(make_node):
     with make_node("2.1") as node:
         proxy = node.start_proxy("--event-source=synthetic")
         with (
-            Listener(node.containerd_endpoint, wait=False) as theirs,
+            Listener(node.runtime_endpoint, wait=False) as theirs,
             Listener(proxy.endpoint) as ours,
             FakeKubelet(proxy.endpoint) as kubelet,
         ):

@@ -6,10 +6,10 @@ import pytest
 
 from tests.features.events.support import facts
 from tests.real.crashes import crash_and_wait
-from tests.real.harness.pods import BUSYBOX
+from tests.real.harness import BUSYBOX, runtimes
 from tests.waiting import wait_for
 
-pytestmark = pytest.mark.parametrize("each_node", ["1.6", "2.1"], indirect=True)
+pytestmark = pytest.mark.parametrize("each_node", runtimes("1.6", "2.1"), indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def proxy(each_node):
 def assert_still_evented(node, proxy):
     """Its first and only stream is still open."""
     assert facts(proxy)["subscribers"] == 1
-    assert facts(proxy)["source"] == {"1.6": "synthetic", "2.1": "runtime"}[node.containerd_version]
+    assert facts(proxy)["source"] == ("runtime" if node.runtime == "2.1" else "synthetic")
     assert [call.sequence for call in proxy.client.calls("GetContainerEvents")] == [proxy.first_stream]
     assert proxy.logs("events.failed") == []
 
@@ -41,7 +41,7 @@ def test_it_runs_restarts_and_deletes_pods(each_node, proxy):
     pod = node.run_pod("web", spec={"initContainers": [init]})
     assert wait_for(lambda: node.get_pod("web")["status"].get("podIP")), pod
     wait_for(lambda: exit_code(node, "job") == 3, "the job's exit code")
-    if node.containerd_version == "1.6":  # 2.1 sends no event for a failed start
+    if node.runtime == "1.6":  # 2.1 sends no event for a failed start
         wait_for(lambda: exit_code(node, "broken") == 128, "the failed start")
 
     crashed = node.crash_container("web")
@@ -54,11 +54,11 @@ def test_it_runs_restarts_and_deletes_pods(each_node, proxy):
     assert_still_evented(node, proxy)
 
 
-def test_it_stays_evented_through_more_restarts_of_containerd_than_it_would_forgive(each_node, proxy):
+def test_it_stays_evented_through_more_restarts_of_the_runtime_than_it_would_forgive(each_node, proxy):
     node = each_node
     node.run_pod("survivor", spec={"restartPolicy": "Never"})
     for count in range(1, 7):
-        node.restart_containerd(signal.SIGKILL if count % 2 else signal.SIGTERM)
+        node.restart_runtime(signal.SIGKILL if count % 2 else signal.SIGTERM)
         wait_for(lambda count=count: len(proxy.logs("events.resumed")) >= count, "the events to resume")
     print(f"the kubelet saw the crash after {crash_and_wait(node, 'survivor'):.3f} s")
     wait_for(lambda: exit_code(node, "survivor") == 137, "the kubelet to see the crash")

@@ -73,12 +73,12 @@ def ending(node, name):
 def test_exits_while_nobody_listens_are_told_once(each_node, proxy, cli):
     node = each_node
     since = listen_and_leave(proxy)
-    with Listener(node.containerd_endpoint, wait=False) as other:
+    with Listener(node.runtime_endpoint, wait=False) as other:
         node.create_pod("job", command=["sh", "-c", "exit 3"], spec=NEVER)
         node.create_pod("done", command=["true"], spec=NEVER)
         job = wait_for(lambda: ending(node, "job"), "the job to end")
         done = wait_for(lambda: ending(node, "done"), "the other job to end")
-        for each in (job, done) if node.containerd_version != "1.6" else ():
+        for each in (job, done) if node.runtime in ("1.7", "2.1") else ():
             other.wait_event(each["containerID"].rpartition("/")[2], STARTED)
     node.delete_pod("job")
     with FakeKubelet(proxy.endpoint) as collector:  # the kubelet may take a minute to get to it
@@ -102,7 +102,7 @@ def test_an_exit_while_the_proxy_is_dead_is_told_once(each_node, proxy, cli):
     since = listen_and_leave(proxy)
     proxy.kill()
     crashed = each_node.crash_container("old")
-    wait_for(lambda: crashed not in each_node.ctr("tasks", "list"), "containerd to see the exit")
+    wait_for(lambda: crashed not in each_node.tasks(), "the exit")
     proxy.start()
     wait_for(lambda: ending(each_node, "old"), "the kubelet to see the exit")
     assert exits(resume(cli, proxy, since)) == [("old", 137, "Error", 0, BUSYBOX)]

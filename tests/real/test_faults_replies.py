@@ -50,7 +50,7 @@ def proxy(node, daemon):
 def true_states(node, pod):
     """By attempt, from the runtime itself."""
     request = cri.ListContainersRequest(filter={"label_selector": {"io.kubernetes.pod.name": pod}})
-    with FakeKubelet(node.containerd_endpoint) as runtime:
+    with FakeKubelet(node.runtime_endpoint) as runtime:
         return {
             each.metadata.attempt: each.state for each in runtime.call("ListContainers", request).containers
         }

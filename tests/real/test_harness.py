@@ -27,8 +27,10 @@ MIB = 2**20
 OWNER = """
 import signal
 from tests.real.harness import Node
+
+pytestmark = pytest.mark.containerd("it tests the harness with ctr")
 with Node() as node:
-    print(node.dir, node.processes["containerd"].pid, node.namespaces._keeper.pid, flush=True)
+    print(node.dir, node.processes["runtime"].pid, node.namespaces._keeper.pid, flush=True)
     signal.pause()
 """
 
@@ -47,7 +49,7 @@ def pull(node, image, *flags):
 def test_each_containerd_is_the_version_that_it_is_called(each_node):
     server = each_node.ctr("version").partition("Server:")[2]
     # 2.1 comes from a Debian suite that still moves. The installer warns of a later 2.x; it will do.
-    expected = "2." if each_node.containerd_version == "2.1" else f"{each_node.containerd_version}."
+    expected = "2." if each_node.runtime == "2.1" else f"{each_node.runtime}."
     assert server.split()[1].removeprefix("v").startswith(expected)
 
 
@@ -189,7 +191,7 @@ def test_a_pod_is_resized_crashes_and_outlives_restarts_of_everything(node):
     assert node.pod_cgroup(setting="memory.limit_in_bytes", **web) == 64 * MIB
 
     node.stop_apiserver()
-    node.restart_containerd(signal.SIGKILL)
+    node.restart_runtime(signal.SIGKILL)
     node.start_apiserver()
     node.start_kubelet(config={"serializeImagePulls": True})
     assert node.container_status(**web)["restartCount"] == 0

@@ -29,7 +29,7 @@ def proxy(node, shared_proxy):
     for pod in node.list_pods():
         node.delete_pod(pod["metadata"]["name"], wait=False)
     wait_for(lambda: not shared_proxy.client.pulls.list(), "all pulls to end")
-    wait_for(lambda: "criproxy-" not in node.ctr("leases", "list"), "no lease to be left")
+    wait_for(lambda: not node.leases(), "no lease to be left")
     assert shared_proxy.logs("feature.crashed") == []
 
 
@@ -117,7 +117,7 @@ def test_a_crash_leaves_no_stale_condition(node, proxy):
     wait_condition(node, "orphan", "Pulling")
     proxy.kill()
     node.link.rate = None
-    node.ctr("images", "pull", "--plain-http", str(image))  # so the kubelet never asks again
+    node.pull_directly(image)  # so the kubelet never asks again
     proxy.start()
     node.wait_ready("orphan")
     assert wait_condition(node, "orphan", "Pulled")["status"] == "True"

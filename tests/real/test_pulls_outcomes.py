@@ -8,10 +8,21 @@ from contextlib import suppress
 import grpc
 import pytest
 
+from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.testing import FakeKubelet, FakePod
 from criproxy.testing.daemon import Daemon
 from tests.features.pulls.support import MIB, SECONDS, failure, find, policy, wait_state
-from tests.real.harness import OTHER_REGISTRY, PASSWORD, REGISTRY, THIRD_REGISTRY, USERNAME, Weather, settings
+from tests.real.harness import (
+    OTHER_REGISTRY,
+    PASSWORD,
+    REGISTRY,
+    THIRD_REGISTRY,
+    USERNAME,
+    Node,
+    Weather,
+    runtimes,
+    settings,
+)
 from tests.real.harness.tap import Tap
 from tests.waiting import wait_for
 
@@ -21,7 +32,7 @@ CRAWL = 0.05
 SYSTEM_CRITICAL = 2_000_000_000  # the priority from which Kubernetes calls a pod critical
 
 
-@pytest.fixture(scope="module", params=["1.6", "2.1"])
+@pytest.fixture(scope="module", params=runtimes("1.6", "2.1"))
 def node(make_node, request):
     with make_node(request.param) as node:
         node.start_proxy()
@@ -63,7 +74,11 @@ def configure(proxy, **spec):
 
 
 def image_id(call):
-    return call.result(SECONDS).image_ref
+    """CRI-O answers with the manifest's digest."""
+    reference = call.result(SECONDS).image_ref
+    with FakeKubelet(Node.running[-1].runtime_endpoint) as runtime:
+        found = runtime.call("ImageStatus", cri.ImageStatusRequest(image={"image": reference})).image.id
+    return "sha256:" + found.removeprefix("sha256:")
 
 
 def wait_callers(proxy, count):
@@ -139,6 +154,7 @@ def test_callers_by_digest_join_a_running_pull(node, proxy, kubelet):
     assert len(node.link.resolves("pinned")) == 1
 
 
+@pytest.mark.containerd("it needs a pause, or kept bytes")
 def test_a_token_that_expires_during_a_pause_costs_a_retry_but_no_bytes(node, proxy, kubelet):
     configure(proxy, maxParallelLarge=1, largeAbove="4Mi")
     weather = node.link.weather[OTHER_REGISTRY] = Weather(auth="bearer")
@@ -153,6 +169,7 @@ def test_a_token_that_expires_during_a_pause_costs_a_retry_but_no_bytes(node, pr
     assert_retry_resumes(node, kubelet, image, auth=(USERNAME, "renewed"))
 
 
+@pytest.mark.containerd("it needs a pause, or kept bytes")
 def test_the_retry_after_containerd_died_resumes(node, proxy, kubelet):
     image = node.push_image("interrupted", [32])
     call = fetch_half(node, proxy, kubelet, image)
@@ -160,7 +177,7 @@ def test_the_retry_after_containerd_died_resumes(node, proxy, kubelet):
         proxy.pid, signal.SIGSTOP
     )  # so containerd is back by the time that the proxy could drop the bytes
     try:
-        node.restart_containerd(signal.SIGKILL)
+        node.restart_runtime(signal.SIGKILL)
     finally:
         os.kill(proxy.pid, signal.SIGCONT)
     assert failure(call)[0] is grpc.StatusCode.UNAVAILABLE
@@ -206,6 +223,7 @@ def test_an_image_that_another_account_stored_is_no_success(node, proxy, kubelet
     assert failure(call)[0] is grpc.StatusCode.DEADLINE_EXCEEDED
 
 
+@pytest.mark.containerd("it needs a pause, or kept bytes")
 def test_an_index_with_gzip_and_zstd_shows_what_is_really_fetched(node, proxy, kubelet):
     """containerd 2 reads both manifests and takes either, so a wrong guess may need a few images to show."""
 

@@ -7,6 +7,8 @@ from tests.real.ahead import CRAWL, create_waiting_pod, ended, is_present, let_s
 from tests.real.harness import PASSWORD, PRIVATE_REGISTRY, THIRD_REGISTRY
 from tests.waiting import wait_for
 
+pytestmark = pytest.mark.containerd("CRI-O gets no prefetch")
+
 
 @pytest.fixture(scope="module")
 def node(make_node):
@@ -28,7 +30,7 @@ def proxy(node):
     for pod in node.list_pods():
         node.delete_pod(pod["metadata"]["name"], wait=False)
     wait_for(lambda: not proxy.client.pulls.list(), "all pulls to end")
-    wait_for(lambda: "criproxy-" not in node.ctr("leases", "list"), "no lease to be left")
+    wait_for(lambda: not node.leases(), "no lease to be left")
     assert proxy.logs("feature.crashed") == []
 
 

@@ -9,6 +9,8 @@ from tests.real.ahead import GATE_ON, assert_cannot_use, create_waiting_pod, end
 from tests.real.harness import PRIVATE_REGISTRY
 from tests.waiting import wait_for
 
+pytestmark = pytest.mark.containerd("CRI-O gets no prefetch")
+
 SETTING = "imagePullCredentialsVerificationPolicy"
 
 

@@ -11,6 +11,8 @@ from tests.real.harness import OTHER_REGISTRY, PASSWORD, PRIVATE_REGISTRY, USERN
 from tests.scraping import total
 from tests.waiting import wait_for
 
+pytestmark = pytest.mark.containerd("it is about leases")
+
 ONE_LARGE = {"maxParallelLarge": 1, "largeAbove": "8Mi"}
 
 
@@ -30,7 +32,7 @@ def proxy(node, shared_proxy):
     configure(shared_proxy)
     yield shared_proxy
     wait_for(lambda: not shared_proxy.client.pulls.list(), "all pulls to end")
-    wait_for(lambda: not our_leases(node), "no lease to be left")
+    wait_for(lambda: not node.leases(), "no lease to be left")
     assert shared_proxy.logs("feature.crashed") == []
 
 
@@ -43,10 +45,6 @@ def kubelet(proxy):
 def configure(proxy, **spec):
     proxy.write_policy(policy(**ONE_LARGE | spec))
     proxy.client.reload()
-
-
-def our_leases(node):
-    return [line for line in node.ctr("leases", "list").splitlines() if line.startswith("criproxy-")]
 
 
 def bytes_fetched(node, proxy):
@@ -136,7 +134,7 @@ def test_small_pulls_pass_a_large_one_that_has_all_the_download_slots(node, prox
         pull.result(SECONDS)
     pull = wait_state(proxy, huge, "downloading")
     assert not any(layer.bytes_done == layer.bytes_total for layer in pull.layers[1:])
-    assert (pull.pauses > 0) == (node.containerd_version == "2.1")
+    assert (pull.pauses > 0) == (node.runtime == "2.1")
     release(node, call)
 
 
@@ -168,8 +166,8 @@ def test_a_cancelled_pull_leaves_no_lease_and_a_stalled_one_keeps_its_bytes_for_
     call = begin(node, proxy, kubelet, stalled := node.push_image("stalled", [20]))
     configure(proxy, stallTimeout="1s")
     assert "stalled: no new byte for 1s" in failure(call)[1]
-    wait_for(lambda: len(our_leases(node)) == 1)
-    assert "containerd.io/gc.expire" in our_leases(node)[0]
+    wait_for(lambda: len(node.leases()) == 1)
+    assert "containerd.io/gc.expire" in node.leases()[0]
     assert proxy.client.status().features["pulls"]["keptLeases"] == 1
     configure(proxy)
     release(node)

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.real.harness.programs import find_program
 from tests.waiting import wait_for
 
@@ -20,10 +22,13 @@ def test_a_pods_whole_life(each_node):
     done = [call.method for call in proxy.client.calls(pod="web") if call.code == "OK"]
     life = ["RunPodSandbox", "PullImage", "CreateContainer", "StartContainer", "Exec", "StopContainer"]
     assert [method for method in dict.fromkeys(done) if method in life] == life
-    assert proxy.client.status().runtime.version.lstrip("v").startswith(node.containerd_version)
+    assert (
+        proxy.client.status().runtime.version.lstrip("v").startswith("1." if node.is_crio else node.runtime)
+    )
     assert proxy.logs("feature.crashed") == []
 
 
+@pytest.mark.containerd("it uses containerd's API")
 def test_a_service_that_the_proxy_has_never_heard_of_passes(node):
     """containerd's own API, whose writes to the content store stream in both directions."""
     proxy = node.start_proxy()
@@ -38,4 +43,4 @@ def test_grpcurl_can_use_the_admin_api_by_reflection(node):
     proxy = node.start_proxy()
     method = "criproxy.admin.v1.Daemon/GetStatus"
     reply = node.run([find_program("grpcurl"), "-plaintext", f"unix://{proxy.admin_socket}", method])
-    assert json.loads(reply.stdout)["runtime"]["name"] == "containerd"
+    assert json.loads(reply.stdout)["runtime"]["name"] == ("cri-o" if node.is_crio else "containerd")

@@ -50,21 +50,24 @@ def test_every_pod_converges_through_twenty_restarts(node, proxy):
     assert container_of(node, "old") == old
 
     def running():  # a sandbox and a container each, and no orphan
-        return node.ctr("tasks", "list").count("RUNNING")
+        return len(node.tasks())
 
-    wait_for(lambda: running() == 2 * (len(names) + 1), "stray tasks to be stopped", 180)
+    wait_for(
+        lambda: running() == (1 if node.is_crio else 2) * (len(names) + 1), "stray tasks to be stopped", 180
+    )
     for name in names:
         node.delete_pod(name, wait=False)
 
 
-def test_pods_survive_containerds_restart(node, proxy):
+def test_pods_survive_the_runtimes_restart(node, proxy):
     old, pid = container_of(node, "old"), proxy.pid
-    node.restart_containerd(signal.SIGKILL)
+    node.restart_runtime(signal.SIGKILL)
     node.run_pod("after-containerd")
     assert node.kubectl("exec", "old", "--", "echo", "alive") == "alive\n"
     assert (container_of(node, "old"), proxy.pid) == (old, pid)
 
 
+@pytest.mark.containerd("CRI-O keeps no partial bytes")
 def test_a_pull_interrupted_by_sigkill_resumes(node, proxy):
     image = node.push_image("interrupted", [40])
     layer = image.layers[-1]

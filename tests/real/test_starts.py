@@ -34,7 +34,7 @@ def ready_at(node, pod):
 
 
 def status(node, pod, container=None):
-    with FakeKubelet(node.containerd_endpoint) as runtime:
+    with FakeKubelet(node.runtime_endpoint) as runtime:
         return runtime.container_status(node.container_id(pod, container))
 
 

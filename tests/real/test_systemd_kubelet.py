@@ -12,6 +12,8 @@ from tests.real.harness.programs import find_program
 from tests.real.systemd import UNITS, Installation, Systemd, why_no_systemd
 from tests.waiting import wait_for
 
+pytestmark = pytest.mark.containerd("the units are the same for each runtime")
+
 #: The kubelet pulls such an image itself, even if it was prefetched.
 ALWAYS = {"imagePullPolicy": "Always"}
 KUBELET_UNIT = """
@@ -47,9 +49,9 @@ def systemd(node):
         f"{UNITS}/kubelet.service.d/10-kubeadm.conf",
         KUBEADM_DROP_IN.format(**paths, config=node.kubelet_config),
     )
-    recorded = f"--container-runtime-endpoint={node.containerd_endpoint}"
+    recorded = f"--container-runtime-endpoint={node.runtime_endpoint}"
     systemd.write("/var/lib/kubelet/kubeadm-flags.env", f'KUBELET_KUBEADM_ARGS="{recorded}"\n')
-    own = f"--node-ip={settings.NODE_ADDRESS} --image-service-endpoint={node.containerd_endpoint}"
+    own = f"--node-ip={settings.NODE_ADDRESS} --image-service-endpoint={node.runtime_endpoint}"
     systemd.write("/etc/default/kubelet", f"KUBELET_EXTRA_ARGS={own} --max-pods=77\n")
     flags = f"CRIPROXY_KUBECONFIG={node.node_kubeconfig}\nCRIPROXY_NODE_NAME={NODE_NAME}\n"
     systemd.write("/etc/criproxy/criproxy.env", flags)

@@ -61,7 +61,7 @@ class Soak:
         node, report = self._node, self._report
         kubelet = "evented" if self._evented else "polling"
         report.facts["run"] = (
-            f"{seconds:g} s, seed {self._seed}, containerd {node.containerd_version}, {kubelet} kubelet"
+            f"{seconds:g} s, seed {self._seed}, containerd {node.runtime}, {kubelet} kubelet"
         )
         node.start_kubelet(self.proxy.endpoint)
         with Subscribers(self.proxy) as subscribers, Client(self.proxy.admin_socket) as client:

@@ -30,9 +30,9 @@ class Troubles:
     def end_containerd(self, turn):
         signum = turn.deal(signal.SIGKILL, signal.SIGTERM)
         turn.note(f"containerd {signum.name}")
-        self._node.stop_containerd(signum)
+        self._node.stop_runtime(signum)
         turn.linger(0, 4)
-        self._node.start_containerd()
+        self._node.start_runtime()
 
     def end_apiserver(self, turn):
         turn.note("API server outages")

@@ -1,7 +1,6 @@
 """Whom a stream's message, a list's item or an image's ID is about."""
 
 import json
-import re
 from contextlib import suppress
 from dataclasses import replace
 
@@ -12,7 +11,7 @@ from criproxy.core.recent import Recent
 from criproxy.core.subject import NOBODY, Pod, Subject
 from criproxy.cri.client import LookupFailed, RuntimeClient, decode
 from criproxy.cri.directory import Directory
-from criproxy.cri.images import spellings
+from criproxy.cri.images import is_image_id, spellings
 from criproxy.cri.subjects import images_of, pod_of
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.policy.match import Match
@@ -25,7 +24,7 @@ MAX_LABEL_BYTES = 8 * 2**20
 
 async def with_image_names(runtime: RuntimeClient, subject: Subject) -> Subject:
     """The kubelet removes an image by its ID, but people know the name."""
-    if subject.image and re.fullmatch("(sha256:)?[0-9a-f]{64}", subject.image):
+    if subject.image and is_image_id(subject.image):
         request = cri.ImageStatusRequest(image=cri.ImageSpec(image=subject.image))
         with suppress(LookupFailed):
             image = (await runtime.call("ImageStatus", request, cri.ImageStatusResponse)).image

@@ -65,9 +65,10 @@ class PullFeature(Feature):
 
     async def unary(self, call: Call, forward: Forward) -> Reply:
         if call.method.name in pins.LISTS:
+            await self._context.runtimes.current()
             reply = await forward(call)
             return replace(reply, body=pins.pin(reply.body, self._kept()))
-        if (request := read_request(call)) is None:
+        if (request := read_request(call, await self._context.runtimes.current())) is None:
             return await forward(call)
         self._prefetcher.kubelet_asks(request)
         return await self._gate.pull(request, call, forward)
@@ -76,11 +77,12 @@ class PullFeature(Feature):
         return await forward(call, pins.PinningSink(sink, self._kept()))
 
     def _kept(self) -> pins.ImageTest:
-        return pins.is_among(self._prepuller.kept_images())
+        any_registry = self._context.runtimes.last.searches_registries
+        return pins.is_among(self._prepuller.kept_images(), any_registry=any_registry)
 
     async def _in_background(self, need: Need, call: Call) -> Reply:
         """Past the chain: it is no call of the kubelet's, to be journalled, explained or hit by a fault."""
-        request = read_request(call)
+        request = read_request(call, await self._context.runtimes.current())
         assert request
         return await self._gate.pull(request, call, self._context.runtime.route(call.method).unary, need)
 

@@ -22,7 +22,7 @@ from criproxy.features.pulls.cluster import ClusterReports
 from criproxy.features.pulls.notices import PullFinished, PullMerged, PullRefused, RegistryCoolingDown, Result
 from criproxy.features.pulls.policy import PullSpec
 from criproxy.features.pulls.pull import Caller, Pull
-from criproxy.features.pulls.request import PullRequest
+from criproxy.features.pulls.request import UNKNOWN_REGISTRY, PullRequest
 from criproxy.features.pulls.sampler import Services
 from criproxy.features.pulls.scheduling.registries import SPARED_SECONDS
 from criproxy.features.pulls.scheduling.scheduler import Scheduler
@@ -152,7 +152,7 @@ class Gate:
         if result is Result.SUCCESS:
             registries.served(ticket.registry, ticket.account)
             self._take_over(pull)
-        elif result is Result.RATE_LIMITED:
+        elif result is Result.RATE_LIMITED and ticket.registry != UNKNOWN_REGISTRY:
             registries[ticket.registry].spared_until = now + SPARED_SECONDS
             if not ticket.need and (seconds := registries.cool_down(ticket.registry, ticket.account, now)):
                 self._notices.publish(RegistryCoolingDown(registry=ticket.registry, seconds=seconds))

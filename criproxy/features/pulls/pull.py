@@ -18,6 +18,8 @@ from criproxy.runtimes.progress import Progress
 
 MAX_PODS_SHOWN = 128
 MAX_LAYERS_SHOWN = 128
+#: An opaque pull that gets no byte for this long may as well be unpacking.
+STILL_SECONDS = 2.0
 
 
 @dataclass(eq=False)
@@ -78,7 +80,8 @@ class Pull:
         if not ticket.at_runtime:
             return State.PAUSED if ticket.pauses else State.QUEUED
         if ticket.opaque:
-            return State.PULLING
+            is_moving = self.unsized_bytes and time.monotonic() - ticket.advanced_at < STILL_SECONDS
+            return State.DOWNLOADING if is_moving else State.PULLING
         if self.progress is None:
             return State.DOWNLOADING if self.unsized_bytes else State.RESOLVING
         if not self.progress.bytes_left:
@@ -87,6 +90,7 @@ class Pull:
 
     def view(self, now: float) -> PullView:
         ticket, progress, state = self.ticket, self.progress, self.state
+        progress = None if state is State.PULLING else progress
         is_moving = state in (State.DOWNLOADING, State.WAITING)
         subjects = [each.subject for each in islice(self.callers, MAX_PODS_SHOWN)] or [self.request.subject]
         layers = islice(progress.layers.values(), MAX_LAYERS_SHOWN) if progress else ()

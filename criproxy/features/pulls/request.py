@@ -5,13 +5,16 @@ from dataclasses import dataclass, field
 
 from criproxy.core.subject import Subject
 from criproxy.cri.client import decode
-from criproxy.cri.images import registry_of, repository_of
+from criproxy.cri.images import is_short, registry_of, repository_of
 from criproxy.cri.subjects import images_of, pod_of
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.pulls.credentials import secrets_in
 from criproxy.relay.call import Call, Metadata
+from criproxy.runtimes.base import Runtime
 from criproxy.runtimes.detect import PULL_ANNOTATIONS, PULL_HEADERS
 
+#: Of a short name that the runtime may find anywhere. No host can be called this.
+UNKNOWN_REGISTRY = "(unknown)"
 _MAX_HOST_LENGTH = 261
 
 
@@ -40,7 +43,7 @@ class PullRequest:
         return repository_of(self.image).rpartition("/")[2]
 
 
-def read_request(call: Call) -> PullRequest | None:
+def read_request(call: Call, runtime: Runtime) -> PullRequest | None:
     """None if the request can't be decoded."""
     if (request := decode(cri.PullImageRequest, call.request)) is None:
         return None
@@ -57,11 +60,12 @@ def read_request(call: Call) -> PullRequest | None:
         *((sandbox.annotations.get(name), spec.annotations.get(name)) for name in PULL_ANNOTATIONS),
         headers,
     )
+    is_searched = runtime.searches_registries and is_short(spec.image)
     return PullRequest(
         image=spec.image,
         handler=spec.runtime_handler,
-        registry=registry_of(spec.image)[:_MAX_HOST_LENGTH].lower(),
-        subject=Subject(pod_of(sandbox), images=images_of(spec)),
+        registry=UNKNOWN_REGISTRY if is_searched else registry_of(spec.image)[:_MAX_HOST_LENGTH].lower(),
+        subject=Subject(pod_of(sandbox), images=runtime.names(images_of(spec))),
         headers=headers,
         account=hash(auth),
         identity=identity,

@@ -8,13 +8,14 @@ from weakref import WeakSet
 
 from criproxy.cri.client import LOOKUP_SECONDS, LookupFailed
 from criproxy.features.base import Context
+from criproxy.features.pulls import verdicts
 from criproxy.features.pulls.clock import Clock
-from criproxy.features.pulls.notices import BytesFetched, PullDownloaded, PullSized, ResumeLostBytes
+from criproxy.features.pulls.notices import BytesFetched, PullDownloaded, PullSized, Result, ResumeLostBytes
 from criproxy.features.pulls.pull import Pull
 from criproxy.features.pulls.scheduling.jam import SILENT_SECONDS
 from criproxy.features.pulls.scheduling.registries import LOSSY_SECONDS
 from criproxy.features.pulls.scheduling.scheduler import Scheduler
-from criproxy.features.pulls.scheduling.ticket import Phase, Reading
+from criproxy.features.pulls.scheduling.ticket import Need, Phase, Reading
 from criproxy.relay.call import Reply
 from criproxy.runtimes.base import Observer, Sample
 from criproxy.runtimes.progress import Progress, Resumption
@@ -97,7 +98,9 @@ class Sampler:
             if self._failures == MAX_FAILURES:
                 self._lose_sight()
         else:
-            self._failures, self._ticket.opaque, self.image_ids = 0, False, sample.image_ids
+            self._failures, self._ticket.opaque, self.image_ids = 0, sample.is_opaque, sample.image_ids
+            if sample.is_opaque and self._ticket.need is Need.PREFETCH:
+                self._pull.abort(Result.CANCELLED, verdicts.cannot_be_taken_over())
             self._take(sample)
 
     def _lose_sight(self) -> None:
@@ -116,6 +119,7 @@ class Sampler:
         if progress is None:
             self._unsized |= sample.offsets
             pull.unsized_bytes = sum(self._unsized.values())
+            ticket.large |= sample.is_opaque and pull.unsized_bytes > self._scheduler.spec.large_bytes
         elif is_new:
             self._bytes_reported, pull.unsized_bytes = max(pull.unsized_bytes, pull.inherited_bytes), 0
         count = max((progress.bytes_fetched if progress else pull.unsized_bytes) - self._bytes_reported, 0)
@@ -153,7 +157,7 @@ class Sampler:
     def _is_excused(self, sample: Sample) -> bool:
         """Whether its silence is no stall."""
         progress = sample.progress
-        if sample.image_ids and not (sample.opened or sample.shares):
+        if sample.is_opaque or (sample.image_ids and not (sample.opened or sample.shares)):
             return True  # the runtime is at something that shows no bytes
         if (
             sample.others_advanced

@@ -47,12 +47,15 @@ class Transfer:
         self._observer = Observer()
         self._sampler = Sampler(pull, services)
         self._was_sent = False
+        #: If so, the observer will know the image's ID.
+        self._resumes = False
 
     async def run(self) -> None:
         """Leaves its outcome in the pull, or none if the callers have to go on without us."""
         pull, ticket, services = self._pull, self._ticket, self._services
         runtime = await services.context.runtimes.current()
         services.scheduler.link.gauge.slots, services.scheduler.link.gauge.slots_are_shared = runtime.slots
+        self._resumes = runtime.resumes_pulls
         self._observer = runtime.observe(pull.request.image, pull.request.headers)
         try:
             if services.clock.is_running and not (ticket.at_runtime or ticket.held_for or self._is_over()):
@@ -86,9 +89,11 @@ class Transfer:
                     )
                 )
             elif ticket.phase is Phase.RUNNING:
+                pull.id_before = None if self._resumes else await self._image_id()
                 headers = await self._observer.prepare()
-                pull.id_before = None if headers else await self._image_id()
-                if not headers:
+                ticket.opaque |= not self._resumes
+                if headers is None:
+                    pull.id_before = await self._image_id() if self._resumes else pull.id_before
                     self._go_blind()
                 if ticket.phase is Phase.RUNNING and not self._is_over():
                     await self._attempt(headers)
@@ -117,16 +122,16 @@ class Transfer:
                 ticket.enter(Phase.WAITING, time.monotonic())
                 self._services.clock.wake()
 
-    async def _attempt(self, headers: Metadata) -> None:
+    async def _attempt(self, headers: Metadata | None) -> None:
         """Send the pull, until it is answered, has to stop, or has to be sent again."""
         pull, observer, deadline = self._pull, self._observer, self._deadline()
         self._announce()
         caller = next((each for each in pull.callers if not each.dismissal.done()), next(iter(pull.callers)))
-        call = replace(caller.call, metadata=(*caller.call.metadata, *headers), deadline=deadline)
+        call = replace(caller.call, metadata=(*caller.call.metadata, *(headers or ())), deadline=deadline)
         pull.is_sent = True
         tasks = [sending := asyncio.create_task(self._send(caller.forward, call))]
         try:
-            if headers:
+            if headers is not None:
                 tasks.append(self._notices.start("pulls", self._sampler.follow(observer)))
             while self._ticket.phase is Phase.RUNNING and not (
                 sending.done() or observer.is_spent or self._is_over()
@@ -143,7 +148,7 @@ class Transfer:
             await asyncio.wait(tasks)  # the slot is ours until the runtime has been told
         if not sending.cancelled():
             sending.result()
-        if headers:
+        if headers is not None:
             looking = self._notices.start("pulls", self._sampler.stop(observer, LAST_LOOK_SECONDS))
             await asyncio.wait([looking])
         if pull.outcome is None and (stored := await self._stored()):

@@ -101,7 +101,8 @@ class PullView:
                 return times if self.bytes_total is None else f"{format_bytes(self.bytes_total)}, {times}"
             case State.FAILED:
                 return f"{times}: {self.error}"
-        return f"{self.state} for {_seconds(self.pull_seconds)}{wait}"
+        share = f", {self._share()}" if self.bytes_done else ""
+        return f"{self.state} for {_seconds(self.pull_seconds)}{share}{wait}"
 
     def _wait(self) -> str:
         text = f"waiting for {self.waiting_for or 'a shared layer'}"

@@ -29,7 +29,7 @@ def _path(service: str, method: str) -> str:
 
 class Containerd:
     def __init__(self, runtime: RuntimeClient) -> None:
-        self._runtime = runtime.at_image_endpoint()
+        self._runtime = runtime
         self._listing = asyncio.Lock()
         self._listed_at = float("-inf")
         self._downloads: dict[str, int] = {}

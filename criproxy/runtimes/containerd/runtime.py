@@ -39,12 +39,12 @@ class ContainerdRuntime(Runtime):
 
     @property
     def resumes_pulls(self) -> bool:
-        return True
+        return not self._client.has_image_service
 
     def observe(self, image: str, headers: Metadata) -> Observer:
         if any(name == LEASE_HEADER for name, _ in headers):  # a call can have only one lease
             return Observer()
-        return Tracker(self._api, self._leases, image)
+        return Tracker(self._api, self._leases, image, is_relayed=self._client.has_image_service)
 
     async def tidy(self) -> None:
         await self._leases.sweep()

@@ -5,6 +5,7 @@ the manifest: a layer is done if its blob or its snapshot exists, and else stand
 """
 
 import asyncio
+import time
 from collections.abc import Collection
 
 from criproxy.relay.call import Metadata
@@ -19,11 +20,16 @@ FIRST_READ_BYTES = 64 * 1024
 MAX_DOCUMENTS = 64
 #: Another pull can fetch a small layer between two samples, so every so often all are looked up.
 THOROUGH_EVERY = 16
+#: containerd opens a download for each missing layer sooner than this.
+HIDDEN_SECONDS = 2.0
 
 
 class Tracker(Observer):
-    def __init__(self, containerd: Containerd, leases: Leases, image: str) -> None:
+    def __init__(self, containerd: Containerd, leases: Leases, image: str, *, is_relayed: bool) -> None:
+        """`is_relayed` through an image service, which may drop the header that names the lease."""
         leases.want(image)
+        self._is_relayed = is_relayed
+        self._seen_at = 0.0
         self._containerd = containerd
         self._leases = leases
         self._image = image
@@ -41,11 +47,11 @@ class Tracker(Observer):
         self._downloads: dict[str, int] | None = None
         self._samples = 0
 
-    async def prepare(self) -> Metadata:
-        self._samples = 0  # anything may have happened in a pause
+    async def prepare(self) -> Metadata | None:
+        self._samples, self._seen_at = 0, time.monotonic()  # anything may have happened in a pause
         if self._lease is None or self._lease.is_old:
             self._lease = await self._leases.acquire(self._image)
-        return ((LEASE_HEADER, self._lease.id),) if self._lease else ()
+        return ((LEASE_HEADER, self._lease.id),) if self._lease else None
 
     @property
     def is_spent(self) -> bool:
@@ -83,7 +89,16 @@ class Tracker(Observer):
             self._filled.add(self._lease)
         self._progress, self._downloads = progress, downloads
         image_ids = {self._manifest.config} if self._manifest else self._blobs
-        return Sample(progress, offsets, opened, image_ids, bool(moved - offsets.keys()), shares)
+        is_opaque = self._is_hidden(progress, is_seen=bool(offsets or opened or shares))
+        return Sample(progress, offsets, opened, image_ids, bool(moved - offsets.keys()), shares, is_opaque)
+
+    def _is_hidden(self, progress: Progress | None, *, is_seen: bool) -> bool:
+        """Whether a snapshotter fetches its layers by itself, or its lease never reached containerd."""
+        if is_seen or not (progress and progress.bytes_left):
+            self._seen_at = time.monotonic()
+        return time.monotonic() - self._seen_at > HIDDEN_SECONDS or (
+            self._is_relayed and not (is_seen or self._blobs)
+        )
 
     async def _read_lease(self, lease: Lease) -> None:
         resources = await self._containerd.resources(lease.id)

@@ -40,21 +40,24 @@ class Images:
             ImageFsInfo=Unary(pb.Empty, self._filesystem),
         )
 
+    def complete(self, name: str) -> str:
+        return normalise(name)
+
     def find(self, name: str) -> pb.Image | None:
         """A present image, by reference, by `repository@digest` or by ID."""
-        name = normalise(name)
+        name = self.complete(name)
         for reference, image in self._store.images.items():
             if name in (reference, image.id, _repo_digest(reference, image)):
-                return _view(reference, image)
+                return self._view(reference, image)
         return None
 
     def _list(self, request: pb.Empty) -> pb.ListImagesResponse:
-        return pb.ListImagesResponse(images=[_view(*item) for item in self._store.images.items()])
+        return pb.ListImagesResponse(images=[self._view(*item) for item in self._store.images.items()])
 
     def _remove(self, request: pb.RemoveImageRequest) -> None:
         if found := self.find(request.image.image):
             self._store.images = {
-                name: image for name, image in self._store.images.items() if image.id != found.id
+                name: image for name, image in self._store.images.items() if self._id(image.id) != found.id
             }
             self._store.collect()
 
@@ -64,7 +67,7 @@ class Images:
         return pb.ImageFsInfoResponse(image_filesystems=[usage])
 
     async def _pull(self, request: pb.PullImageRequest) -> pb.PullImageResponse:
-        reference = normalise(request.image.image)
+        reference = self.complete(request.image.image)
         if not reference or " " in reference:
             raise CallError(Code.UNKNOWN, f'failed to parse image reference "{request.image.image}"')
         offer = self.offers.get(reference) or Offer(
@@ -129,20 +132,26 @@ class Images:
                 with self._link.download():
                     while not blob.data and status.offset < blob.size:
                         status.offset += await self._link.carry(blob.size - status.offset)
+                        self._arrived(blob, status.offset)
                         store.lease(lease_id)  # the pull fails if its lease is gone
             store.partial.pop(digest, None)
             store.blobs[digest] = blob
+
+    def _arrived(self, blob: Blob, offset: int) -> None:
+        pass
+
+    def _id(self, digest: str) -> str:
+        return digest
+
+    def _view(self, reference: str, image: Image) -> pb.Image:
+        return pb.Image(
+            id=self._id(image.id),
+            repo_tags=[] if "@" in reference else [reference],
+            repo_digests=[_repo_digest(reference, image)],
+            size=sum(blob.size for blob in image.blobs),
+        )
 
 
 def _repo_digest(reference: str, image: Image) -> str:
     repository = reference.partition("@")[0] if "@" in reference else reference.rpartition(":")[0]
     return f"{repository}@{image.documents[0].digest}"
-
-
-def _view(reference: str, image: Image) -> pb.Image:
-    return pb.Image(
-        id=image.id,
-        repo_tags=[] if "@" in reference else [reference],
-        repo_digests=[_repo_digest(reference, image)],
-        size=sum(blob.size for blob in image.blobs),
-    )

@@ -16,7 +16,7 @@ _KILLED = 137
 
 class Pods:
     def __init__(
-        self, images: Images, events: ContainerEvents, tasks: TaskEvents, sandbox_resize: bool
+        self, images: Images, events: ContainerEvents, tasks: TaskEvents, sandbox_resize: bool, crio: bool
     ) -> None:
         self.sandboxes: Table[Sandbox] = Table("sandbox")
         self.containers: Table[Container] = Table("container")
@@ -24,6 +24,7 @@ class Pods:
         self._events = events
         self._tasks = tasks
         self._sandbox_resize = sandbox_resize
+        self._is_crio = crio
         self._last_ns = 0
 
     def routes(self) -> Routes:
@@ -49,6 +50,10 @@ class Pods:
             asyncio.get_running_loop().call_later(after_seconds, self._end, container, exit_code)
         else:
             self._end(container, exit_code)
+
+    def restart(self) -> None:
+        for container in self.containers.values() if self._is_crio else ():
+            container.status.resources.linux.CopyFrom(container.first_size)
 
     def announce(self, kind: pb.ContainerEventType.ValueType, subject_id: str, sandbox: Sandbox) -> None:
         self._events.publish(
@@ -105,7 +110,8 @@ class Pods:
             self._remove_container(pb.IdRequest(id=container.status.id))
         del self.sandboxes[sandbox.status.id]
         self._tasks.deleted(sandbox.status.id)
-        self.announce(pb.CONTAINER_DELETED_EVENT, sandbox.status.id, sandbox)
+        if not self._is_crio:
+            self.announce(pb.CONTAINER_DELETED_EVENT, sandbox.status.id, sandbox)
 
     def _resize_sandbox(self, request: pb.IdRequest) -> None:
         """The pod's cgroup is the kubelet's to write, so there is nothing to keep."""
@@ -129,7 +135,9 @@ class Pods:
             annotations=config.annotations,
             resources=pb.ContainerResources(linux=config.linux.resources),
         )
-        container = self.containers[status.id] = Container(status, sandbox, config.image)
+        container = self.containers[status.id] = Container(
+            status, sandbox, config.image, config.linux.resources
+        )
         sandbox.containers.append(container)
         self._tasks.created(status.id)
         self.announce(pb.CONTAINER_CREATED_EVENT, status.id, sandbox)

@@ -66,6 +66,7 @@ class Container:
     sandbox: Sandbox
     #: Lists give the image as it was asked for, and statuses give its tag.
     image: pb.ImageSpec
+    first_size: pb.LinuxContainerResources
     usage: Usage = field(default_factory=Usage)
     #: How many seconds after its start it exits, and with what code.
     fate: tuple[float, int] | None = None

@@ -4,14 +4,15 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Self, TypeVar, get_args
 
 from criproxy.core.endpoints import socket_path
 from criproxy.core.errors import UserError
-from criproxy.cri.images import normalise
 from criproxy.cri.v1 import cri_pb2 as pb
 from criproxy.relay.call import CallError, Code
 from criproxy.testing.simulator.content import ContentStore
+from criproxy.testing.simulator.crio import CrioImages
 from criproxy.testing.simulator.events import ContainerEvents, EventMode, TaskEvents
 from criproxy.testing.simulator.images import Images
 from criproxy.testing.simulator.loop import LoopThread
@@ -32,6 +33,9 @@ class SimulatedRuntime:
     `containerd_api` adds containerd's leases, content and task events, and its name.
     `sandbox_resize` implements UpdatePodSandboxResources.
     `max_downloads` caps the node's downloads, manifests included; containerd 2 has 3.
+    `crio` gives it CRI-O's manner in place of containerd's API: its name, bare image IDs, short names from
+    registry.example, no DELETED for a sandbox, and after a restart each container's size at creation.
+    With `download_dir` too, each pull has a folder of growing files there.
     """
 
     def __init__(
@@ -42,6 +46,8 @@ class SimulatedRuntime:
         containerd_api: bool = True,
         sandbox_resize: bool = True,
         max_downloads: int | None = None,
+        crio: bool = False,
+        download_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         if events not in get_args(EventMode):
             raise UserError(f"events={events!r} is unknown; choose from {', '.join(get_args(EventMode))}")
@@ -51,13 +57,17 @@ class SimulatedRuntime:
         self.endpoint = f"unix://{self.path}"
         self._link = Link()
         self._store = ContentStore()
-        self._images = Images(self._store, self._link, leases=containerd_api, max_downloads=max_downloads)
+        self._images = (
+            CrioImages(self._store, self._link, Path(download_dir) if download_dir else None)
+            if crio
+            else Images(self._store, self._link, leases=containerd_api, max_downloads=max_downloads)
+        )
         self._events = ContainerEvents(events)
         tasks = TaskEvents()
-        self._pods = Pods(self._images, self._events, tasks, sandbox_resize)
-        queries = Queries(self._pods, "containerd" if containerd_api else "simulator")
+        self._pods = Pods(self._images, self._events, tasks, sandbox_resize, crio)
+        queries = Queries(self._pods, "cri-o" if crio else "containerd" if containerd_api else "simulator")
         routes = self._images.routes() | self._events.routes() | self._pods.routes() | queries.routes()
-        if containerd_api:
+        if containerd_api and not crio:
             routes |= self._store.routes() | tasks.routes()
         self._server = Server(self.path, routes)
         self._thread: LoopThread | None = None
@@ -86,6 +96,7 @@ class SimulatedRuntime:
         """Come back after `stop`, with pods, images and leases. Events from before are lost."""
         if not self._server.is_serving:
             self._call(self._events.forget_backlog)
+            self._call(self._pods.restart)
             self._entered().run(self._server.start())
 
     # Controls
@@ -111,7 +122,7 @@ class SimulatedRuntime:
         and password that a pull must bring. `error` fails pulls with that text: as NotFound if it ends in
         "not found", otherwise as Unknown. Unless `resumable`, an interrupted layer starts over.
         """
-        reference = normalise(reference)
+        reference = self._images.complete(reference)
         sizes = {**(shared or {}), **{f"{reference} {index}": size for index, size in enumerate(layers)}}
         if not all(isinstance(size, int) and size >= 0 for size in sizes.values()):
             raise UserError(

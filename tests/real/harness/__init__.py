@@ -14,11 +14,19 @@ from tests.real.harness.link import (
 from tests.real.harness.namespaces import Process
 from tests.real.harness.node import Node
 from tests.real.harness.pods import BUSYBOX, NODE_NAME
-from tests.real.harness.programs import CONTAINERD_VERSIONS, DEFAULT_CONTAINERD, find_program, why_unavailable
+from tests.real.harness.programs import (
+    CONTAINERD_VERSIONS,
+    CRIO,
+    DEFAULT_CONTAINERD,
+    find_program,
+    runtimes,
+    why_unavailable,
+)
 
 __all__ = [
     "BUSYBOX",
     "CONTAINERD_VERSIONS",
+    "CRIO",
     "DEFAULT_CONTAINERD",
     "NODE_NAME",
     "OTHER_REGISTRY",
@@ -34,5 +42,6 @@ __all__ = [
     "Process",
     "Weather",
     "find_program",
+    "runtimes",
     "why_unavailable",
 ]

@@ -1,4 +1,4 @@
-"""A throwaway node: registry, containerd and, on request, etcd, the API server, the kubelet and criproxy."""
+"""A throwaway node: registry, a runtime and, on request, etcd, the API server, the kubelet and criproxy."""
 
 import contextlib
 import http.client
@@ -11,7 +11,7 @@ from typing import ClassVar
 
 import grpc
 
-from criproxy.testing.daemon import Daemon
+from criproxy.testing import Daemon, FakeKubelet
 from tests.real.harness import api, programs, settings
 from tests.real.harness.images import ImageStore
 from tests.real.harness.link import REGISTRIES, REGISTRY, Link
@@ -34,7 +34,7 @@ def _listening(path):
 
 
 class Node(Pods):
-    """`with Node() as node:` starts the registry and containerd, with the pause image already pulled.
+    """`with Node() as node:` starts the registry and the runtime, with the pause image already pulled.
 
     Paths under `node.dir` mean the same inside and outside. /run, /var/log and /var/lib are the node's
     own and in memory; `disk=True` puts /var/lib, and so the images, on disk. The registries keep their
@@ -45,11 +45,12 @@ class Node(Pods):
     running: ClassVar[list["Node"]] = []
 
     def __init__(
-        self, containerd=programs.DEFAULT_CONTAINERD, disk=False, image_cache=None, image_disk_mib=None
+        self, runtime=programs.DEFAULT_CONTAINERD, disk=False, image_cache=None, image_disk_mib=None
     ):
-        if containerd not in programs.CONTAINERD_VERSIONS:
-            raise ValueError(f"containerd is one of {programs.CONTAINERD_VERSIONS}, not {containerd!r}")
-        self.containerd_version = containerd
+        if runtime not in (known := (*programs.CONTAINERD_VERSIONS, programs.CRIO)):
+            raise ValueError(f"the runtime is one of {known}, not {runtime!r}")
+        self.runtime, self.is_crio = runtime, runtime == programs.CRIO
+        self.runtime_flags = []
         self.link = Link()
         self.processes = {}  # the latest of each name
         self.proxies = []
@@ -58,20 +59,21 @@ class Node(Pods):
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self):
-        if reason := programs.why_unavailable(self.containerd_version):
+        if reason := programs.why_unavailable(self.runtime):
             raise RuntimeError(reason)
         with self._cleanup:
-            path = programs.search_path(self.containerd_version)
+            path = programs.search_path(self.runtime)
             self.namespaces = inside = Namespaces(NODE_NAME, settings.NODE_ADDRESS, path, self._disk)
             self._cleanup.callback(inside.close)
             self.dir, self.command_prefix = inside.dir, inside.command_prefix
             self.run, self.popen, self.path = inside.run, inside.popen, inside.path
-            self.containerd_socket = self.dir / "containerd.sock"
-            self.containerd_endpoint = f"unix://{self.containerd_socket}"
+            self.runtime_socket = self.dir / "runtime.sock"
+            self.runtime_endpoint = f"unix://{self.runtime_socket}"
             self._start_registry()
-            self._configure_containerd()
-            self.start_containerd()
-            self.ctr("images", "pull", "--plain-http", settings.PAUSE)
+            self._write("cni/pods.conflist", settings.NETWORK)
+            (self._configure_crio if self.is_crio else self._configure_containerd)()
+            self.start_runtime()
+            self.pull_directly(settings.PAUSE)
             self.link.reset()
             Node.running.append(self)
             self._cleanup.callback(Node.running.remove, self)
@@ -90,7 +92,7 @@ class Node(Pods):
 
     def ctr(self, *arguments, **options):
         """ctr's output, in the CRI's containerd namespace."""
-        command = ["ctr", "--address", self.containerd_socket, "--namespace", "k8s.io", *arguments]
+        command = ["ctr", "--address", self.runtime_socket, "--namespace", "k8s.io", *arguments]
         return self.run(command, **options).stdout
 
     def kubectl(self, *arguments, **options):
@@ -158,45 +160,79 @@ class Node(Pods):
         self.push_image("pause")
         self.push_image("busybox")
 
-    # containerd
+    # The runtime
 
     def _configure_containerd(self):
         if self._image_disk_mib:
             self.path(settings.CONTAINERD_ROOT).mkdir()
             size = f"size={self._image_disk_mib}m"
             self.run(["mount", "-n", "-t", "tmpfs", "-o", size, "tmpfs", settings.CONTAINERD_ROOT])
-        self._write("containerd.toml", settings.containerd(self.dir, self.containerd_socket))
-        self._write("cni/pods.conflist", settings.NETWORK)
+        self._write("containerd.toml", settings.containerd(self.dir, self.runtime_socket))
         for registry in REGISTRIES:
             self._write(
                 f"hosts/{registry}/hosts.toml", f'server = "http://{registry}"\n[host."http://{registry}"]\n'
             )
-        usual = self.path("/run/containerd/containerd.sock")  # the kubelet's cAdvisor dials this
-        usual.parent.mkdir()
-        usual.symlink_to(self.containerd_socket)
+        self._link_usual_socket("/run/containerd/containerd.sock")
+        self._runtime_command = ["containerd", "--config", self.dir / "containerd.toml"]
 
-    def start_containerd(self):
-        self.spawn("containerd", ["containerd", "--config", self.dir / "containerd.toml"])
-        self._wait("containerd", lambda: _listening(self.containerd_socket) and self._cri_answers())
+    def _configure_crio(self):
+        config = settings.crio(self.dir, self.runtime_socket, programs.find_program)
+        self._runtime_command = [
+            "crio",
+            f"--config={self._write('crio.conf', config)}",
+            f"--config-dir={self.dir}/none",
+            f"--registries-conf={self._write('registries.conf', settings.crio_registries(REGISTRIES))}",
+        ]
+        self._write("signatures.json", {"default": [{"type": "insecureAcceptAnything"}]})
+        self.path(settings.CRIO_DOWNLOADS).mkdir()
+        # It fails a container with a limit on huge pages, for which the node has no cgroup.
+        self.run(["mount", "-n", "-t", "tmpfs", "tmpfs", "/sys/kernel/mm/hugepages"])
+        self._link_usual_socket("/run/crio/crio.sock")
+
+    def _link_usual_socket(self, path):
+        """The kubelet's cAdvisor dials it."""
+        self.path(path).parent.mkdir()
+        self.path(path).symlink_to(self.runtime_socket)
+
+    def pull_directly(self, image):
+        with FakeKubelet(self.runtime_endpoint) as kubelet:
+            return kubelet.pull(str(image))
+
+    def image_names(self):
+        with FakeKubelet(self.runtime_endpoint) as kubelet:
+            return [name for image in kubelet.call("ListImages").images for name in image.repo_tags]
+
+    def tasks(self):
+        """The pid of each running container, by its ID, as runc has them. containerd's sandboxes count."""
+        root = "/run/runc" if self.is_crio else "/run/containerd/runc/k8s.io"
+        listed = json.loads(self.run(["runc", f"--root={root}", "list", "--format=json"]).stdout) or ()
+        return {each["id"]: each["pid"] for each in listed if each["status"] == "running"}
+
+    def leases(self):
+        """A line for each of criproxy's."""
+        listed = "" if self.is_crio else self.ctr("leases", "list")
+        return [line for line in listed.splitlines() if line.startswith("criproxy-")]
+
+    def start_runtime(self):
+        self.spawn("runtime", [*self._runtime_command, *self.runtime_flags])
+        self._wait("runtime", lambda: _listening(self.runtime_socket) and self._cri_answers())
 
     def _cri_answers(self):
         """The socket opens before the CRI plugin has recovered its state."""
-        with grpc.insecure_channel(
-            self.containerd_endpoint, [("grpc.use_local_subchannel_pool", 1)]
-        ) as channel:
+        with grpc.insecure_channel(self.runtime_endpoint, [("grpc.use_local_subchannel_pool", 1)]) as channel:
             try:
                 channel.unary_unary("/runtime.v1.RuntimeService/Version")(b"", timeout=10)
             except grpc.RpcError:
                 return False
         return True
 
-    def stop_containerd(self, signum=signal.SIGTERM):
+    def stop_runtime(self, signum=signal.SIGTERM):
         """Containers keep running, as they do on any node."""
-        self._stop("containerd", signum)
+        self._stop("runtime", signum)
 
-    def restart_containerd(self, signum=signal.SIGTERM):
-        self.stop_containerd(signum)
-        self.start_containerd()
+    def restart_runtime(self, signum=signal.SIGTERM):
+        self.stop_runtime(signum)
+        self.start_runtime()
 
     # The control plane
 
@@ -247,7 +283,7 @@ class Node(Pods):
         self.start_control_plane()
         self.stop_kubelet()
         endpoints = {
-            "containerRuntimeEndpoint": endpoint or self.containerd_endpoint,
+            "containerRuntimeEndpoint": endpoint or self.runtime_endpoint,
             "imageServiceEndpoint": image_endpoint,
         }
         self.kubelet_config = self._write(
@@ -289,9 +325,7 @@ class Node(Pods):
             flags = ("--kubeconfig", str(self.node_kubeconfig), "--node-name", NODE_NAME, *flags)
         folder = self.dir / f"proxy-{len(self.proxies)}"
         folder.mkdir()
-        proxy = Daemon(
-            folder, self.containerd_endpoint, *flags, policies=policies, spawn=self.namespaces.spawn
-        )
+        proxy = Daemon(folder, self.runtime_endpoint, *flags, policies=policies, spawn=self.namespaces.spawn)
         self.proxies.append(proxy)
         self._cleanup.callback(proxy.kill)
         return proxy.start()

@@ -138,13 +138,20 @@ class Pods:
 
     def container_cgroup(self, name, setting, container=None, *, namespace="default"):
         folder = self._pod_cgroup(name, namespace, setting.partition(".")[0])
-        return int((folder / self.container_id(name, container, namespace=namespace) / setting).read_text())
+        return int(
+            (
+                folder / self._leaf(self.container_id(name, container, namespace=namespace)) / setting
+            ).read_text()
+        )
 
     def crash_container(self, name, container=None, *, namespace="default"):
         """SIGKILL the container behind the runtime's back, and return its ID."""
         container_id = self.container_id(name, container, namespace=namespace)
-        cgroups.kill_members(self._pod_cgroup(name, namespace, "memory") / container_id)
+        cgroups.kill_members(self._pod_cgroup(name, namespace, "memory") / self._leaf(container_id))
         return container_id
+
+    def _leaf(self, container_id):
+        return f"crio-{container_id}" if self.is_crio else container_id
 
     def _pod_cgroup(self, name, namespace, controller):
         pod = self.get_pod(name, namespace=namespace)

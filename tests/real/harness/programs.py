@@ -8,6 +8,7 @@ from tests.real.harness import cgroups
 
 CONTAINERD_VERSIONS = ("1.6", "1.7", "2.1")
 DEFAULT_CONTAINERD = "1.6"
+CRIO = "cri-o"
 SYSTEM_CONTAINERD = "1.6"  # Debian 12's own; the others are unpacked into the programs folder
 CNI_FOLDER = Path("/usr/lib/cni")
 NEEDED = (
@@ -23,7 +24,8 @@ def programs_folder():
 
 def search_path(containerd=DEFAULT_CONTAINERD):
     own = [
-        programs_folder() / name / "bin" for name in (f"containerd-{containerd}", "kubernetes", "prometheus")
+        programs_folder() / name / "bin"
+        for name in (f"containerd-{containerd}", "kubernetes", "prometheus", "helm")
     ]
     return os.pathsep.join([*map(str, own), os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])
 
@@ -31,6 +33,11 @@ def search_path(containerd=DEFAULT_CONTAINERD):
 def find_program(name):
     """The path of `name` (such as grpcurl, promtool or haproxy), or None."""
     return shutil.which(name, path=search_path())
+
+
+def runtimes(*containerd):
+    """Those versions of containerd, and CRI-O if its programs are on PATH."""
+    return [*containerd, *([CRIO] if all(map(find_program, ("crio", "pinns", "conmon"))) else [])]
 
 
 def why_unavailable(containerd=DEFAULT_CONTAINERD):
@@ -41,8 +48,8 @@ def why_unavailable(containerd=DEFAULT_CONTAINERD):
         return "a real node needs writable cgroup v1 hierarchies under /sys/fs/cgroup"
     missing = [name for name in NEEDED if not find_program(name)]
     unpacked = programs_folder() / f"containerd-{containerd}" / "bin" / "containerd"
-    if not missing and containerd != SYSTEM_CONTAINERD and not unpacked.exists():
-        missing.append(f"containerd {containerd}")
+    if not missing and containerd not in runtimes(SYSTEM_CONTAINERD) and not unpacked.exists():
+        missing.append("crio and pinns" if containerd == CRIO else f"containerd {containerd}")
     if missing:
         return f"a real node needs {', '.join(missing)}, which tools/install-node-programs gets on Debian"
     return None

@@ -8,6 +8,7 @@ NODE_ADDRESS = "10.213.0.1"
 KUBELET_HEALTH_PORT = 10248
 PAUSE = f"{REGISTRY}/pause:1"
 CONTAINERD_ROOT = "/var/lib/containerd"
+CRIO_DOWNLOADS = "/var/lib/crio-downloads"
 ETCD_URL = "http://127.0.0.1:2379"
 # /run is in memory, where fsync is free.
 ETCD = ["etcd", "--data-dir=/run/etcd", "--logger=zap", "--log-level=warn"]
@@ -45,6 +46,41 @@ conf_dir = "{folder}/cni"
 [plugins."io.containerd.grpc.v1.cri".registry]
 config_path = "{folder}/hosts"
 """
+
+
+def crio(folder, socket_path, find_program):
+    return f"""
+[crio]
+storage_driver = "overlay"
+[crio.api]
+listen = "{socket_path}"
+[crio.runtime]
+cgroup_manager = "cgroupfs"
+default_runtime = "runc"
+pinns_path = "{find_program("pinns")}"
+cdi_spec_dirs = ["/run/cdi"]
+[crio.runtime.runtimes.runc]
+runtime_path = "{find_program("runc")}"
+monitor_path = "{find_program("conmon")}"
+monitor_cgroup = "pod"
+runtime_root = "/run/runc"
+[crio.image]
+pause_image = "{PAUSE}"
+pause_command = ""
+signature_policy = "{folder}/signatures.json"
+big_files_temporary_dir = "{CRIO_DOWNLOADS}"
+[crio.network]
+network_dir = "{folder}/cni"
+plugin_dirs = ["{CNI_FOLDER}"]
+[crio.nri]
+enable_nri = false
+"""
+
+
+def crio_registries(registries):
+    """Short names come from the first."""
+    insecure = (f'[[registry]]\nlocation = "{registry}"\ninsecure = true\n' for registry in registries)
+    return f'unqualified-search-registries = ["{REGISTRY}"]\n' + "".join(insecure)
 
 
 def apiserver(authority, serving_pem):

@@ -1,4 +1,4 @@
-"""A relay in front of containerd, to see the pulls that reach it and to hold their replies back."""
+"""A relay in front of the runtime, to see the pulls that reach it and to hold their replies back."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +9,14 @@ from criproxy.cri.v1 import cri_pb2 as cri
 
 
 class Tap(grpc.GenericRpcHandler):
-    def __init__(self, node):
+    def __init__(self, node, *, as_image_service=False):
+        """As a snapshotter's image service, it knows only image calls, and drops their headers."""
+        self._as_image_service = as_image_service
         self.endpoint = f"unix://{node.dir}/tap.sock"
         self.pulls = []  # each PullImageRequest
         self.hold_replies = False
         self.held = []  # the images that containerd has stored, with no reply to tell of it
-        self._channel = grpc.insecure_channel(node.containerd_endpoint)
+        self._channel = grpc.insecure_channel(node.runtime_endpoint)
         self._server = grpc.server(ThreadPoolExecutor(32), [self])
 
     def __enter__(self):
@@ -27,12 +29,15 @@ class Tap(grpc.GenericRpcHandler):
         self._channel.close()
 
     def service(self, details):
+        if self._as_image_service and ".ImageService/" not in details.method:
+            return None
+
         def relay(request, context):
             pull = details.method.endswith("/PullImage") and cri.PullImageRequest.FromString(request)
             if pull:
                 self.pulls.append(pull)
             replies = self._channel.unary_stream(details.method)(
-                request, metadata=details.invocation_metadata
+                request, metadata=() if self._as_image_service else details.invocation_metadata
             )
             left = threading.Event()
             context.add_callback(replies.cancel)

@@ -98,7 +98,7 @@ def _read_kubelet() -> "Kubelet | None":
 
     with suppress(UserError):
         if process := find_kubelet(PROC, to_obey=True):
-            return read_kubelet(Root(process.root), process, None)
+            return read_kubelet(Root(process.root), process)
     return None
 
 

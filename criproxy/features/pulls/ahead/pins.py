@@ -3,10 +3,10 @@
 Nothing is written to the runtime. So it works with any, and no pin can outlast its policy or criproxy.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 
 from criproxy.cri.client import decode
-from criproxy.cri.images import normalise, repository_of
+from criproxy.cri.images import is_short, normalise, repository_of
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.relay.call import Metadata, Sink
 
@@ -15,9 +15,14 @@ LISTS = ("ListImages", "StreamImages")
 ImageTest = Callable[[cri.Image], bool]
 
 
-def is_among(references: Iterable[str]) -> ImageTest:
+def is_among(references: Collection[str], *, any_registry: bool = False) -> ImageTest:
+    """With `any_registry`, a short name is that of an image from wherever the runtime found it."""
     names = set(map(_name, references))
-    return lambda image: not names.isdisjoint(map(_name, [*image.repo_tags, *image.repo_digests]))
+    short = (each for each in references if any_registry and is_short(each))
+    ends = tuple("/" + _name(f"localhost/{each}").partition("/")[2] for each in short)
+    return lambda image: any(
+        name in names or name.endswith(ends) for name in map(_name, [*image.repo_tags, *image.repo_digests])
+    )
 
 
 def _name(reference: str) -> str:

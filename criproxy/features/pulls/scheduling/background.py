@@ -32,5 +32,9 @@ def least_need(live: Collection[Ticket], now: float) -> Need:
 
 
 def _is_fetching(ticket: Ticket) -> bool:
-    has_more = ticket.bytes_left or ticket.reading.opened or (ticket.opaque and ticket.large)
+    has_more = (
+        ticket.bytes_left
+        or ticket.reading.opened
+        or (ticket.opaque and (ticket.large or ticket.meter.total_bytes))
+    )
     return bool(has_more) and ticket.held_for is not Wait.COOL_DOWN

@@ -119,10 +119,10 @@ class Scheduler:
         jammed_seconds = OPAQUE_STALL_FACTOR * spec.stall_timeout
         if (
             len(active) == len(self.running) > 0
-            and all(ticket.opaque and 0 < jammed_seconds <= now - ticket.since for ticket in active)
+            and all(ticket.opaque and 0 < jammed_seconds <= now - ticket.advanced_at for ticket in active)
             and any(ticket.held_for not in (*_CHOSEN, Wait.COOL_DOWN) for ticket in self.waiting)
         ):
-            min(active, key=attrgetter("since")).timeout = Timeout.STALL
+            min(active, key=attrgetter("advanced_at")).timeout = Timeout.STALL
         for ticket in active:
             if ticket.timeout:
                 ticket.enter(Phase.STOPPING, now)
