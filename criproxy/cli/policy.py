@@ -1,7 +1,6 @@
 """`criproxy policy`: work on policy files without a daemon."""
 
 import json
-from pathlib import Path
 
 import click
 
@@ -9,9 +8,8 @@ from criproxy import features
 from criproxy.cli.lazy import LazyGroup
 from criproxy.core.errors import UserError
 from criproxy.core.text import counted, safe
-from criproxy.policy.files import Source, read_sources
+from criproxy.policy.manifests import read_deployed
 from criproxy.policy.schema import json_schema
-from criproxy.policy.tree import MAX_FILE_BYTES
 
 
 @click.group(cls=LazyGroup, commands=features.commands("policy"))
@@ -26,11 +24,14 @@ def check(paths: tuple[str, ...], strict: bool) -> None:
     """Load policies as the daemon would, and list them or their problems.
 
     A PATH is a file, a folder, or - for standard input. Several are checked together, as one set.
+    A file may also be a ConfigMap, a List, or all that `helm template` or kustomize prints.
     """
-    policies = features.loader().parse(source for path in paths for source in _sources(path))
+    deployed = list(map(read_deployed, paths))
+    policies = features.loader().parse(source for each in deployed for source in each.policies)
     for document in policies:
         click.echo(f"{document.kind} {document.name} ({safe(policies.origin_of(document))})")
-    count, warnings = len(policies.documents), list(policies.warnings)
+    count, warnings = len(policies.documents), [*policies.warnings, *policies.lacks()]
+    warnings += [warning for each in deployed for warning in each.warnings]
     if not count:
         hint = "a folder's .yaml, .yml and .json files are read, and its subfolders are not"
         warnings.append(f"no policies found in {safe(', '.join(paths))}; {hint}")
@@ -48,11 +49,3 @@ def check(paths: tuple[str, ...], strict: bool) -> None:
 def schema() -> None:
     """Print the JSON Schema of policy files."""
     click.echo(json.dumps(json_schema(features.loader().kinds), indent=2))
-
-
-def _sources(path: str) -> tuple[Source, ...]:
-    # The daemon refuses pipes, which could stall it. Here, `<(helm template ...)` is welcome.
-    if path == "-" or Path(path).is_fifo():
-        with click.open_file(path, "rb") as stream:
-            return (Source("standard input" if path == "-" else path, stream.read(MAX_FILE_BYTES + 1)),)
-    return read_sources(path)

@@ -11,7 +11,7 @@ from criproxy.core.state import read_start
 MAX_BYTES = 1 << 20
 
 
-class _Loader(Composer, yaml.CSafeLoader):
+class Loader(Composer, yaml.CSafeLoader):
     """libyaml takes tabs where Go does, as in JSON. Its own composer would crash on deep nesting."""
 
     def __init__(self, data: bytes) -> None:
@@ -28,7 +28,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if len(data) > MAX_BYTES:
         raise ValueError("it is larger than 1 MiB")
     try:
-        content = next(yaml.load_all(data, _Loader), None) or {}
+        content = next(yaml.load_all(data, Loader), None) or {}
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         raise ValueError("it isn't YAML" + (f" at line {mark.line + 1}" if mark else "")) from None

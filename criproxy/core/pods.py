@@ -91,7 +91,7 @@ class PodWatch:
         return None
 
     def node_labels(self) -> Mapping[str, str] | None:
-        """None until they are known. The node is watched from the first time that they are asked for."""
+        """None until they are known."""
         return None
 
     def is_deleted(self, pod: Pod) -> bool:

@@ -49,8 +49,8 @@ class Report:
 class Feature(Interceptor):
     """An interceptor with a life cycle. Everything is called on the event loop."""
 
-    def check(self, policies: PolicySet) -> list[str]:
-        """For `serve --check`: what these policies need, and this installation lacks."""
+    def check(self) -> list[str]:
+        """For `serve --check`: what would keep it from working."""
         return []
 
     def configure(self, policies: PolicySet) -> None:

@@ -37,6 +37,11 @@ def is_policy_file(name: str) -> bool:
     )
 
 
+def holds_policies(key: str) -> bool:
+    """Of a ConfigMap, as in a folder. A key without any suffix can hardly be meant as anything else."""
+    return is_policy_file(key) or "." not in key
+
+
 def list_files(path: Path, wanted: Callable[[str], bool] = is_policy_file) -> list[Path]:
     """A folder's wanted files in name order, without subfolders; or a file itself. Raises OSError."""
     try:

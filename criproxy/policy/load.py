@@ -3,12 +3,13 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from criproxy.policy.documents import RawDocument, read_documents
 from criproxy.policy.files import Source, read_sources
+from criproxy.policy.match import node_selector
 from criproxy.policy.model import API_VERSION, Document
 from criproxy.policy.problems import MAX_PROBLEMS, PolicyError, Problem, suggest
 from criproxy.policy.tree import Budget
@@ -17,6 +18,10 @@ __all__ = ["Loader", "PolicyError", "PolicySet", "Problem", "Source", "read_sour
 
 MAX_POLICIES = 5000
 BUG_CURE = "this is a bug in criproxy; please report it"
+
+_NO_LABELS = (
+    "isn't in force: it has a nodeSelector, and this node's labels are unknown; they come with --kubeconfig"
+)
 
 D = TypeVar("D", bound=Document)
 
@@ -42,6 +47,32 @@ class PolicySet:
     def origin_of(self, document: Document) -> str:
         return self.origins.get((document.kind, document.name), "built in")
 
+    def on_node(self, labels: Mapping[str, str] | None) -> Self:
+        """Those that are in force there. The digest stays the whole set's, the same on every node."""
+        chosen, unsure = list[Document](), list[str]()
+        for document in sorted(self, key=lambda each: node_selector(each) is None):
+            selector = node_selector(document)
+            is_taken = document.only_one and any(each.kind == document.kind for each in chosen)
+            if selector and labels is None:
+                unsure.append(f"{document.kind} {document.name}")
+            elif not is_taken and (selector is None or selector.matches(labels or {})):
+                chosen.append(document)
+        kept = set(map(id, chosen))
+        return replace(
+            self,
+            documents=tuple(each for each in self if id(each) in kept),
+            counts={kind: sum(each.kind == kind for each in chosen) for kind in self.counts},
+            warnings=(*self.warnings, *(f"{name} {_NO_LABELS}" for name in unsure[:MAX_PROBLEMS])),
+        )
+
+    def lacks(self) -> list[str]:
+        """What these policies need, and this installation hasn't."""
+        return [
+            str(Problem(file=self.origin_of(document), message=caution.message, cure=caution.cure))
+            for document in self
+            for caution in document.lacks()
+        ]
+
 
 @dataclass(frozen=True)
 class Loader:
@@ -59,6 +90,7 @@ class Loader:
         problems: list[Problem] = []
         warnings: list[Problem] = []
         found: dict[tuple[str, str], tuple[Document, RawDocument]] = {}
+        defaults: dict[str, tuple[str, str]] = {}
         for raw in _documents(sources, problems):
             kind = str(raw.value.get("kind")) if isinstance(raw.value, dict) else ""
             if kind in self.skipped:
@@ -72,8 +104,10 @@ class Loader:
                 problems += error.problems
                 continue
             warnings += _warnings(raw, document)
-            key = (document.kind, "" if document.only_one else document.name)
-            if key in found:
+            key = (document.kind, document.name)
+            if _is_the_default(document) and (first := defaults.setdefault(kind, key)) in found:
+                problems.append(_second_default(raw, *found[first]))
+            elif key in found:
                 problems.append(_duplicate(raw, *found[key]))
             else:
                 found[key] = (document, raw)
@@ -163,11 +197,16 @@ def _bug(raw: RawDocument, error: Exception) -> Problem:
     return raw.problem((), f"checking it failed with {type(error).__name__}", BUG_CURE)
 
 
-def _duplicate(raw: RawDocument, first: Document, first_raw: RawDocument) -> Problem:
+def _is_the_default(document: Document) -> bool:
+    return document.only_one and node_selector(document) is None
+
+
+def _second_default(raw: RawDocument, first: Document, first_raw: RawDocument) -> Problem:
     place = f"{first_raw.file}:{first_raw.line}"
-    if first.only_one:
-        message = f"there can be only one {first.kind}, and {first.name} is at {place}"
-        return raw.problem(("metadata", "name"), message, "merge them, or remove the duplicate")
-    return raw.problem(
-        ("metadata", "name"), f"duplicate name of a {first.kind}, first at {place}", "rename one"
-    )
+    message = f"there can be only one {first.kind} without a nodeSelector, and {first.name} is at {place}"
+    return raw.problem(("metadata", "name"), message, "merge them, or give one a nodeSelector")
+
+
+def _duplicate(raw: RawDocument, first: Document, first_raw: RawDocument) -> Problem:
+    message = f"duplicate name of a {first.kind}, first at {first_raw.file}:{first_raw.line}"
+    return raw.problem(("metadata", "name"), message, "rename one")

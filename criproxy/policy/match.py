@@ -12,7 +12,7 @@ from criproxy.core.patterns import MAX_PATTERNS, Globs, pod_test
 from criproxy.core.subject import Subject
 from criproxy.cri.images import normalise
 from criproxy.policy import names
-from criproxy.policy.model import Caution, Invalid, Model, Written
+from criproxy.policy.model import Caution, Document, Invalid, Model, Written
 
 MAX_PATTERN = 512
 
@@ -69,6 +69,8 @@ class Requirement(Model):
 
 
 class Selector(Model):
+    if_blank = _BLANK
+
     match_labels: dict[str, str] = Field(default={}, description="Labels that it must have.")
     match_expressions: tuple[Requirement, ...] = Field(
         default=(), description="Requirements that its labels must all meet."
@@ -109,6 +111,22 @@ class Selector(Model):
         if not self.match_labels.items() <= labels.items():
             return False
         return not self.match_expressions or all(each.matches(labels) for each in self.match_expressions)
+
+
+class Spec(Model):
+    """What the `spec` of every kind has."""
+
+    node_selector: Selector = Field(
+        default=Selector(),
+        description="The nodes on which it is in force, by their labels; all, if left out. It needs the "
+        "link to the API server.",
+    )
+
+
+def node_selector(document: Document) -> Selector | None:
+    """None if it is for every node."""
+    spec = getattr(document, "spec", None)
+    return spec.node_selector if isinstance(spec, Spec) and not spec.node_selector.is_empty else None
 
 
 class Match(Model):

@@ -91,7 +91,7 @@ class Metadata(Model):
 class Document(Model):
     """A subclass narrows `kind` and adds `spec`. The loader insists on `apiVersion` and `kind`."""
 
-    #: Whether a set may hold just one of this kind.
+    #: A node takes only one of this kind: the first whose nodeSelector matches, else the one without.
     only_one: ClassVar[bool] = False
 
     api_version: Literal["criproxy/v1"] = Field(default=API_VERSION, description="The version of the format.")
@@ -101,3 +101,7 @@ class Document(Model):
     @property
     def name(self) -> str:
         return self.metadata.name
+
+    def lacks(self) -> Iterable[Caution]:
+        """What it needs, and this installation hasn't."""
+        return ()

@@ -7,11 +7,11 @@ accepted, so a bad state of one never blocks the other.
 
 import asyncio
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from criproxy.core.state import StateFolder
 from criproxy.notices.bus import Notices
@@ -21,6 +21,8 @@ from criproxy.policy.notices import LastGoodPoliciesUsed, PoliciesLoaded, Polici
 from criproxy.policy.watch import Watch
 
 LOOK_SECONDS = 0.5
+NODE_STATE_NAME, NODE_STATE_VERSION = "node", 1
+_LABELS = "the node's labels"
 
 _Origin = Literal["files", "offered"]
 _Listener = Callable[[PolicySet], None]
@@ -41,9 +43,14 @@ class PolicyStore:
         notices: Notices,
         loader: Loader,
         external: str | None = None,
+        node_name: str | None = None,
     ) -> None:
+        """With `node_name`, that node's labels are remembered for a start with no API server."""
         self.path = path
-        self.current = PolicySet()
+        #: Those that are in force on this node, of the `_whole` set.
+        self.current = self._whole = PolicySet()
+        self._node_name = node_name
+        self._labels: Mapping[str, str] | None = None
         #: Whether the files have been bad ever since the start, so that the state folder's copy is in force.
         self.from_last_good = False
         #: Whether a listener failed on the set in force, at a start with no other to fall back on.
@@ -78,9 +85,12 @@ class PolicyStore:
         A bug in a listener doesn't stop the start: failing all else, the others get the files' policies.
         """
         external = self._accepted.external
+        if self._node_name:
+            name, labels = self._state.load(NODE_STATE_NAME, NODE_STATE_VERSION, _decode_node) or ("", {})
+            self._labels = labels if name == self._node_name else None
         last = self._state.load(STATE_NAME, STATE_VERSION, Inputs.decode)
         start = choose_start(self.path, last, self._loader, external)
-        if failures := self._give(start.policies, self._listeners):
+        if failures := self._give(start.policies.on_node(self._labels), self._listeners):
             start = self._fall_back(replace(start, error=start.error or PolicyError(failures)), last)
         elif start.inputs != last:
             self._state.save(STATE_NAME, STATE_VERSION, start.inputs.encode())
@@ -100,7 +110,7 @@ class PolicyStore:
             inputs = replace(last, external=start.inputs.external, offered=start.inputs.offered)
             with suppress(PolicyError):
                 policies = inputs.parse(self._loader)
-                self._switch(start.policies, policies)
+                self._switch(start.policies.on_node(self._labels), policies.on_node(self._labels))
                 return replace(start, inputs=inputs, policies=policies)
         self.incomplete = True
         return start
@@ -117,6 +127,22 @@ class PolicyStore:
             if offered == self._accepted.offered and "offered" not in self._refused:
                 return self.current
             return await self._propose("offered", offered)
+
+    async def relabel(self, labels: Mapping[str, str]) -> None:
+        """Follow this node's labels."""
+        async with self._lock:
+            if labels == self._labels:
+                return
+            before, self._labels = self._labels, labels
+            if (chosen := self._whole.on_node(labels)) != self.current or chosen.warnings != self.warnings:
+                try:
+                    self._switch(self.current, chosen)
+                except PolicyError as error:  # the next change to the node tries again
+                    self._labels = before
+                    self._notices.publish(PoliciesRejected(origin=_LABELS, error=str(error)))
+                    return
+                self._adopt(self._accepted, self._whole, _LABELS)
+            self._state.save(NODE_STATE_NAME, NODE_STATE_VERSION, {"name": self._node_name, "labels": labels})
 
     async def run(self) -> None:
         """Reload when the files change, until cancelled."""
@@ -170,7 +196,7 @@ class PolicyStore:
         if "files" in changes:
             inputs = replace(inputs, path=os.path.abspath(self.path), files=changes["files"])
         policies = await asyncio.to_thread(inputs.parse, self._loader)
-        self._switch(self.current, policies)
+        self._switch(self.current, policies.on_node(self._labels))
         self.incomplete = False
         for changed in changes:
             self._refused.pop(changed, None)
@@ -201,8 +227,9 @@ class PolicyStore:
                 failures.append(Problem(file="", message=message, cure=BUG_CURE))
         return failures
 
-    def _adopt(self, inputs: Inputs, policies: PolicySet, origin: str) -> None:
-        self._accepted, self.current = inputs, policies
+    def _adopt(self, inputs: Inputs, whole: PolicySet, origin: str) -> None:
+        self._accepted, self._whole = inputs, whole
+        self.current = policies = whole.on_node(self._labels)
         self._notices.publish(
             PoliciesLoaded(
                 origin=origin,
@@ -216,3 +243,7 @@ class PolicyStore:
 
     def _describe(self, origin: _Origin) -> str:
         return str(self.path) if origin == "files" else self._accepted.external or "external"
+
+
+def _decode_node(data: Any) -> tuple[str, dict[str, str]]:
+    return str(data["name"]), {str(key): str(value) for key, value in data["labels"].items()}

@@ -87,10 +87,16 @@ def read_trees(file: str, data: bytes, budget: Budget) -> list[tuple[int, Any]]:
     return builder.trees
 
 
-def decode_text(file: str, data: bytes) -> str:
-    if len(data) > MAX_FILE_BYTES:
+def decode_text(file: str, data: bytes, most_bytes: int = MAX_FILE_BYTES) -> str:
+    if len(data) > most_bytes:
         raise PolicyError(
-            [Problem(file=file, message="larger than 1 MiB", cure="split it into several files")]
+            [
+                Problem(
+                    file=file,
+                    message=f"larger than {most_bytes >> 20} MiB",
+                    cure="split it into several files",
+                )
+            ]
         )
     encoding = next((name for marks, name in _ENCODINGS if data.startswith(marks)), "utf-8")
     if encoding == "utf-8" and data[:2].count(0) == 1:

@@ -1,5 +1,6 @@
 """Which runtime is behind the socket."""
 
+import asyncio
 import time
 from contextlib import suppress
 
@@ -30,6 +31,7 @@ class Runtimes:
         self._client = client
         self._generic = self.last = Runtime(client, state, notices)
         self._fresh_until = float("-inf")
+        self._turn = asyncio.Lock()
 
     async def identify(self, seconds: float = LOOKUP_SECONDS) -> Runtime:
         """Asks each time, since a runtime may be upgraded. Raises LookupFailed while it is away."""
@@ -47,7 +49,10 @@ class Runtimes:
 
     async def current(self) -> Runtime:
         """Soon, for a call that waits: the last one seen."""
-        if time.monotonic() > self._fresh_until:
-            with suppress(LookupFailed):
-                await self.identify(PATIENCE_SECONDS)
+        wanted_at = time.monotonic()
+        async with self._turn:  # calls keep their order, and share one attempt
+            if wanted_at > self._fresh_until:
+                with suppress(LookupFailed):
+                    await self.identify(PATIENCE_SECONDS)
+                self._fresh_until = max(self._fresh_until, time.monotonic())
         return self.last

@@ -16,6 +16,7 @@ from criproxy.daemon import metrics_registry
 from criproxy.kube import client, credentials, link
 from criproxy.kube.api import ApiError, Change
 from criproxy.kube.events import Events
+from criproxy.kube.node import SeenNode
 from criproxy.kube.outbox import Outbox
 from criproxy.kube.pods import SeenPod
 from criproxy.notices.bus import FeatureCrashed, Notices
@@ -98,12 +99,12 @@ class Cluster:
     patch = create
 
     async def fetch(self, collection, version):
-        return list(self.pods.values()), "1"
+        return list(self.pods.values()) if collection.path.endswith("pods") else [SeenNode()], "1"
 
     async def watch(self, collection, version):
         yield Change(version)
         while True:
-            yield await self._changes.get()
+            yield await (self._changes.get() if collection.path.endswith("pods") else asyncio.Future())
 
     async def aclose(self):
         pass
@@ -132,7 +133,7 @@ def test_a_bug_in_the_api_servers_link_costs_no_call_and_the_link_recovers(monke
         cluster, notices, crashes = Cluster(), Notices(), []
         monkeypatch.setattr(client, "HttpApi", lambda credentials: cluster)
         notices.subscribe(FeatureCrashed, crashes.append)
-        kube = link.KubeLink(settings, notices, None)
+        kube = link.KubeLink(settings, notices, SimpleNamespace(relabel=lambda labels: asyncio.sleep(0)))
         notices.publish(Serving(**dict.fromkeys(Serving.__dataclass_fields__.keys() - {"name", "level"}, "")))
         async with Node("faults", pods=kube.pods) as node:
             look_up_every_pod(node)

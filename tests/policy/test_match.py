@@ -66,7 +66,7 @@ def test_an_empty_match_takes_everyone(text):
     ],
 )
 def test_images_match_as_written_or_normalised(pattern, image, expected):
-    assert Match(images=[pattern]).matches(Subject(images=(image,))) is expected
+    assert Match(images=[pattern]).matches(Subject(images=spellings(image))) is expected
 
 
 @pytest.mark.parametrize(
@@ -140,8 +140,8 @@ REFERENCES = st.tuples(
 def test_every_spelling_of_an_image_matches_every_other(reference):
     for pattern in spellings(reference):
         for image in spellings(reference):
-            assert Match(images=[pattern]).matches(Subject(images=(image,)))
-    assert Match(images=[f"{registry_of(reference)}/*"]).matches(Subject(images=(reference,)))
+            assert Match(images=[pattern]).matches(Subject(images=spellings(image)))
+    assert Match(images=[f"{registry_of(reference)}/*"]).matches(Subject(images=spellings(reference)))
 
 
 @given(REFERENCES | st.text("a.:/@*A", max_size=8) | st.text(max_size=20))

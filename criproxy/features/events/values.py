@@ -89,9 +89,10 @@ def pod_named(metadata: cri.PodSandboxMetadata) -> Pod | None:
 def container_named(
     pod: Pod | None, container: cri.Container | cri.ContainerStatus | cri.ContainerConfig
 ) -> Subject:
-    return _subject(
-        pod, container.metadata.name, container.image.user_specified_image or container.image.image
-    )
+    image = container.image.user_specified_image or container.image.image
+    if isinstance(container, cri.Container) and not container.image.user_specified_image and "@" in image:
+        image = container.image_id or image  # a list may give a digest where the status has the tag
+    return _subject(pod, container.metadata.name, image)
 
 
 def has_image_name(subject: Subject) -> bool:

@@ -11,7 +11,7 @@ from criproxy.core.subject import NOBODY
 from criproxy.cri.methods import IMAGE_SERVICE, METHODS, RUNTIME_SERVICE, check_method_name
 from criproxy.features.faults.edits import MAX_EDITS, Edit, edit_of, entries
 from criproxy.features.faults.views import CALL_KEYS, MESSAGE_KEYS, VIEWS
-from criproxy.policy.match import MAX_PATTERN, Match
+from criproxy.policy.match import MAX_PATTERN, Match, Spec
 from criproxy.policy.model import Caution, Document, Invalid, Model, Written
 from criproxy.policy.problems import suggest
 from criproxy.policy.units import Duration, PositiveDuration
@@ -167,7 +167,7 @@ class ReplyFault(Model):
         return None
 
 
-class FaultSpec(Model):
+class FaultSpec(Spec):
     match: FaultMatch = Field(default=FaultMatch(), description="The calls that it hits.")
     when: Literal["Before", "After"] = Field(
         default="Before", description="With `After`, the runtime has acted and the caller doesn't learn it."

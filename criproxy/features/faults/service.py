@@ -15,6 +15,7 @@ from criproxy.features.faults.policy import MAX_MESSAGE, Fault, FaultError, pars
 from criproxy.features.faults.rule import UNTOUCHED, Outcome, Rule, State, describe, failure
 from criproxy.policy.documents import read_documents
 from criproxy.policy.load import Source
+from criproxy.policy.match import node_selector
 from criproxy.policy.problems import MAX_PROBLEMS
 from criproxy.relay.call import Code
 
@@ -94,6 +95,11 @@ def _read(filename: str, text: str) -> tuple[tuple[Fault, ...], dict[str, list[s
             raise UserError(
                 f"{policies.origin_of(document)}: only a Fault can be applied; "
                 f"a {document.kind} belongs in the policies folder"
+            )
+        if node_selector(document):
+            raise UserError(
+                f"{policies.origin_of(document)}: a Fault that is applied acts on this node; "
+                "remove its nodeSelector, or put it among the policies"
             )
     if not policies.of(Fault):
         raise UserError(f"{filename} holds no Fault")

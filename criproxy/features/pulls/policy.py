@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, field_validator
 from criproxy.cri.images import DOCKER_HUB, is_image_id
 from criproxy.policy import names
 from criproxy.policy.load import PolicySet
-from criproxy.policy.match import Match, Selector
+from criproxy.policy.match import Match, Spec
 from criproxy.policy.model import Document, Invalid, Model
 from criproxy.policy.units import Bytes, Duration, PositiveDuration
 
@@ -55,7 +55,7 @@ class Progress(Model):
     )
 
 
-class PullSpec(Model):
+class PullSpec(Spec):
     max_parallel: int | None = Field(
         default=None,
         ge=1,
@@ -131,7 +131,7 @@ class PullSpec(Model):
 
 
 class PullPolicy(Document):
-    """How image pulls are scheduled. There is at most one, and the defaults hold without it."""
+    """How image pulls are scheduled. A node takes one, and the defaults hold without it."""
 
     only_one = True
 
@@ -157,11 +157,7 @@ def _check_secret(secret: str) -> str:
     return secret
 
 
-class PrepullSpec(Model):
-    node_selector: Selector = Field(
-        default=Selector(),
-        description="The nodes that get the images, by their labels. It needs `--kubeconfig`.",
-    )
+class PrepullSpec(Spec):
     images: tuple[Annotated[str, Field(max_length=512), AfterValidator(_check_image)], ...] = Field(
         min_length=1, max_length=100, description="Up to 100. Each is pulled whenever the node lacks it."
     )

@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,20 +17,21 @@ from criproxy.features.resize.cases import Case, Result, read_cases, run_case
 from criproxy.features.resize.judge import Judge
 from criproxy.features.resize.plugins.pool import Plugins
 from criproxy.features.resize.policy import ResizePolicy
-from criproxy.policy.files import is_cases_file, is_policy_file, list_files, read_sources
-from criproxy.policy.load import PolicySet
+from criproxy.policy.files import Source, is_cases_file, is_policy_file, list_files, read_sources
+from criproxy.policy.load import PolicyError, PolicySet
+from criproxy.policy.manifests import Deployed, read_deployed
 
 
 @dataclass(frozen=True)
 class Suite:
-    file: Path
+    file: str
     policies: PolicySet
     cases: list[tuple[int, Case]]
 
 
 @dataclass(frozen=True)
 class Run:
-    file: Path
+    file: str
     line: int
     case: Case
     results: list[Result]
@@ -41,12 +43,16 @@ class Run:
 
 @click.command()
 @click.argument(
-    "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path)
+    "paths",
+    metavar="PATH...",
+    nargs=-1,
+    required=True,
+    type=click.Path(exists=True, allow_dash=True, path_type=Path),
 )
 @click.option(
     "--policies",
-    type=click.Path(exists=True, path_type=Path),
-    help="Run every case against this file or folder instead.",
+    type=click.Path(exists=True, allow_dash=True, path_type=Path),
+    help="Run every case against this whole set instead: a file, a folder, a manifest, or - for a pipe.",
 )
 @click.option("-v", "--verbose", is_flag=True, help="List the cases that pass too.")
 @output_option
@@ -55,26 +61,68 @@ def test(paths: tuple[Path, ...], policies: Path | None, verbose: bool, output: 
 
     A PATH is a cases file, a policy file, or a folder, which is searched with its subfolders. The cases in
     NAME.cases.yaml run against NAME.yaml beside them or, if there is none, against the whole folder.
+    A PATH may also be a manifest, whose ConfigMap holds both. Policies that have no case are named.
     """
-    suites = []
-    for file in dict.fromkeys(file for path in paths for file in _cases_files(path)):
-        (source,) = read_sources(file)
-        suites.append(
-            Suite(file, features.loader().load(policies or _policies_for(file)), read_cases(source))
-        )
+    whole = _load(read_deployed(str(policies)).policies) if policies else None
+    suites = list({suite.file: suite for path in paths for suite in _suites(path, whole)}.values())
     runs = [run for suite in suites for run in asyncio.run(_run(suite))]
     total, failed = len(runs), sum(not run.passed for run in runs)
+    sets = [suite.policies for suite in suites]
+    untested = _untested([*sets, *(() if whole else _loadable(paths))], runs)
+    for warning in dict.fromkeys(warning for each in sets for warning in each.lacks()):
+        click.echo(f"Warning: {warning}", err=True)
     if output == "table":
         for run in runs:
             _show(run, verbose)
+        for name, origin in untested:
+            click.echo(f"Warning: ResizePolicy {name} ({safe(origin)}) has no case", err=True)
         cases = f"{total} {'case' if total == 1 else 'cases'}"
         click.echo(f"FAILED: {failed} of {cases}" if failed else f"OK: {cases} passed")
     else:
         print_data(
-            {"passed": total - failed, "failed": failed, "cases": [_data(run) for run in runs]}, output
+            {
+                "passed": total - failed,
+                "failed": failed,
+                "cases": [_data(run) for run in runs],
+                "untested": [name for name, _ in untested],
+            },
+            output,
         )
     if failed:
         raise SystemExit(1)
+
+
+def _load(sources: Iterable[Source]) -> PolicySet:
+    return features.loader().parse(sources)
+
+
+def _suites(path: Path, whole: PolicySet | None) -> Iterator[Suite]:
+    deployed = Deployed() if path.is_dir() or is_cases_file(path.name) else read_deployed(str(path))
+    for source in deployed.cases:
+        yield Suite(source.name, whole or _load(deployed.policies), read_cases(source))
+    for file in () if deployed.cases else _cases_files(path):
+        (source,) = read_sources(file)
+        own = whole or _load(read_deployed(str(_policies_for(file))).policies)
+        yield Suite(source.name, own, read_cases(source))
+
+
+def _loadable(paths: Iterable[Path]) -> Iterator[PolicySet]:
+    """Each policy file in those folders. What is wrong with one is for `policy check` to say."""
+    for file in (file for path in paths for file in _walk(path, is_policy_file)):
+        with suppress(PolicyError):
+            yield _load(read_sources(file))
+
+
+def _untested(sets: Iterable[PolicySet], runs: Sequence[Run]) -> list[tuple[str, str]]:
+    """A policy has a case if it decides one, or if there is a cases file for its file."""
+    deciding = {result.policy for run in runs for result in run.results}
+    stems = {_stem(Path(run.file)) for run in runs}
+    found = {(policy.name, each.origin_of(policy)) for each in sets for policy in each.of(ResizePolicy)}
+    return sorted(
+        (name, origin)
+        for name, origin in found
+        if name not in deciding and Path(origin.rpartition(":")[0]).stem not in stems
+    )
 
 
 def _cases_files(path: Path) -> list[Path]:
@@ -90,10 +138,10 @@ def _cases_files(path: Path) -> list[Path]:
     return found
 
 
-def _walk(top: Path) -> Iterator[Path]:
+def _walk(top: Path, wanted: Callable[[str], bool] = is_cases_file) -> Iterator[Path]:
     for folder, subfolders, names in os.walk(top):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        yield from (Path(folder, name) for name in sorted(names) if is_cases_file(name))
+        yield from (Path(folder, name) for name in sorted(names) if wanted(name))
 
 
 def _stem(cases_file: Path) -> str:
@@ -114,9 +162,9 @@ async def _run(suite: Suite) -> list[Run]:
         raise UserError(f"{suite.file} has no ResizePolicy to test; put one beside it, or use --policies")
     plugins, runs = Plugins(_raise), []
     judge = Judge(plugins, _raise)
-    judge.configure(suite.policies.of(ResizePolicy))
     try:
         for line, case in suite.cases:
+            judge.configure(suite.policies.on_node(case.node.labels).of(ResizePolicy))
             await plugins.started()
             runs.append(Run(suite.file, line, case, await run_case(judge, case)))
     finally:

@@ -48,8 +48,6 @@ class Cluster:
             for policy in policies
             if not self.is_linked and (unknown := list(filter(_needs_api_server, policy.spec.variables)))
         ]
-        if self._needs_node:
-            self._pods.node_labels()  # starts the watch
 
     async def settle(self, policies: Sequence[ResizePolicy], give_up_at: float) -> None:
         """The kubelet retries as soon as a restarted proxy listens, which is before anything is listed.

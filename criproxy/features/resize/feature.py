@@ -28,7 +28,6 @@ from criproxy.features.resize.policy import ResizePolicy
 from criproxy.features.resize.restarts import Restarts
 from criproxy.features.resize.sizes import UNKNOWN, is_resize, whole_size
 from criproxy.notices.bus import FeatureCrashed
-from criproxy.plugin import ENTRY_POINT_GROUP
 from criproxy.policy.load import PolicySet
 from criproxy.relay.call import Call, CallError, Forward, Method, Reply
 
@@ -60,15 +59,6 @@ class ResizeFeature(Feature):
             "RunPodSandbox": self._run_sandbox,
             "RemovePodSandbox": self._remove_sandbox,
         }
-
-    def check(self, policies: PolicySet) -> list[str]:
-        from importlib.metadata import entry_points
-
-        wanted = {each.spec.plugin.name for each in policies.of(ResizePolicy) if each.spec.plugin}
-        return [
-            f"the plugin {name} isn't installed beside this criproxy; install it in the same environment"
-            for name in sorted(filter(None, wanted - entry_points(group=ENTRY_POINT_GROUP).names))
-        ]
 
     def configure(self, policies: PolicySet) -> None:
         self._policy_count = len(policies.of(ResizePolicy))

@@ -9,7 +9,8 @@ from pydantic import AfterValidator, Field, model_validator
 from criproxy.core.endpoints import socket_path
 from criproxy.core.errors import UserError
 from criproxy.features.resize.comments import check_comments
-from criproxy.policy.match import Match
+from criproxy.plugin import ENTRY_POINT_GROUP
+from criproxy.policy.match import Match, Spec
 from criproxy.policy.model import Caution, Document, FreeForm, Invalid, Model, Written
 from criproxy.policy.units import PositiveDuration
 
@@ -102,7 +103,7 @@ class Plugin(Model):
         return self
 
 
-class ResizeSpec(Model):
+class ResizeSpec(Spec):
     scope: Scope = Field(
         default="Container", description="Judge the resizes of containers, or of whole pods."
     )
@@ -191,3 +192,11 @@ class ResizePolicy(Document):
 
     kind: Literal["ResizePolicy"] = Field(default="ResizePolicy", description="The kind of policy.")
     spec: ResizeSpec = Field(description="What is judged, and how.")
+
+    def lacks(self) -> Iterator[Caution]:
+        from importlib.metadata import entry_points
+
+        name = self.spec.plugin and self.spec.plugin.name
+        if name and name not in entry_points(group=ENTRY_POINT_GROUP).names:
+            message = f"the plugin {name} isn't installed beside this criproxy, so failurePolicy would decide"
+            yield Caution(message, "install it in the same environment")

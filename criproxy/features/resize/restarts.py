@@ -54,7 +54,14 @@ class Restarts:
         if hold and not hold.by_pod:
             call.notes["resize"] = "Rescued"
             call = replace(call, request=request.SerializeToString())  # unknown fields are written back
-        reply = await forward(call)
+        try:
+            reply = await forward(call)
+        except CallError as error:  # some runtimes make the cgroup here, others at the start
+            if _refuses_quota(error) and record and (container := record.containers.get(name)):
+                if not container.quota_refused:
+                    container.earlier_cpu_limit, container.quota_refused = container.size.cpu_limit, True
+                self._ledger.keep(request.pod_sandbox_id)
+            raise
         if created := decode(cri.IdRequest, reply.body):
             self._created(request, name, created.id, hold)
         return reply
@@ -64,8 +71,7 @@ class Restarts:
         try:
             return await forward(call)
         except CallError as error:
-            refused = "cpu.cfs_quota_us" in error.message and "invalid argument" in error.message
-            if refused and (found := self._ledger.find_container(id_in(call) or "?")):
+            if _refuses_quota(error) and (found := self._ledger.find_container(id_in(call) or "?")):
                 sandbox_id, _, container = found
                 container.quota_refused = True
                 self._ledger.keep(sandbox_id)
@@ -146,6 +152,10 @@ class Restarts:
             self._notices.publish(
                 ClusterEvent(pod=subject.pod, key=key, reason=reason, message=message, warning=True)
             )
+
+
+def _refuses_quota(error: CallError) -> bool:
+    return "cpu.cfs_quota_us" in error.message and "invalid argument" in error.message
 
 
 def _describe_hold(name: str, hold: Hold) -> str:

@@ -22,7 +22,6 @@ from criproxy.features.starts.record import Row
 from criproxy.features.starts.tracker import SETTLE_SECONDS, Followed, Tracker
 from criproxy.notices.cluster import ClusterEvent
 from criproxy.notices.daemon import Degraded
-from criproxy.policy.load import PolicySet
 from criproxy.relay.call import Call, Forward, Method, Reply
 
 #: Changes are gathered for this long, so a kill loses no more.
@@ -59,7 +58,7 @@ class StartFeature(Feature):
     async def unary(self, call: Call, forward: Forward) -> Reply:
         return await self._calls.unary(call, forward)
 
-    def check(self, policies: PolicySet) -> list[str]:
+    def check(self) -> list[str]:
         problems = self._history.check()
         try:
             if self._traces.is_on:

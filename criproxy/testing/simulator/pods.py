@@ -107,7 +107,7 @@ class Pods:
             return
         self._stop_sandbox(request)
         for container in list(sandbox.containers):
-            self._remove_container(pb.IdRequest(id=container.status.id))
+            self._remove_container(pb.IdRequest(id=container.status.id), quietly=self._is_crio)
         del self.sandboxes[sandbox.status.id]
         self._tasks.deleted(sandbox.status.id)
         if not self._is_crio:
@@ -168,14 +168,15 @@ class Pods:
         if container := self.containers.find(request.container_id):
             self._end(container, 0 if request.timeout > 0 else _KILLED)
 
-    def _remove_container(self, request: pb.IdRequest) -> None:
+    def _remove_container(self, request: pb.IdRequest, *, quietly: bool = False) -> None:
         if (container := self.containers.find(request.id)) is None:
             return
         self._end(container, _KILLED)
         del self.containers[container.status.id]
         container.sandbox.containers.remove(container)
         self._tasks.deleted(container.status.id)
-        self.announce(pb.CONTAINER_DELETED_EVENT, container.status.id, container.sandbox)
+        if not quietly:
+            self.announce(pb.CONTAINER_DELETED_EVENT, container.status.id, container.sandbox)
 
     def _resize_container(self, request: pb.UpdateContainerResourcesRequest) -> None:
         # A merge skips zeros, and in the CRI zero means unchanged.

@@ -34,8 +34,8 @@ class SimulatedRuntime:
     `sandbox_resize` implements UpdatePodSandboxResources.
     `max_downloads` caps the node's downloads, manifests included; containerd 2 has 3.
     `crio` gives it CRI-O's manner in place of containerd's API: its name, bare image IDs, short names from
-    registry.example, no DELETED for a sandbox, and after a restart each container's size at creation.
-    With `download_dir` too, each pull has a folder of growing files there.
+    registry.example, no DELETED when a sandbox is removed, and after a restart each container's size at
+    creation. With `download_dir` too, each pull has a folder of growing files there.
     """
 
     def __init__(

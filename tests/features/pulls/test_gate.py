@@ -220,4 +220,4 @@ async def test_under_disk_pressure_pulls_go_one_at_a_time(rig, folder, monkeypat
 
 async def test_a_request_that_cannot_be_decoded_is_forwarded(rig):
     assert (await rig.send(Call(METHODS["PullImage"], b"\xff\xff"))).code is Code.INTERNAL
-    assert [call.request for call in rig.runtime.calls()] == [b"\xff\xff"]
+    assert [call.request for call in rig.runtime.calls("PullImage")] == [b"\xff\xff"]

@@ -128,24 +128,6 @@ async def test_an_idle_watcher_sees_an_image_that_waits_for_its_moment(folder):
 
 
 @virtual
-async def test_it_follows_the_nodes_labels_and_keeps_its_images_while_they_are_unknown(folder):
-    async with AheadNode(folder) as node:
-        images = node.define("model"), node.define("there", present=True)
-        node.configure(prepull(*images, keep=True, nodeSelector={"matchLabels": {"pool": "gpu"}}))
-        await asyncio.sleep(5)
-        assert (await pinned(node), "labels are unknown" in node.feature.report().warnings[0]) == (
-            [images[1]],
-            True,
-        )
-        node.pods.labels = {"pool": "web"}
-        await asyncio.sleep(5)
-        assert (await pinned(node), node.requests, node.conditions) == ([], [], [])
-        node.pods.labels = {"pool": "gpu"}
-        await asyncio.sleep(5)
-        assert sorted(await pinned(node)) == list(images)
-
-
-@virtual
 async def test_keep_pins_by_any_spelling_and_changes_nothing_else(folder):
     async with AheadNode(folder) as node:
         for image in ("nginx", "r.example/by-digest:1", "r.example/other:1"):

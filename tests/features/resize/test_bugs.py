@@ -139,6 +139,10 @@ async def rescue(bug):
             await pod.update("app", START | {"memory": 256})
             for memory in (512, 256):
                 await pod.update_pod(pod.cgroup | {"memory": memory})
+            world.runtime.errors = {"CreateContainer": Code.ABORTED}
+            with pytest.raises(CallError) as raised:
+                await pod.start("app")
+            assert raised.value.code is Code.ABORTED
 
 
 def test_under_ignore_a_decline_that_was_reached_stands_and_nothing_else_fails():

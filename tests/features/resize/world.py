@@ -20,7 +20,8 @@ from criproxy.notices.bus import FeatureCrashed, Notices
 from criproxy.policy.load import Source
 from criproxy.relay.call import Call, CallError, Code
 from criproxy.relay.chain import Chain
-from tests.features.node import LocalRuntime
+from criproxy.runtimes.detect import Runtimes
+from tests.features.node import LocalRuntime, NoState
 from tests.features.resize.samples import MI
 from tests.policy.samples import parse
 
@@ -78,6 +79,7 @@ class World:
             notices=self.notices,
             state=self.state,
             runtime=client,
+            runtimes=Runtimes(client, NoState(), self.notices),
             directory=directory,
             pods=self.watch,
         )
@@ -127,7 +129,7 @@ class Pod:
     async def run(self, direct):
         metadata = {"name": self.name, "namespace": "default", "uid": self.name}
         self._config = cri.PodSandboxConfig(
-            metadata=metadata, linux={"resources": cgroup_values(self.cgroup)}
+            metadata=metadata, linux={"resources": cgroup_values(self.cgroup), "cgroup_parent": "/absent"}
         )
         reply = await self.world.call(
             "RunPodSandbox", cri.RunPodSandboxRequest(config=self._config), direct=direct

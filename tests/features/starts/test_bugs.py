@@ -38,7 +38,7 @@ async def starting(node):
     await node.admin("ListStarts", pb.ListStartsRequest())
     with node.guard("starts", "status"):
         node.feature.report()
-        node.feature.check(None)
+        node.feature.check()
     assert len(node.simulator._pods.containers) == 3
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from operator import itemgetter
 from typing import Literal
 
-from criproxy.core.backoff import Backoff, doubling, wait_at_most
+from criproxy.core.backoff import Backoff, doubling
 from criproxy.core.supervision import keep_running
 from criproxy.core.text import counted
 from criproxy.cri.images import registry_of
@@ -32,9 +32,9 @@ STATE_NAME, STATE_VERSION = "prepull", 1
 RETRIES = doubling(10, 1800)
 #: More would share the same link, and each pause would cost the registry a request for each.
 MAX_AT_ONCE = 4
-#: How often an image is looked for, and the node's labels are looked at.
+#: How often an image is looked for, and how soon again if the runtime didn't say.
 RECHECK_SECONDS = 30.0
-LABELS_SECONDS = 2.0
+UNANSWERED_SECONDS = 2.0
 #: Changes are gathered for this long, so that a start doesn't report present images as missing.
 REST_SECONDS = 0.2
 
@@ -70,17 +70,8 @@ class Prepuller:
         self._policies = policies
         self._changed.set()
 
-    def selects(self, policy: Prepull) -> bool | None:
-        """None while the node's labels are unknown."""
-        if policy.spec.node_selector.is_empty:
-            return True
-        labels = self._context.pods.node_labels()
-        return None if labels is None else policy.spec.node_selector.matches(labels)
-
     def kept_images(self) -> list[str]:
-        """Unknown labels don't cost a node its images."""
-        keeping = (each for each in self._policies if each.spec.keep and self.selects(each) is not False)
-        return [image for policy in keeping for image in policy.spec.images]
+        return [image for policy in self._policies if policy.spec.keep for image in policy.spec.images]
 
     def views(self, *, present: bool) -> list[PullView]:
         """Of the images that are present, or else of those that wait for a try."""
@@ -91,15 +82,8 @@ class Prepuller:
         ]
 
     def warnings(self) -> list[str]:
-        unsure = [each.name for each in self._policies if self.selects(each) is None]
-        why = (
-            "the node's labels are unknown" if self._context.settings.kubeconfig else "it needs --kubeconfig"
-        )
         failed = {job.policy.name: job for job in self._jobs.values() if job.error}
-        return [
-            *(f"Prepull {name} pulls nothing: it has a nodeSelector, and {why}" for name in unsure),
-            *(f"Prepull {name} can't get {job.image}: {job.error}" for name, job in failed.items()),
-        ]
+        return [f"Prepull {name} can't get {job.image}: {job.error}" for name, job in failed.items()]
 
     async def run(self) -> None:
         try:
@@ -108,8 +92,7 @@ class Prepuller:
                 self._match_jobs()
                 await asyncio.sleep(REST_SECONDS)
                 self._tell()
-                has_selector = any(not each.spec.node_selector.is_empty for each in self._policies)
-                await wait_at_most(self._changed, LABELS_SECONDS if has_selector else None)
+                await self._changed.wait()
         finally:
             while self._jobs:
                 self._jobs.popitem()[1].task.cancel()
@@ -118,7 +101,7 @@ class Prepuller:
         """Editing one image of a policy doesn't interrupt its others."""
         wanted: dict[object, tuple[Prepull, str]] = {
             (policy.name, policy.spec.pull_secrets, policy.spec.spread_over, image): (policy, image)
-            for policy in filter(self.selects, self._policies)
+            for policy in self._policies
             for image in policy.spec.images
         }
         for key in self._jobs.keys() - wanted.keys():
@@ -135,7 +118,7 @@ class Prepuller:
         backoff = Backoff(RETRIES, jitter=True)
         while True:
             before, found = (job.state, job.error), await image_id(self._context.runtime, job.image)
-            wait_seconds = RECHECK_SECONDS if found is not None else LABELS_SECONDS
+            wait_seconds = RECHECK_SECONDS if found is not None else UNANSWERED_SECONDS
             if found:
                 job.state, job.error = "present", ""
                 backoff.reset()
@@ -168,8 +151,7 @@ class Prepuller:
         if (counts := Counter[tuple[str, str]]((job.policy.name, job.state) for job in jobs)) != self._counts:
             self._counts = counts
             notices.publish(PrepullsCounted(counts=counts))
-        is_settled = jobs or None not in map(self.selects, self._policies)
-        if (jobs or self._was_shown) and is_settled and (condition := _condition(jobs)) != self._condition:
+        if (jobs or self._was_shown) and (condition := _condition(jobs)) != self._condition:
             self._condition = condition
             notices.publish(condition)
             if self._was_shown != bool(jobs):
