@@ -111,7 +111,12 @@ class Daemon:
         self._state = state = rehearsal or StateFolder(settings.state_dir, state_trouble)
         state.lock()
         self._policies = policies = PolicyStore(
-            settings.policies, state, notices, features.loader(settings), settings.policy_origin
+            settings.policies,
+            state,
+            notices,
+            features.loader(settings),
+            settings.policy_origin,
+            settings.node_name if settings.kubeconfig else None,
         )
 
         self._upstreams = {
@@ -163,7 +168,8 @@ class Daemon:
     def rehearse(self) -> tuple[Start, list[str]]:
         """Load what a start loads, and say what is lacking. Configuring is left out: it starts plugins."""
         start = self._policies.start()
-        return start, [problem for feature in self._features for problem in feature.check(start.policies)]
+        problems = (problem for feature in self._features for problem in feature.check())
+        return start, [*self._policies.current.lacks(), *problems]
 
     async def run(self) -> None:
         """Serve until SIGTERM or SIGINT. The kubelet's socket appears last and goes first."""

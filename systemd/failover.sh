@@ -27,7 +27,7 @@ serving() { [ -d "${listen%/*}" ] && ! flock -n "${listen%/*}" true; }
 link_images() {
   target=$listen
   bypassed && target=$run/bypass-images.sock
-  [ ! -S "$run/bypass-images.sock" ] || ln -sfT "$target" "$run/images.sock"
+  [ ! -S "$run/bypass-images.sock" ] || ln -sfT "${target#"$run"/}" "$run/images.sock"
 }
 
 engage() {

@@ -14,9 +14,9 @@ from criproxy.core.endpoints import DEFAULT_ADMIN_SOCKET, socket_path
 from criproxy.core.settings import namespaced_name
 from criproxy.core.text import by_line, safe
 from criproxy.doctor.checks import judge
-from criproxy.doctor.daemon import Setup
 from criproxy.doctor.findings import Finding
 from criproxy.doctor.survey import Options, survey
+from criproxy.service.installed import Setup
 
 _COLOURS = {"ok": "green", "note": "cyan", "skipped": "cyan", "warning": "yellow", "error": "red"}
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)

@@ -7,8 +7,10 @@ import click
 from criproxy.core.endpoints import socket_path
 from criproxy.core.text import by_line, inert
 from criproxy.installer.procedures import Installer
-from criproxy.installer.setup import Choices
+from criproxy.installer.setup import Choices, check_variables
 from criproxy.node.root import Root
+from criproxy.service.bypass import is_bypassed
+from criproxy.service.installed import installed_setup
 
 _dry_run = click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
 _root = click.option(
@@ -60,15 +62,39 @@ def _installer(root: Path, dry_run: bool) -> Installer:
     default=None,
     help="Give the kubelet the flags for the proxy (the default), or only print them.",
 )
+@click.option(
+    "--env",
+    "variables",
+    metavar="NAME=VALUE",
+    multiple=True,
+    help="A variable for the daemon, such as CRIPROXY_LOG_LEVEL=debug. Those given replace all earlier ones.",
+)
+@click.option(
+    "--verify",
+    metavar="DURATION",
+    help="Wait this long for the kubelet's calls to pass and the node to be Ready, or else undo it all.",
+)
 @_restart_kubelet
 @_root
 @_dry_run
 def install(
-    runtime_endpoint: str | None, restart_kubelet: bool, root: Path, dry_run: bool, **switches: bool | None
+    runtime_endpoint: str | None,
+    variables: tuple[str, ...],
+    verify: str | None,
+    restart_kubelet: bool,
+    root: Path,
+    dry_run: bool,
+    **switches: bool | None,
 ) -> None:
     """Write the systemd units and the kubelet drop-in for this installation, and start the proxy."""
     runtime = None if runtime_endpoint is None else socket_path(runtime_endpoint)
-    _installer(root, dry_run).install(Choices(runtime, **switches), restart_kubelet=restart_kubelet)
+    choices = Choices(runtime, variables=check_variables(variables) or None, **switches)
+    seconds = 0.0
+    if verify:
+        from criproxy.policy.units import parse_duration
+
+        seconds = parse_duration(verify)
+    _installer(root, dry_run).install(choices, restart_kubelet=restart_kubelet, verify_seconds=seconds)
 
 
 @click.command()
@@ -98,3 +124,13 @@ def follow_kubelet(root: Path) -> None:
     The kubelet's unit runs this before each start, so you needn't.
     """
     _installer(root, dry_run=False).follow_kubelet()
+
+
+@click.command("report-bypass")
+def report_bypass() -> None:
+    """Show on the Node that the proxy is bypassed, if it is. The bypass runs this, so you needn't."""
+    from criproxy.service.own_node import OwnNode
+
+    daemon = installed_setup(Root(Path("/")))
+    if daemon.kubeconfig and daemon.listen and is_bypassed(daemon.listen):
+        OwnNode(daemon).show_bypassed()

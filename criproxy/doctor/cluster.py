@@ -63,6 +63,7 @@ def needed_rights(configmap: tuple[str, str] | None) -> list[Right]:
     ]
     rights += [Right(verb, "nodes", "node labels for policies") for verb in ("list", "watch")]
     rights += [Right(verb, "events", "Events") for verb in ("create", "patch")]
+    rights += [Right("patch", name, "marks on the Node") for name in ("nodes", "nodes/status")]
     rights.append(Right("patch", "pods/status", "pod conditions"))
     if configmap:
         rights += [
@@ -103,7 +104,7 @@ async def _allows(api: Api, right: Right, node_name: str) -> bool:
     }
     if right.resource == "pods":  # a node may see only its own
         attributes["fieldSelector"] = {"rawSelector": f"spec.nodeName={node_name}"}
-    if right.resource == "nodes":
+    if resource == "nodes":
         attributes["name"] = node_name
     review = {"spec": {"resourceAttributes": attributes}}
     answer = await api.create("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)

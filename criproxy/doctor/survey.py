@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import socket
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,13 +10,14 @@ from criproxy.core.configs import read_yaml
 from criproxy.core.endpoints import DEFAULT_ADMIN_SOCKET, DEFAULT_LISTEN, RUNTIME_SOCKETS, socket_path
 from criproxy.core.errors import UserError
 from criproxy.doctor.cluster import SOCKET_ANNOTATION, Cluster, ask_cluster
-from criproxy.doctor.daemon import Daemon, Setup, ask_daemon, installed_setup
+from criproxy.doctor.daemon import Daemon, ask_daemon
 from criproxy.doctor.sockets import Socket, look_at, probe
 from criproxy.node.kubelet import KUBEADM_FLAGS, Kubelet, flags_in, parse_flags, read_kubelet
 from criproxy.node.launch import KUBELET_UNIT, Launch, read_launch
 from criproxy.node.processes import Process, find_kubelet, read_process
 from criproxy.node.root import Root
 from criproxy.service.bypass import BYPASS_SOCKET, is_bypassed
+from criproxy.service.installed import Setup, installed_setup
 
 KUBEADM_INSTANCE = Path("/var/lib/kubelet/instance-config.yaml")
 _OUR_ROOT = Root(Path("/"))
@@ -82,8 +82,7 @@ async def survey(options: Options) -> Survey:
 
     # Another root's kubeconfig names files and addresses that mean something else here.
     if setup.kubeconfig and (root.is_ours or options.setup.kubeconfig):
-        node_name = (setup.node_name or "%H").replace("%H", socket.gethostname()).lower()
-        found.cluster = await ask_cluster(setup.kubeconfig, node_name, setup.policy_configmap)
+        found.cluster = await ask_cluster(setup.kubeconfig, setup.node, setup.policy_configmap)
 
     found.kubelet_problem = kubelet_problem
     found.launch = launch = read_launch(root, with_ours=True)

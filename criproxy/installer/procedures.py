@@ -1,8 +1,5 @@
 """Install, upgrade and uninstall, each in the order that leaves the kubelet a runtime at every step."""
 
-import os
-import shutil
-import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,28 +8,21 @@ from itertools import dropwhile
 from pathlib import Path
 
 from criproxy import __version__
-from criproxy.core.endpoints import is_live
 from criproxy.core.errors import UserError
 from criproxy.installer import files, manifest, systemctl
+from criproxy.installer.checks import check_node, check_runtime, check_version
 from criproxy.installer.files import File, Link
 from criproxy.installer.kubelet import read_own
 from criproxy.installer.manifest import Changes, Manifest
-from criproxy.installer.render import FAIL_OPEN_UNITS, SERVICE, Plan, program, render
+from criproxy.installer.render import FAIL_OPEN_UNITS, SERVICE, Plan, render
 from criproxy.installer.setup import Choices, Setup, choose, is_ours
-from criproxy.node.launch import OURS, Launch, Unsupported
-from criproxy.node.processes import find_kubelet, read_process
+from criproxy.node.launch import OURS, Launch
+from criproxy.node.processes import read_process
 from criproxy.node.root import Root
-from criproxy.node.units import in_force, read_service
 from criproxy.service.bypass import BYPASS_SOCKET, IMAGES_BYPASS_SOCKET, IMAGES_LINK, RUN_FOLDER
+from criproxy.service.installed import installed_setup
 
-_RELAY_FOLDERS = "/usr/lib/systemd:/lib/systemd"  # where failover.sh looks
 _CONNECTED = "03"  # a socket's state in /proc/net/unix
-_IMPORT_EVERYTHING = """
-import criproxy, importlib, pkgutil, uvloop
-for module in pkgutil.walk_packages(criproxy.__path__, "criproxy."):
-    if not module.name.endswith((".__main__", ".pytest_plugin")):
-        importlib.import_module(module.name)
-"""
 
 
 @dataclass(frozen=True)
@@ -46,27 +36,42 @@ class Installer:
     def _is_live(self) -> bool:
         return self.root.is_ours and systemctl.is_running() and not self.dry_run
 
-    def install(self, choices: Choices, *, restart_kubelet: bool = False) -> None:
-        installed = manifest.load(self.root)
-        own = read_own(self.root)
+    def plan(self, choices: Choices) -> tuple[Setup, Plan, Changes]:
+        """Changes nothing. Raises UserError for a node that isn't understood."""
+        installed, own = manifest.load(self.root), read_own(self.root)
         setup = choose(self.root, choices, installed.setup if installed else None, own).with_defaults()
         plan = render(self.root, setup, own, self.python)
         if installed is None:
-            self._refuse_unknown(setup, plan)
-        changes = Changes(self.root, installed, setup, plan.files)
+            check_node(self.root, setup, plan)
+        return setup, plan, Changes(self.root, installed, setup, plan.files)
+
+    def install(self, choices: Choices, *, restart_kubelet: bool = False, verify_seconds: float = 0) -> None:
+        installed = manifest.load(self.root)
+        setup, plan, changes = self.plan(choices)
         if not self._is_live:
             self._apply(changes)
             if not self.dry_run:
                 self.say("Nothing was started. The units take effect when systemd next boots from this root.")
         else:
-            _check_runtime(setup, plan.launch, installed)
+            check_runtime(setup, plan.launch, installed)
             if changes.steps or systemctl.is_stopped(SERVICE):
-                self._check(plan)
+                self.say(check_version(self.root, plan, self.python))
                 self._replace(changes, setup, plan)
             else:
                 self._apply(changes)
-            if setup.points_kubelet:
-                self._point_kubelet(plan, restart_kubelet)
+            must_restart = setup.points_kubelet and not (plan.launch.obstacle or _runs_as_planned(plan))
+            try:
+                if must_restart:
+                    self._restart_kubelet(plan.launch, is_allowed=restart_kubelet)
+                if verify_seconds:
+                    self._verify(setup, verify_seconds)
+            except UserError as error:
+                if not verify_seconds:
+                    raise
+                self._go_back(installed, changes, plan.launch if must_restart else None)
+                raise UserError(
+                    f"criproxy {__version__} didn't work, so the node is as it was: {error}"
+                ) from error
         for note in plan.notes:
             self.say(note)
 
@@ -77,7 +82,7 @@ class Installer:
             raise UserError(f"nothing is installed ({manifest.PATH} is missing); run `criproxy install`")
         setup, plan = self._plan_again(installed)
         changes = Changes(self.root, installed, setup, plan.files)
-        self._check(plan)
+        self.say(check_version(self.root, plan, self.python))
         if self.dry_run:
             self._apply(changes)
         elif systemctl.is_stopped(SERVICE):
@@ -122,45 +127,13 @@ class Installer:
         if self._is_live:
             installed = self._release_kubelet(installed, own.launch, restart_kubelet)
             _stop_everything(installed.setup)
+            self._clear_node()
         self._apply(Changes(self.root, installed, None, {}))
 
     def _plan_again(self, installed: Manifest) -> tuple[Setup, Plan]:
         own = read_own(self.root)
         setup = choose(self.root, Choices(), installed.setup, own)
         return setup, render(self.root, setup, own, self.python)
-
-    def _refuse_unknown(self, setup: Setup, plan: Plan) -> None:
-        launch, obstacle = plan.launch, plan.launch.obstacle
-        if isinstance(launch, Unsupported):
-            raise UserError(f"{obstacle}, so nothing was changed; criproxy can't be installed here")
-        if launch == Launch() and self.root.is_ours and find_kubelet(Path("/proc")):
-            obstacle = f"a kubelet runs, but there is no {launch.unit}"
-        if obstacle and setup.points_kubelet:
-            raise UserError(
-                f"{obstacle}, so nothing was changed; run `criproxy install --leave-kubelet`, let the "
-                f"kubelet see {RUN_FOLDER}, and give it these flags yourself: {' '.join(plan.kubelet_flags)}"
-            )
-
-    def _check(self, plan: Plan) -> None:
-        """Have systemd run this version's check just as it would run the daemon."""
-        planned = {path: entry.data.decode() for path, entry in plan.files.items() if isinstance(entry, File)}
-        if any(path.name in FAIL_OPEN_UNITS for path in planned):
-            for name, folders in (("systemd-socket-proxyd", _RELAY_FOLDERS), ("flock", None)):
-                if not shutil.which(name, path=folders):
-                    raise UserError(f"the bypass needs {name}; install it, or choose --fail-closed")
-        service = read_service(self.root, SERVICE, planned)
-        starts = in_force(service, "ExecStart")
-        if not starts or not starts[-1].value.startswith(f"{program(self.python)} "):
-            culprit = next(line.file for line in reversed(service) if line.key == "ExecStart")
-            raise UserError(
-                f"{culprit} replaces the service's command, so this installation wouldn't run; "
-                "remove its ExecStart=, and put your flags in /etc/criproxy/criproxy.env"
-            )
-        compile_modules(self.python)
-        passed, output = systemctl.run_like(service, f"{starts[-1].value} --check")
-        if not passed:
-            raise UserError(f"criproxy {__version__} failed its check, so nothing was changed:\n{output}")
-        self.say(output)
 
     def _replace(self, changes: Changes, setup: Setup, plan: Plan) -> None:
         is_first, was_stopped = manifest.load(self.root) is None, systemctl.is_stopped(SERVICE)
@@ -189,21 +162,50 @@ class Installer:
                 files.remove_socket(path)
         self.say(f"criproxy {__version__} is running, for {setup.listen}.")
 
-    def _point_kubelet(self, plan: Plan, restart: bool) -> None:
-        unit = plan.launch.unit
-        if plan.launch.obstacle or _runs_as_planned(plan):
-            return
-        if restart:
-            systemctl.systemctl("restart", unit)
+    def _restart_kubelet(self, launch: Launch, *, is_allowed: bool) -> None:
+        if is_allowed:
+            systemctl.systemctl("restart", launch.unit)
             self.say("The kubelet was restarted.")
         else:
-            self.say(
-                f"The kubelet was left running. `systemctl restart {Path(unit).stem}` moves it to the proxy."
-            )
+            command = f"systemctl restart {Path(launch.unit).stem}"
+            self.say(f"The kubelet was left running. `{command}` moves it to the proxy.")
+
+    def _verify(self, setup: Setup, seconds: float) -> None:
+        from criproxy.installer import verify
+
+        daemon = installed_setup(self.root)
+        verify.wait_until_steady(
+            lambda: (
+                verify.why_not_serving(self.root, daemon, images_only=setup.images_only)
+                or verify.why_not_ready(daemon)
+            ),
+            seconds,
+        )
+        self.say("The kubelet's calls pass through criproxy.")
+
+    def _go_back(self, before: Manifest | None, changes: Changes, restarted: Launch | None) -> None:
+        if before is None:
+            return self.uninstall(restart_kubelet=True)
+        changes.undo()
+        systemctl.systemctl("daemon-reload")
+        for unit in (SERVICE, *([restarted.unit] if restarted else [])):
+            with suppress(UserError):  # systemd goes on trying
+                systemctl.systemctl("restart", unit)
+        return None
+
+    def _clear_node(self) -> None:
+        from criproxy.service.own_node import OwnNode
+
+        try:
+            if (daemon := installed_setup(self.root)).kubeconfig:
+                OwnNode(daemon).clear()
+        except UserError as error:
+            self.say(f"The Node may still have criproxy's label and conditions: {error}")
 
     def _release_kubelet(self, installed: Manifest, launch: Launch, restart: bool) -> Manifest:
         """Take our flags away first. The proxy stays for as long as the running kubelet needs it."""
-        if not (_names_proxy(" ".join(systemctl.main_command(launch.unit))) or _has_callers()):
+        is_pointed = launch.settings_file in installed.originals  # k3s doesn't show it
+        if not (is_pointed or _names_proxy(" ".join(systemctl.main_command(launch.unit))) or _has_callers()):
             return installed
         others = [path for path in installed.originals if path.stem != OURS]
         self._apply(Changes(self.root, installed, installed.setup, {}, untouched=others))
@@ -244,18 +246,6 @@ def _runs_as_planned(plan: Plan) -> bool:
     return list(dropwhile(lambda word: not _names_proxy(word), words)) == plan.kubelet_flags
 
 
-def _check_runtime(setup: Setup, launch: Launch, installed: Manifest | None) -> None:
-    """The bypass goes to the same socket as the proxy, so it wouldn't save a kubelet from a wrong one."""
-    endpoint = setup.runtime_endpoint
-    if is_live(endpoint) or (installed and installed.setup.runtime_endpoint == endpoint):
-        return
-    if systemctl.main_command(launch.unit) or (installed and is_live(installed.setup.runtime_endpoint)):
-        raise UserError(
-            f"nothing listens on {endpoint}, so the kubelet would lose its runtime; "
-            "start that runtime, or give --runtime-endpoint the right socket"
-        )
-
-
 def _has_callers() -> bool:
     """Whether anything is connected to the proxy or the bypass, however it was pointed there."""
     with suppress(OSError):
@@ -269,13 +259,6 @@ def _stop_everything(setup: Setup) -> None:
     for leftover in (setup.listen, BYPASS_SOCKET, IMAGES_BYPASS_SOCKET, IMAGES_LINK):
         files.remove_socket(leftover)
     files.remove_empty_folders(setup.listen.parent, up_to=RUN_FOLDER)
-
-
-def compile_modules(python: Path) -> None:
-    """Some installers leave no bytecode, and the sandbox can't write it. Every start would take seconds."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
-    command = [str(python), "-P", "-c", _IMPORT_EVERYTHING]
-    subprocess.run(command, env=environment, capture_output=True, check=False)  # the check reports faults
 
 
 def _names_proxy(text: str) -> bool:

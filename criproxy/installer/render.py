@@ -20,7 +20,8 @@ from criproxy.service.bypass import IMAGES_LINK
 SERVICE = "criproxy.service"
 _BYPASS = ("criproxy-bypass.socket", "criproxy-bypass.service")
 _IMAGES_BYPASS = ("criproxy-bypass-images.socket", "criproxy-bypass-images.service")
-FAIL_OPEN_UNITS = ("criproxy-failover.service", *_BYPASS, *_IMAGES_BYPASS)
+_FAIL_OPEN = ("criproxy-failover.service", *_BYPASS, "criproxy-report.service")
+FAIL_OPEN_UNITS = (*_FAIL_OPEN, *_IMAGES_BYPASS)
 SCRIPT = Path("/etc/criproxy/failover.sh")
 _FAIL_OPEN_DROP_IN = f"{SERVICE}.d/10-fail-open.conf"
 _SHIPPED_PROGRAM = "/usr/local/bin/criproxy"
@@ -60,14 +61,14 @@ def render(root: Root, setup: Setup, kubelet: OwnKubelet, python: Path) -> Plan:
         if images
         else runtime,
         str(RUNTIME_SOCKETS[0]): quote(images if images and setup.images_only else setup.runtime_endpoint),
-        _SETTINGS_PLACE: "".join(_link_settings(kubelet) if setup.use_kubeconfig else ()) + _SETTINGS_PLACE,
+        _SETTINGS_PLACE: _settings(setup, kubelet) + _SETTINGS_PLACE,
     }
     # A plain relay has one destination, so a second service needs a bypass, and a name, of its own.
     has_two_bypasses = images and not (setup.fail_closed or setup.images_only)
     if has_two_bypasses:
         swaps[_BYPASS[0]] = f"{_BYPASS[0]} {_IMAGES_BYPASS[0]}"
     plan.files[SCRIPT] = File(_shipped(SCRIPT.name).encode())
-    for name in (SERVICE,) if setup.fail_closed else (*FAIL_OPEN_UNITS[:3], _FAIL_OPEN_DROP_IN, SERVICE):
+    for name in (SERVICE,) if setup.fail_closed else (*_FAIL_OPEN, _FAIL_OPEN_DROP_IN, SERVICE):
         plan.files[UNITS / name] = _unit(_swap(_shipped(name), swaps))
     if images and has_two_bypasses:
         own = {"bypass.sock": "bypass-images.sock", str(RUNTIME_SOCKETS[0]): quote(images)}
@@ -95,13 +96,13 @@ def render(root: Root, setup: Setup, kubelet: OwnKubelet, python: Path) -> Plan:
     return plan
 
 
-def _link_settings(kubelet: OwnKubelet) -> list[str]:
-    if not kubelet.kubeconfig:
-        return []
-    settings = [quote(f"CRIPROXY_KUBECONFIG={kubelet.kubeconfig}")]
-    if kubelet.node_name:  # a % in it is a specifier of the kubelet's unit, and means the same in ours
-        settings.append(quote(f"CRIPROXY_NODE_NAME={kubelet.node_name}").replace("%%", "%"))
-    return [f"Environment={setting}\n" for setting in settings]
+def _settings(setup: Setup, kubelet: OwnKubelet) -> str:
+    settings = []
+    if setup.use_kubeconfig and kubelet.kubeconfig:
+        settings.append(quote(f"CRIPROXY_KUBECONFIG={kubelet.kubeconfig}"))
+        if kubelet.node_name:  # a % in it is a specifier of the kubelet's unit, and means the same in ours
+            settings.append(quote(f"CRIPROXY_NODE_NAME={kubelet.node_name}").replace("%%", "%"))
+    return "".join(f"Environment={setting}\n" for setting in (*settings, *map(quote, setup.variables)))
 
 
 def _point_kubelet(root: Root, plan: Plan, setup: Setup, python: Path) -> None:

@@ -1,6 +1,7 @@
 """What an installation is: the operator's choices, completed from what the node shows."""
 
 import os
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +13,14 @@ from criproxy.node.kubelet import CRIO_SUFFIX
 from criproxy.node.root import Root
 from criproxy.service.bypass import RUN_FOLDER
 
+#: Off and on.
+_FLAGS = {
+    "images_only": ("--all-calls", "--images-only"),
+    "fail_closed": ("--fail-open", "--fail-closed"),
+    "points_kubelet": ("--leave-kubelet", "--point-kubelet"),
+    "use_kubeconfig": ("--no-kubeconfig", "--use-kubeconfig"),
+    "parallel_pulls": ("--no-parallel-pulls", "--parallel-pulls"),
+}
 _KEYS = {
     "images_only": "imagesOnly",
     "fail_closed": "failClosed",
@@ -33,6 +42,8 @@ class Setup:
     #: None in an installation of 0.1.0, which had no such choice. That counts as off until `install` runs.
     use_kubeconfig: bool | None = None
     parallel_pulls: bool | None = None
+    #: For the daemon, each as NAME=VALUE.
+    variables: tuple[str, ...] = ()
 
     @property
     def listen(self) -> Path:
@@ -48,12 +59,14 @@ class Setup:
 
     def encode(self) -> object:
         switches = {key: getattr(self, name) for name, key in _KEYS.items()}
-        return {"runtimeEndpoint": str(self.runtime_endpoint), **switches}
+        return {"runtimeEndpoint": str(self.runtime_endpoint), **switches, "variables": self.variables}
 
     @classmethod
     def decode(cls, data: Any) -> Self:
         switches = {name: bool(data[key]) for name, key in _KEYS.items() if data.get(key) is not None}
-        return cls(Path(data["runtimeEndpoint"]), **switches)
+        return cls(
+            Path(data["runtimeEndpoint"]), variables=tuple(map(str, data.get("variables", ()))), **switches
+        )
 
 
 @dataclass(frozen=True)
@@ -66,6 +79,20 @@ class Choices:
     points_kubelet: bool | None = None
     use_kubeconfig: bool | None = None
     parallel_pulls: bool | None = None
+    variables: tuple[str, ...] | None = None
+
+    def flags(self) -> list[str]:
+        """Those of `criproxy install` that make these choices."""
+        switches = (_FLAGS[name][value] for name, value in vars(self).items() if isinstance(value, bool))
+        runtime = [f"--runtime-endpoint={self.runtime_endpoint}"] if self.runtime_endpoint else []
+        return [*runtime, *switches, *(f"--env={each}" for each in self.variables or ())]
+
+
+def check_variables(variables: tuple[str, ...]) -> tuple[str, ...]:
+    for each in variables:
+        if not re.match(r"[A-Za-z_]\w*=", each, re.ASCII):
+            raise UserError(f"{each!r} is no variable; write NAME=VALUE")
+    return variables
 
 
 def is_ours(root: Root, endpoint: Path) -> bool:

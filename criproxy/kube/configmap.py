@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from criproxy.kube.events import Events, Target
 from criproxy.kube.notices import ConfigMapMissing, ConfigMapRead
 from criproxy.notices.bus import Notices
-from criproxy.policy.files import Source, is_cases_file, is_policy_file
+from criproxy.policy.files import Source, holds_policies, is_cases_file
 from criproxy.policy.problems import PolicyError
 from criproxy.policy.store import PolicyStore
 
@@ -21,11 +21,6 @@ class SeenConfigMap:
     version: str
     #: Named by their keys, in order.
     files: tuple[Source, ...]
-
-
-def holds_policies(key: str) -> bool:
-    """As in a policy folder. A key without any suffix can hardly be meant as anything else."""
-    return is_policy_file(key) or "." not in key
 
 
 class PolicyConfigMap:

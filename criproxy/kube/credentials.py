@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
+import httpx2
 import msgspec
 
 from criproxy.core.errors import UserError
@@ -108,7 +109,7 @@ def _trust(cluster: Cluster, folder: Path) -> ssl.SSLContext:
     elif cluster.insecure_skip_tls_verify:
         tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
     else:
-        tls.load_default_certs()
+        return httpx2.create_ssl_context()  # the system's own authorities, wherever it keeps them
     return tls
 
 

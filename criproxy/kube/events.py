@@ -103,6 +103,11 @@ class Events:
     async def run(self, api: Api) -> None:
         await self.outbox.run(partial(self._send, api))
 
+    async def send_now(self, api: Api) -> None:
+        """In place of `run`, for a command that has only a word to say. Raises ApiError."""
+        while write := self.outbox.take():
+            self.outbox.landed(write[0], await self._send(api, *write))
+
     def _new_name(self, target: Target) -> str:
         self._serial = max(self._serial + 1, time.time_ns())
         return _name(target, self._serial)

@@ -6,7 +6,6 @@ API server can't reach it. Only background work reads `objects`.
 
 import asyncio
 import importlib
-from collections.abc import Mapping
 from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -19,15 +18,16 @@ from criproxy.kube.conditions import Conditions
 from criproxy.kube.configmap import PolicyConfigMap, SeenConfigMap
 from criproxy.kube.events import Events
 from criproxy.kube.follow import Follower
-from criproxy.kube.node import NodeConditions
+from criproxy.kube.node import NodeMarks, SeenNode, serving
 from criproxy.kube.notices import CredentialsLoaded, CredentialsUnusable, WatchDown, WatchUp
 from criproxy.kube.objects import Objects
 from criproxy.kube.outbox import Outbox
 from criproxy.kube.pacing import retries
 from criproxy.kube.pods import PodTable, SeenPod
-from criproxy.notices.bus import Notices
+from criproxy.notices.bus import Notice, Notices
 from criproxy.notices.cluster import ClusterEvent, NodeCondition, PodCondition
 from criproxy.notices.daemon import Serving
+from criproxy.policy.notices import PoliciesLoaded, PoliciesRejected
 from criproxy.policy.store import PolicyStore
 
 if TYPE_CHECKING:
@@ -54,16 +54,19 @@ class KubeLink(Feature):
         self._serving = asyncio.Event()
         self._events = Events(settings.node_name, notices)
         self._conditions = Conditions(self.pods, notices)
-        self._node_conditions = NodeConditions(settings.node_name, notices)
+        self._marks = NodeMarks(settings.node_name, notices)
         self._outboxes: dict[str, Outbox[Any, Any]] = {
             "Events": self._events.outbox,
             "pod conditions": self._conditions.outbox,
-            "the Node's conditions": self._node_conditions.outbox,
+            "the Node's label and conditions": self._marks.outbox,
         }
         self._pod_watch = Follower[SeenPod](
             "pods", notices, self._pods_listed, self._pod_changed, may_start_stale=True
         )
-        self._node_watch: Follower[Mapping[str, str]] | None = None
+        self._node_watch = Follower[SeenNode](
+            "nodes", notices, self._node_listed, self._node_changed, may_start_stale=True
+        )
+        self._policies = policies
         self._configmap: tuple[PolicyConfigMap, Follower[SeenConfigMap]] | None = None
         if settings.policy_configmap:
             source = PolicyConfigMap(*settings.policy_configmap, policies, self._events, notices)
@@ -73,7 +76,9 @@ class KubeLink(Feature):
         notices.subscribe(Serving, lambda _: self._serving.set())
         notices.subscribe(ClusterEvent, self._events.hear)
         notices.subscribe(PodCondition, self._conditions.hear)
-        notices.subscribe(NodeCondition, self._node_conditions.hear)
+        notices.subscribe(NodeCondition, self._marks.hear)
+        notices.subscribe(PoliciesLoaded, self._policies_changed)
+        notices.subscribe(PoliciesRejected, self._policies_changed)
         notices.subscribe(WatchUp, self._resume_writes)
         notices.subscribe(WatchUp, self._watch_changed)
         notices.subscribe(WatchDown, self._watch_changed)
@@ -101,8 +106,7 @@ class KubeLink(Feature):
         }
         problems = {"watch this node's pods": self._pod_watch.problem}
         problems |= {f"write {what}": outbox.problem for what, outbox in self._outboxes.items()}
-        if self._node_watch:
-            problems["watch this node's labels"] = self._node_watch.problem
+        problems["watch this node's labels"] = self._node_watch.problem
         warnings = [self._problem] if self._problem else []
         if self._configmap:
             source, watch = self._configmap
@@ -133,22 +137,13 @@ class KubeLink(Feature):
 
         async with asyncio.TaskGroup() as group:
             group.create_task(self._pod_watch.run(api, wire.pods_of(self._node_name)))
-            group.create_task(self._follow_node(api))
+            group.create_task(self._node_watch.run(api, wire.node_named(self._node_name)))
             group.create_task(self._events.run(api))
             group.create_task(self._conditions.run(api))
-            group.create_task(self._node_conditions.run(api))
+            group.create_task(self._marks.run(api))
             if self._configmap:
                 source, watch = self._configmap
                 group.create_task(watch.run(api, wire.configmap_named(source.namespace, source.name)))
-
-    async def _follow_node(self, api: Api) -> None:
-        from criproxy.kube import wire
-
-        await self.pods.node_is_wanted.wait()
-        self._node_watch = self._node_watch or Follower(
-            "nodes", self._notices, self._node_listed, self._node_changed, may_start_stale=True
-        )
-        await self._node_watch.run(api, wire.node_named(self._node_name))
 
     async def _next_credentials(self, current: "Credentials | None") -> "Credentials":
         """Wait for files that are new and usable. Until then the current ones stay in use."""
@@ -187,11 +182,18 @@ class KubeLink(Feature):
         if notice.resource == "pods":
             self.pods.watch_is(up=isinstance(notice, WatchUp))
 
-    async def _node_listed(self, nodes: list[Mapping[str, str]]) -> None:
-        self.pods.node = nodes[0] if nodes else None
+    def _policies_changed(self, _: Notice) -> None:
+        self._marks.hear(serving(self._policies.current, is_stale=bool(self._policies.error)))
 
-    async def _node_changed(self, labels: Mapping[str, str], deleted: bool) -> None:
-        self.pods.node = None if deleted else labels
+    async def _node_listed(self, nodes: list[SeenNode]) -> None:
+        await self._node_changed(nodes[0] if nodes else SeenNode(), deleted=not nodes)
+
+    async def _node_changed(self, node: SeenNode, deleted: bool) -> None:
+        """A node that is gone keeps its policies. It may only be about to register again."""
+        self.pods.node = None if deleted else node.labels
+        if not deleted:
+            await self._policies.relabel(node.labels)
+        self._marks.see(None if deleted else node)
 
     async def _pods_listed(self, pods: list[SeenPod]) -> None:
         self.pods.replace(pods)

@@ -4,7 +4,6 @@ Pods are known by the UID that the kubelet gives the runtime, never by name, so 
 nothing from an old one of the same name.
 """
 
-import asyncio
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -95,7 +94,6 @@ class SeenPod:
 class PodTable(PodWatch):
     def __init__(self, notices: Notices) -> None:
         self.node: Mapping[str, str] | None = None
-        self.node_is_wanted = asyncio.Event()
         self._current_until = math.inf
         self._is_listing = False
         self._notices = notices
@@ -140,7 +138,6 @@ class PodTable(PodWatch):
         return None if seen is None else seen.needs
 
     def node_labels(self) -> Mapping[str, str] | None:
-        self.node_is_wanted.set()
         return self.node
 
     def watch_is(self, *, up: bool) -> None:

@@ -5,7 +5,6 @@ all, never become objects.
 """
 
 import functools
-from collections.abc import Mapping
 from datetime import datetime
 from urllib.parse import quote
 
@@ -16,6 +15,7 @@ from criproxy.core.pods import ContainerSpec, PodFacts, PodNeeds, PodSpec, Resou
 from criproxy.core.subject import Pod
 from criproxy.kube.api import Collection
 from criproxy.kube.configmap import SeenConfigMap
+from criproxy.kube.node import SeenNode
 from criproxy.kube.pods import Condition, Images, SeenPod
 from criproxy.notices.cluster import CONDITION_PREFIX
 from criproxy.policy.files import Source
@@ -149,8 +149,20 @@ class _Labels(Struct):
     labels: dict[str, str] = {}
 
 
+class _NodeCondition(Struct):
+    type: str
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+
+
+class _NodeStatus(Struct):
+    conditions: list[_NodeCondition] = []
+
+
 class _Node(Struct):
     metadata: _Labels
+    status: _NodeStatus = msgspec.field(default_factory=_NodeStatus)
 
 
 class _ConfigMap(Struct, rename="camel"):
@@ -163,8 +175,8 @@ def pods_of(node_name: str) -> Collection[SeenPod]:
     return Collection("/api/v1/pods", f"spec.nodeName={node_name}", read_pod)
 
 
-def node_named(name: str) -> Collection[Mapping[str, str]]:
-    return Collection("/api/v1/nodes", f"metadata.name={name}", _read_node_labels)
+def node_named(name: str) -> Collection[SeenNode]:
+    return Collection("/api/v1/nodes", f"metadata.name={name}", read_node)
 
 
 def configmap_named(namespace: str, name: str) -> Collection[SeenConfigMap]:
@@ -278,8 +290,10 @@ def _images(status: _Status) -> Images:
     )
 
 
-def _read_node_labels(data: bytes) -> Mapping[str, str]:
-    return msgspec.json.decode(data, type=_Node).metadata.labels
+def read_node(data: bytes) -> SeenNode:
+    node = msgspec.json.decode(data, type=_Node)
+    conditions = {each.type: (each.status, each.reason, each.message) for each in node.status.conditions}
+    return SeenNode(node.metadata.labels, conditions)
 
 
 def read_configmap(data: bytes) -> SeenConfigMap:

@@ -35,6 +35,8 @@ def read_process(proc: Path, pid: int, *, look_inside: bool = True) -> Process:
             (folder / name).samefile(f"/proc/self/{name}") for name in ("ns/mnt", "root")
         )
     except PermissionError:
+        if look_inside and os.geteuid() == 0:  # as in a pod
+            return read_process(proc, pid, look_inside=False)
         raise UserError(f"no permission to look at the kubelet, process {pid}; run this as root") from None
     except (OSError, ValueError, IndexError):
         raise UserError(f"there is no process {pid} in {proc}; check --kubelet-pid") from None

@@ -6,6 +6,9 @@ from criproxy.notices.bus import Notice
 #: Begins the type of each of our conditions.
 CONDITION_PREFIX = "criproxy/"
 IMAGES_PULLED = CONDITION_PREFIX + "ImagesPulled"
+#: On the Node.
+SERVING = CONDITION_PREFIX + "Serving"
+VERSION_LABEL = "criproxy/version"
 
 
 class ClusterEvent(Notice):

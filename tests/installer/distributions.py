@@ -120,7 +120,7 @@ RANCHER = {
                 "ExecStart=/usr/bin/k3s \\\n server \\\n '--kubelet-arg' 'max-pods=50' \\\n",
             ),
             f"{ETC}/k3s.service.env": "K3S_NODE_NAME='edge-1'\n",
-            "/var/lib/kubelet/config.yaml": "maxParallelImagePulls: 9  # of the kubeadm that was here before\n",
+            "/var/lib/kubelet/config.yaml": "maxParallelImagePulls: 9  # left over\n",
         },
         {
             "/var/lib/rancher/k3s/agent/etc/kubelet.conf.d/00-k3s-defaults.conf": config(

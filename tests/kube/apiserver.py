@@ -102,10 +102,11 @@ class ApiServer(ThreadingHTTPServer):
     def writes(self, suffix):
         return [request for request in self.requests if request.method != "GET" and suffix in request.path]
 
-    def lists(self):
-        return [
-            request for request in self.requests if request.method == "GET" and "watch" not in request.query
-        ]
+    def reads(self, resource="pods"):
+        return [each for each in self.requests if each.method == "GET" and each.path.endswith(resource)]
+
+    def lists(self, resource="pods"):
+        return [request for request in self.reads(resource) if "watch" not in request.query]
 
 
 class _Handler(BaseHTTPRequestHandler):

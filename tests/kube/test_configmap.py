@@ -39,7 +39,7 @@ async def test_one_configmap_is_read_fresh_and_followed_in_silence(link, server)
     assert max_parallel(link) == 3
     await edit(link, server, {"pulls": pull_policy(4), "pulls.cases.yaml": "not a policy"})
     assert (max_parallel(link), await events(link, server), link.report().warnings) == (4, [], [])
-    [listed] = [request for request in server.lists() if "configmaps" in request.path]
+    [listed] = server.lists("configmaps")
     assert listed.path == "/api/v1/namespaces/kube-system/configmaps"
     assert listed.query == {"fieldSelector": "metadata.name=criproxy"}
 

@@ -20,7 +20,7 @@ async def link(start_link, server):
 async def cut_off(server, link):
     server.answer = lambda request: (503, {"message": "restarting"})
     server.end_watches()
-    await until(lambda: link.report().warnings == ["can't watch this node's pods: 503 restarting"])
+    await until(lambda: "can't watch this node's pods: 503 restarting" in link.report().warnings)
 
 
 async def test_only_this_nodes_pods_are_followed_and_changes_arrive(link, server):
@@ -29,25 +29,26 @@ async def test_only_this_nodes_pods_are_followed_and_changes_arrive(link, server
     await until(lambda: link.pods.facts(WEB).labels == {"v": "2"})
     server.delete("pods", "web")
     await until(lambda: link.pods.is_deleted(WEB))
-    assert {request.query["fieldSelector"] for request in server.requests} == {"spec.nodeName=n1"}
+    assert {request.query["fieldSelector"] for request in server.reads()} == {"spec.nodeName=n1"}
 
 
 async def test_an_outage_deletes_nothing_and_the_watch_resumes_without_a_list(link, server, notices):
     await cut_off(server, link)
     server.delete("pods", "web")
-    before = len(server.requests)
-    await until(lambda: len(server.requests) > before + 2)
+    before = len(server.reads())
+    await until(lambda: len(server.reads()) > before + 2)
     assert not link.pods.is_deleted(WEB)
     server.answer = lambda request: None
     await until(lambda: link.pods.is_deleted(WEB))
-    assert (len(server.lists()), link.report().warnings) == (1, [])
-    assert (len(notices.of(WatchDown)), len(notices.of(WatchUp))) == (1, 2)
+    await until(lambda: not link.report().warnings)
+    told = [type(each) for each in notices.of(WatchDown | WatchUp) if each.resource == "pods"]
+    assert (len(server.lists()), told) == (1, [WatchUp, WatchDown, WatchUp])
 
 
 async def test_a_bookmark_moves_the_place_to_resume_from(link, server):
     server.tell("pods", {"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "77"}}})
     server.end_watches()
-    await until(lambda: server.requests[-1].query["resourceVersion"] == "77")
+    await until(lambda: server.reads()[-1].query["resourceVersion"] == "77")
 
 
 async def test_after_a_compaction_a_list_no_older_than_what_was_seen_tells_of_deletions(link, server):
@@ -73,8 +74,8 @@ async def test_a_server_that_has_gone_back_in_time_is_asked_for_its_newest_list(
 async def test_a_list_that_makes_no_sense_deletes_nothing(link, server, body):
     server.answer = lambda request: (410, {}) if "watch" in request.query else (200, body)
     server.end_watches()
-    [warning] = await until(lambda: link.report().warnings)
-    assert "doesn't answer like an API server" in warning
+    await until(lambda: not link.report().facts["watchingPods"])
+    assert "doesn't answer like an API server" in link.report().warnings[0]
     assert not link.pods.is_deleted(WEB)
 
 

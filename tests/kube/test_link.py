@@ -48,13 +48,11 @@ async def test_good_credentials_stay_in_use_while_their_files_are_broken(start_l
     await until(lambda: server.writes("events"))
 
 
-async def test_the_node_is_watched_once_its_labels_are_asked_for(start_link, server):
+async def test_only_this_node_is_watched_for_its_labels(start_link, server):
     server.put("nodes", {"metadata": {"name": "n1", "labels": {"pool": "a"}}})
     link = start_link()
-    await until(lambda: link.report().facts["watchingPods"])
-    assert [request.path for request in server.lists()] == ["/api/v1/pods"]
     await until(lambda: link.pods.node_labels() == {"pool": "a"})
-    assert server.lists()[-1].query["fieldSelector"] == "metadata.name=n1"
+    assert server.lists("nodes")[-1].query["fieldSelector"] == "metadata.name=n1"
     server.put("nodes", {"metadata": {"name": "n1", "labels": {"pool": "b"}}})
     await until(lambda: link.pods.node_labels() == {"pool": "b"})
     server.delete("nodes", "n1")

@@ -9,7 +9,7 @@ import pytest
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.testing import FakeKubelet, SimulatedRuntime
 from criproxy.testing.simulator.crio import SEARCHED_REGISTRY
-from tests.features.events.support import ALL_STEPS, DELETED, STARTED, Listener, facts
+from tests.features.events.support import CREATED, DELETED, STARTED, STOPPED, Listener, facts
 from tests.features.pulls.support import MIB, SECONDS, find, policy, wait_state
 from tests.features.resize import samples
 from tests.real.harness import BUSYBOX, CRIO, OTHER_REGISTRY, REGISTRY, runtimes, settings
@@ -100,7 +100,7 @@ def test_the_simulator_has_its_manner(node, folder):
             lambda: (runtime.stop(), runtime.start()),
         )
         assert dict(simulated) == real
-    assert (real["name"], real["deleted"], real["restarted"]) == (CRIO, [True, False], 64)
+    assert (real["name"], real["deleted"], real["restarted"]) == (CRIO, [False, False], 64)
     with FakeKubelet(node.runtime_endpoint) as kubelet, kubelet.events(timeout=SECONDS) as events:
         assert list(events) == []  # as in the simulator's `events="ends"`
 
@@ -136,10 +136,12 @@ def test_pulls_show_their_own_bytes_and_a_small_one_passes_the_large(node, proxy
 def test_with_its_own_events_on_a_sandboxs_deletion_is_made_up_for(node, proxy):
     with_flags(node, "--enable-pod-events")
     with Listener(proxy.endpoint) as listener, FakeKubelet(proxy.endpoint) as kubelet:
-        sandbox, expected = live_a_pod(node, kubelet, "evented", listener)
+        _, expected = live_a_pod(node, kubelet, "evented", listener)
         assert facts(proxy)["source"] == "runtime"
-    assert listener.steps()[sandbox] == ALL_STEPS
-    assert listener.steps() == expected
+    # It tells of a stop even for a container that is removed before its start.
+    assert listener.steps() == {
+        key: steps if STARTED in steps else [CREATED, STOPPED, DELETED] for key, steps in expected.items()
+    }
     with_flags(node)
 
 

@@ -30,6 +30,7 @@ def doctor(node, proxy, *options):
     return findings
 
 
+@pytest.mark.containerd("the proxy's socket lacks CRI-O's suffix here")
 def test_a_stock_kubelet_is_cured_by_following_the_findings(node, proxy, cli):
     stock = {"serializeImagePulls": None, "registryPullQPS": None}
     node.start_kubelet(config=stock)
@@ -70,6 +71,7 @@ def test_missing_rights_are_named_until_the_shipped_role_is_applied(node, proxy)
         "no right to list pods or watch pods",
         "no right to list nodes or watch nodes",
         "no right to create events or patch events",
+        "no right to patch nodes or patch nodes/status",
         "no right to patch pods/status",
     ]
     option = "--policy-configmap=kube-system/criproxy"

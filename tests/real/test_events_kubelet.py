@@ -59,7 +59,8 @@ def test_it_stays_evented_through_more_restarts_of_the_runtime_than_it_would_for
     node.run_pod("survivor", spec={"restartPolicy": "Never"})
     for count in range(1, 7):
         node.restart_runtime(signal.SIGKILL if count % 2 else signal.SIGTERM)
-        wait_for(lambda count=count: len(proxy.logs("events.resumed")) >= count, "the events to resume")
+        if not node.is_crio:  # with no stream to lose, the proxy may not notice
+            wait_for(lambda count=count: len(proxy.logs("events.resumed")) >= count, "the events to resume")
     print(f"the kubelet saw the crash after {crash_and_wait(node, 'survivor'):.3f} s")
     wait_for(lambda: exit_code(node, "survivor") == 137, "the kubelet to see the crash")
     assert_still_evented(node, proxy)

@@ -23,12 +23,12 @@ from tests.real.harness import (
 from tests.real.harness.namespaces import CHECKOUT
 from tests.waiting import wait_for
 
+pytestmark = pytest.mark.containerd("it tests the harness with ctr")
+
 MIB = 2**20
 OWNER = """
 import signal
 from tests.real.harness import Node
-
-pytestmark = pytest.mark.containerd("it tests the harness with ctr")
 with Node() as node:
     print(node.dir, node.processes["runtime"].pid, node.namespaces._keeper.pid, flush=True)
     signal.pause()

@@ -38,6 +38,11 @@ def configure(proxy, **spec):
     proxy.client.reload()
 
 
+def at_work(node):
+    """The state of a pull that has had no byte."""
+    return "pulling" if node.is_crio else "downloading"
+
+
 def progress_events(node, pod):
     return [event["message"] for event in node.pod_events(pod) if event["reason"] == "PullProgress"]
 
@@ -50,7 +55,7 @@ def wait_condition(node, pod, reason, words=""):
     return wait_for(shown, f"{pod} to show {reason} {words}")
 
 
-def test_six_pods_never_have_more_than_max_parallel_pulls_at_containerd(node, proxy):
+def test_six_pods_never_have_more_than_max_parallel_pulls_at_the_runtime(node, proxy):
     configure(proxy, maxParallel=2)
     node.link.rate = 0
     for n in range(6):
@@ -63,6 +68,7 @@ def test_six_pods_never_have_more_than_max_parallel_pulls_at_containerd(node, pr
     assert node.link.peak_repositories == 2
 
 
+@pytest.mark.containerd("it needs a total")
 def test_events_and_the_condition_for_a_pod_with_two_containers(node, proxy):
     first, second = node.push_image("first", [30]), node.push_image("second", [5])
     node.link.rate, node.link.held = 1, {"second"}
@@ -90,7 +96,7 @@ def test_a_critical_pod_goes_first_and_a_deleted_pods_pull_ends(node, proxy):
     node.link.rate = 0
     images = {name: node.push_image(name, [1]) for name in ("doomed", "plain", "critical")}
     for name, priority, state in (
-        ("doomed", 0, "downloading"),
+        ("doomed", 0, at_work(node)),
         ("plain", 0, "queued"),
         ("critical", 900, "queued"),
     ):
@@ -99,12 +105,15 @@ def test_a_critical_pod_goes_first_and_a_deleted_pods_pull_ends(node, proxy):
     wait_condition(node, "plain", "Queued", "queued at position 2, waiting for a free slot")
     node.delete_pod("doomed")
     assert find(proxy, images["doomed"]).result == "pod_deleted"
-    assert wait_state(proxy, images["critical"], "downloading").priority == 900
+    assert wait_state(proxy, images["critical"], at_work(node)).priority == 900
 
 
 def test_a_failed_pull_shows_until_the_image_is_put_right(node, proxy):
     node.create_pod("typo", f"{REGISTRY}/tpyo:1")
-    assert wait_condition(node, "typo", "Failed", "not found")["status"] == "False"
+    assert (
+        wait_condition(node, "typo", "Failed", "manifest" if node.is_crio else "not found")["status"]
+        == "False"
+    )
     fixed = {"name": "app", "image": str(node.push_image("typo", [0.1]))}
     node.api.patch("/api/v1/namespaces/default/pods/typo", {"spec": {"containers": [fixed]}})
     assert "tpyo" not in wait_condition(node, "typo", "Pulled")["message"]
@@ -142,7 +151,7 @@ def test_pulls_go_on_while_the_api_server_is_down(node, proxy):
     configure(proxy, maxParallel=1)
     node.link.rate = 0
     images = [node.push_image(f"outage-{n}", [1]) for n in range(2)]
-    for image, state in zip(images, ("downloading", "queued"), strict=True):
+    for image, state in zip(images, (at_work(node), "queued"), strict=True):
         node.create_pod(image.repository, image)
         wait_state(proxy, image, state)
     node.stop_apiserver()
@@ -153,3 +162,9 @@ def test_pulls_go_on_while_the_api_server_is_down(node, proxy):
     finally:
         node.start_apiserver()
     wait_condition(node, "outage-1", "Pulled")
+
+
+def test_progress_shows_a_rate_on_any_runtime(node, proxy):
+    node.link.rate = 2
+    node.create_pod("paced", node.push_image("paced", [60]))
+    wait_for(lambda: re.search(r"(so far|of 62 MiB), [\d.]+ .iB/s", str(progress_events(node, "paced"))))

@@ -139,7 +139,7 @@ def test_later_callers_share_one_call_with_the_request_of_one_that_stayed(node, 
     assert {image_id(call) for call in calls.values()} == {image.config.digest}
     senders = [request.sandbox_config.metadata.name for request in tap.pulls]
     assert senders in (["first", "stays"], ["first", "stays-too"])
-    assert node.link.bytes_sent("popular") == image.config.size + image.layers[1].size
+    assert node.link.bytes_sent(digest=image.layers[1].digest) == image.layers[1].size
 
 
 def test_callers_by_digest_join_a_running_pull(node, proxy, kubelet):
@@ -184,6 +184,7 @@ def test_the_retry_after_containerd_died_resumes(node, proxy, kubelet):
     assert_retry_resumes(node, kubelet, image)
 
 
+@pytest.mark.containerd("CRI-O retries for minutes before it reports one")
 def test_a_rate_limit_on_anonymous_pulls_delays_no_account(node, proxy, kubelet):
     node.link.weather[THIRD_REGISTRY] = Weather(auth="bearer", anonymous=429)
     refused, cooling, paid = (

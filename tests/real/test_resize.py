@@ -189,4 +189,4 @@ def test_a_pod_policy_sees_the_pods_size_and_usage(run_pod):
     (verdict,) = pod.verdicts
     assert (verdict.scope, verdict.change) == ("Pod", "memory limit 128Mi -> 256Mi")
     assert (verdict.verdict, verdict.reason) == ("WouldDecline", "too large for bronze")
-    assert verdict.runtime_code == "Unimplemented"
+    assert verdict.runtime_code == ("OK" if pod.node.is_crio else "Unimplemented")

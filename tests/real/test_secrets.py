@@ -84,6 +84,7 @@ def run_private_pod(node):
     return leases
 
 
+@pytest.mark.containerd("it needs containerd's errors and leases")
 def test_secrets_show_in_nothing_of_ours(node):
     proxy = node.start_proxy("--enable-faults", "--log-level=debug", policies=all_features(), kube=True)
     node.start_kubelet(proxy.endpoint)

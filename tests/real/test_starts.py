@@ -51,6 +51,11 @@ def slow_start(node, pod):
     return events[0]["message"] if events else ""
 
 
+def download(node):
+    """CRI-O gets no prefetch, and doesn't tell downloading from unpacking."""
+    return "pull" if node.is_crio else "download"
+
+
 def slow(node, proxy):
     """The first 5 s of its download are prefetched while the sandbox is made, and don't count."""
     image = node.push_image("slow", [26])
@@ -62,11 +67,15 @@ def slow(node, proxy):
     ready = ready_at(node, "slow")
     ((began, ended),) = calls(proxy, "RunPodSandbox", "slow")
     readiness = ready - status(node, "slow").started_at / 1e9
-    assert (ended - began >= 6, prefetched_at < ended < last_byte, readiness >= 4.5) == (True,) * 3
+    assert (
+        ended - began >= 6,
+        (prefetched_at < ended) != node.is_crio and ended < last_byte,
+        readiness >= 4.5,
+    ) == (True,) * 3
     return {
         "beforeSandbox": began - created,
         "sandbox": ended - began,
-        "download": last_byte - ended,
+        download(node): last_byte - ended,
         "readiness": readiness,
         "total": ready - created,
     }
@@ -100,7 +109,7 @@ def test_starts_are_explained_to_within_a_second(node, cli):
     expected = {pod: scene.result() for pod, scene in scenes.items()}
 
     wait_for(lambda: "binding to Ready" in node.kubectl("describe", "pod", "slow"))
-    assert all(words in slow_start(node, "slow") for words in ("sandbox ", "download ", "went on"))
+    assert all(words in slow_start(node, "slow") for words in ("sandbox ", f"{download(node)} ", "went on"))
     wait_for(lambda: "is still starting" in slow_start(node, "stuck"), timeout=60)
     proxy.kill()
     proxy.start()

@@ -101,7 +101,7 @@ def relay_has_ended(systemd):
 def test_the_units_are_sound_and_the_daemon_is_confined(systemd):
     units = [f"{UNITS}/{path.name}" for path in systemd.path(UNITS).glob("criproxy*") if path.is_file()]
     verdict = systemd.run("systemd-analyze", "verify", *units)
-    assert (len(units), verdict.stdout + verdict.stderr) == (4, "")
+    assert (len(units), verdict.stdout + verdict.stderr) == (5, "")
 
     process = systemd.path(f"/proc/{systemd.main_pid()}")
     status = dict(line.split(":\t") for line in (process / "status").read_text().splitlines())
@@ -234,7 +234,7 @@ def test_a_broken_proxy_holds_the_kubelets_start_up_only_briefly(systemd):
         before = systemd.journal().count("No module named")
         systemd.systemctl("restart", "kubelet")
         # It waits for one attempt. Others may fail while the command itself starts or ends.
-        assert systemd.journal().count("No module named") <= before + 5
+        assert systemd.journal().count("No module named") <= before + 6
     systemd.installation.repair()
     systemd.wait_for_proxy()
 

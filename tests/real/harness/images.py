@@ -160,6 +160,34 @@ class ImageStore:
         self._known[repository, tag] = index or manifest
         return Image(f"{host}/{name}", repository, manifest, config, blobs, index, zstd_blobs)
 
+    def add_archive(self, name, path, files):
+        """The image in an OCI archive, with a layer of `files` on top if there are any."""
+        repository, _, tag = name.partition(":")
+        with tarfile.open(path) as archive:
+
+            def read(descriptor):
+                return archive.extractfile(f"blobs/{descriptor['digest'].replace(':', '/')}").read()
+
+            (top,) = json.load(archive.extractfile("index.json"))["manifests"]
+            manifest = json.loads(read(top))
+            config = json.loads(read(manifest["config"]))
+            layers = [Blob(each["mediaType"], *self._store([read(each)])) for each in manifest["layers"]]
+        if files:
+            with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as added:
+                for file, text in files.items():
+                    entry = tarfile.TarInfo(file)
+                    entry.size = len(text.encode())
+                    added.addfile(entry, io.BytesIO(text.encode()))
+            layers.append(self._layer(sorted(files.items()), [data.getvalue()], "gzip", level=1))
+            config["rootfs"]["diff_ids"].append(layers[-1].diff_id)
+        self._known |= {(repository, layer.digest): layer for layer in layers}
+        self._known[repository, tag] = self._listing(
+            repository,
+            "manifest",
+            config=self._document(repository, manifest["config"]["mediaType"], config).descriptor(),
+            layers=[layer.descriptor() for layer in layers],
+        )
+
     def _manifest(self, repository, name, architecture, layers):
         settings = {
             "os": "linux",

@@ -153,6 +153,11 @@ class Node(Pods):
         """
         return self._images.add(registry, name, layers, **options)
 
+    def push_archive(self, name, path, files=None):
+        """An OCI archive's image, with a layer of `files` on top."""
+        self._images.add_archive(name, path, files)
+        return f"{REGISTRY}/{name}"
+
     def _start_registry(self):
         self._images = ImageStore(self._image_cache or self.path("/run/registry"))
         for name in REGISTRIES:
