@@ -8,11 +8,13 @@ WORKERS ?= 3
 FAST_WORKERS ?= 4
 PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 PYTEST_FLAGS ?=
+# Python resize plugins for the image, as pip takes them.
+PLUGINS ?=
 # The demo starts many Pythons, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help demo test test-fast lint format protos docs
+.PHONY: help demo test test-fast test-vm image lint format protos docs
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile
@@ -22,10 +24,17 @@ demo: $(VENV)/installed  ## Show every feature on a simulated runtime
 
 test: $(VENV)/installed-dev  ## Run all tests. As root on Debian, first install the real node's programs
 	@if [ "$$(id -u)" = 0 ] && [ -e /etc/debian_version ]; then tools/install-node-programs || true; fi
-	$(PYTEST) -n $(WORKERS) $(PYTEST_FLAGS)
+	$(PYTEST) -n $(WORKERS) --ignore tests/vm $(PYTEST_FLAGS)
 
 test-fast: $(VENV)/installed-dev  ## Run the tests that need no real node
-	$(PYTEST) -n $(FAST_WORKERS) --ignore tests/real $(PYTEST_FLAGS)
+	$(PYTEST) -n $(FAST_WORKERS) --ignore tests/real --ignore tests/vm $(PYTEST_FLAGS)
+
+test-vm: image  ## Run the tests that need an emulated machine. It needs root on Debian
+	tools/install-vm-programs
+	$(BIN)/pytest tests/vm $(PYTEST_FLAGS)
+
+image: $(VENV)/installed-dev  ## Build dist/criproxy-image.tar and dist/criproxy.tar.gz
+	$(BIN)/python image/build.py $(PLUGINS)
 
 lint: $(VENV)/installed-dev  ## Check style, types, import directions and generated code
 	$(BIN)/ruff check .

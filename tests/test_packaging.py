@@ -16,7 +16,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from criproxy.core.endpoints import is_live
-from criproxy.installer.procedures import compile_modules
+from criproxy.installer.checks import compile_modules
 from tests.waiting import wait_for
 
 CHECKOUT = Path(__file__).parents[1]
@@ -72,11 +72,11 @@ def wheel(repository, tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-def needed_by(distribution):
+def needed_by(distribution, extras=()):
     for requirement in map(Requirement, distribution.requires or ()):
-        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+        if not requirement.marker or any(requirement.marker.evaluate({"extra": e}) for e in ("", *extras)):
             yield (needed := metadata.distribution(requirement.name))
-            yield from needed_by(needed)
+            yield from needed_by(needed, requirement.extras)
 
 
 @pytest.fixture(scope="module")

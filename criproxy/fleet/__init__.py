@@ -1,0 +1,1 @@
+"""The Helm chart's pod, which runs the installer on its node."""
