@@ -4,6 +4,9 @@
 
 Each run gets a new node with real containerd. The mean is of each call's own time, and the last pull is
 timed from the scene's start. The exit status is 1 if either is over 5% and a second later than direct.
+
+With --prefetch there is an API server too. Each pod is bound two seconds before its call, so its prefetch
+has begun by then and has to be handed over.
 """
 
 import argparse
@@ -12,7 +15,7 @@ import multiprocessing
 import shutil
 import statistics
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,8 +23,10 @@ from benchmarks.pull_cases import IMAGE_CACHE, RUNTIMES, SCENES, prepare_images
 from criproxy.testing import FakeKubelet, FakePod
 from tests.real.harness import CONTAINERD_VERSIONS, THIRD_REGISTRY, Node, why_unavailable
 from tests.real.harness.images import MIB
+from tests.waiting import wait_for
 
 ALLOWED_RATIO, ALLOWED_SECONDS = 1.05, 1.0
+BOUND_SECONDS = 2
 STATIC_POD = {"kubernetes.io/config.source": "file"}
 HEADING = """\
                                         mean s            last s       fetched MiB
@@ -43,8 +48,11 @@ class Outcome:
 
 
 class Call:
-    def __init__(self, kubelet, pull, image):
-        pod = FakePod.named(pull.name, annotations=STATIC_POD if pull.static_pod else None)
+    def __init__(self, kubelet, pull, image, bound):
+        metadata = bound.result()["metadata"] if bound else {"name": pull.name, "uid": None}
+        pod = FakePod.named(
+            metadata["name"], uid=metadata["uid"], annotations=STATIC_POD if pull.static_pod else None
+        )
         self.pull, self.sent_at, self.ended_at, self.error = pull, time.monotonic(), math.inf, None
         kubelet.start_pull(str(image), pod=pod).add_done_callback(self._end)
 
@@ -61,21 +69,42 @@ class Call:
         return not (self.pull.endless or self.error) and self.ended_at == math.inf
 
 
-def play(scene, containerd, proxied, image_cache, log_path):
-    with Node(containerd, image_cache=image_cache) as node:
+def wait_until(moment):
+    time.sleep(max(0, moment - time.monotonic()))
+
+
+def bind(node, name, image, moment):
+    wait_until(moment)
+    return node.create_pod(name, image)
+
+
+def play(scene, containerd, proxied, options, log_path):
+    with Node(containerd, image_cache=options.image_cache) as node, ThreadPoolExecutor(1) as binder:
+        if options.prefetch:
+            node.start_control_plane()
         images = dict(zip(scene.pulls, scene.push_images(node.push_image), strict=True))
         with FakeKubelet(node.runtime_endpoint) as kubelet:
             for image in {image for pull, image in images.items() if pull.present}:
                 kubelet.pull(str(image))
-        proxy = node.start_proxy(*(["--log-level=debug"] if log_path else [])) if proxied else None
+        flags = ["--log-level=debug"] if log_path else []
+        proxy = node.start_proxy(*flags, kube=options.prefetch) if proxied else None
+        if proxy and options.prefetch:
+            wait_for(lambda: proxy.client.status().features["kube"]["watchingPods"], "the pod watch")
         with FakeKubelet(proxy.endpoint if proxy else node.runtime_endpoint) as kubelet:
             # It has no new layer, and a registry of its own, so it tells nothing about the weather.
             kubelet.pull(str(node.push_image("warm-up", registry=THIRD_REGISTRY)))
             scene.set_weather(node.link)
-            calls, start = [], time.monotonic()
-            for pull in sorted(scene.pulls, key=lambda pull: pull.after_seconds):
-                time.sleep(max(0, start + pull.after_seconds - time.monotonic()))
-                calls.append(Call(kubelet, pull, images[pull]))
+            pulls = sorted(scene.pulls, key=lambda pull: pull.after_seconds)
+            calls, begun = [], time.monotonic()
+            start = begun + BOUND_SECONDS * options.prefetch
+            bound = {
+                pull: binder.submit(bind, node, f"pod-{number}", images[pull], begun + pull.after_seconds)
+                for number, pull in enumerate(pulls)
+                if options.prefetch and not pull.static_pod
+            }
+            for pull in pulls:
+                wait_until(start + pull.after_seconds)
+                calls.append(Call(kubelet, pull, images[pull], bound.get(pull)))
             while any(call.awaited for call in calls) and time.monotonic() - start < scene.give_up_seconds:
                 time.sleep(0.1)
             counted = [call for call in calls if not call.pull.endless]
@@ -121,7 +150,7 @@ def compare(names, jobs, options):
         def submit(name, containerd, number):
             log_path = options.logs and options.logs / f"{name}-{containerd}-{number}.log"
             return [
-                pool.submit(play, SCENES[name], containerd, proxied, options.image_cache, log_path)
+                pool.submit(play, SCENES[name], containerd, proxied, options, log_path)
                 for proxied in (False, True)
             ]
 
@@ -151,6 +180,7 @@ def main():
     add(
         "--jobs", type=int, default=1, help="runs at once, for a quick look; CPU-bound scenes still run alone"
     )
+    add("--prefetch", action="store_true", help="bind each pod at an API server before its call")
     add("--each", action="store_true", help="print each pull's seconds")
     add("--logs", type=Path, metavar="FOLDER", help="keep criproxy's debug log of each run there")
     add("--image-cache", type=Path, default=IMAGE_CACHE, metavar="FOLDER", help="default: %(default)s")

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import ssl
+import tempfile
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -130,7 +131,8 @@ def _identify(
         raise Unusable("its token has a space or a character that isn't ASCII")
     credentials.token = token
     if certificate or user.client_certificate:
-        with open(os.memfd_create("key"), "wb", buffering=0) as pem:  # OpenSSL wants a file; no disk gets one
+        # OpenSSL wants a file. This one has no name, and is on no disk.
+        with tempfile.TemporaryFile(buffering=0, dir="/dev/shm") as pem:
             pem.write(certificate + b"\n" + key)
             tls.load_cert_chain(f"/proc/self/fd/{pem.fileno()}", password="")
 

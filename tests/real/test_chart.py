@@ -1,6 +1,7 @@
 """The image's contents, and the chart before the real API server. tests/vm runs them on a node."""
 
 import json
+import re
 import subprocess
 import sys
 import tarfile
@@ -57,6 +58,10 @@ def test_the_image_is_small_and_runs_the_demo_as_a_pod_and_from_the_tarball(node
         tarball.extractall(node.dir / "elsewhere", filter="data")
     program = node.dir / f"elsewhere/opt/criproxy/{__version__}/bin/criproxy"
     assert "Done in" in node.run([program, "demo", "resize"], env={"PYTHONPATH": ""}).stdout
+    # Its Python is built for old systems, and lacks some of the calls that ours has.
+    source = "".join(path.read_text() for path in ROOT.glob("criproxy/**/*.py"))
+    used = set(re.findall(r"\b(?:os|signal|fcntl|time)\.\w+(?=\()", source))
+    node.run([program.with_name("python"), "-c", f"import os, signal, fcntl, time; {', '.join(used)}"])
 
 
 def test_it_lints_and_bears_this_version(helm):

@@ -4,14 +4,23 @@ import json
 
 import pytest
 
-from tests.features.pulls.support import prepull, wait_state
-from tests.real.ahead import GATE_ON, assert_cannot_use, create_waiting_pod, ended, is_present, let_start
+from tests.features.pulls.support import find, prepull, wait_state
+from tests.real.ahead import (
+    CRAWL,
+    GATE_ON,
+    assert_cannot_use,
+    create_waiting_pod,
+    ended,
+    is_present,
+    let_start,
+)
 from tests.real.harness import PRIVATE_REGISTRY
 from tests.waiting import wait_for
 
 pytestmark = pytest.mark.containerd("CRI-O gets no prefetch")
 
 SETTING = "imagePullCredentialsVerificationPolicy"
+ALWAYS = GATE_ON | {SETTING: "AlwaysVerify"}
 
 
 @pytest.fixture(scope="module")
@@ -42,22 +51,52 @@ def test_by_default_only_what_needs_no_secret_is_fetched(node, proxy, cli):
     proxy.write_policy("")
 
 
-def test_with_always_verify_secrets_are_used_and_a_kill_at_any_step_opens_nothing(node, proxy, cli):
-    node.start_kubelet(proxy.endpoint, config=GATE_ON | {SETTING: "AlwaysVerify"})
+def test_with_always_verify_secrets_are_used_also_after_a_kill(node, proxy, cli):
+    node.start_kubelet(proxy.endpoint, config=ALWAYS)
     assert finding(node, proxy, cli)["severity"] == "ok"
-    for step in ("downloading", "stored"):
-        image = node.push_image(step, [8], registry=PRIVATE_REGISTRY)
-        node.link.held = {step} if step == "downloading" else set()
-        create_waiting_pod(node, step, image, spec=node.create_pull_secret())
-        wait_state(proxy, image, "downloading" if node.link.held else "done")
-        proxy.kill()
-        node.link.reset()
-        if step == "stored":  # as under the bypass
-            node.start_kubelet(config=GATE_ON | {SETTING: "AlwaysVerify"})
-        else:
-            proxy.start()
-            assert wait_for(lambda image=image: ended(proxy, image)) == [("prefetch", "success")]
-        assert is_present(node, image)
-        assert_cannot_use(node, f"stranger-{step}", image)
+    image = node.push_image("resumed", [8], registry=PRIVATE_REGISTRY)
+    node.link.held = {"resumed"}
+    create_waiting_pod(node, "resumed", image, spec=node.create_pull_secret())
+    wait_state(proxy, image, "downloading")
+    proxy.kill()
+    node.link.reset()
+    proxy.start()
+    assert wait_for(lambda: ended(proxy, image)) == [("prefetch", "success")]
+    assert is_present(node, image)
+    assert_cannot_use(node, "stranger-resumed", image)
+    let_start(node, "resumed")
+    node.wait_ready("resumed")
+
+
+def test_a_kill_at_any_step_opens_nothing(node, proxy):
+    """One kill finds a pod at each step. Then the kubelet goes past the proxy, as under the bypass."""
+    node.start_kubelet(proxy.endpoint, config=ALWAYS)
+    steps = ("stored", "paused", "taken-over", "queued", "bound")
+    images = {step: node.push_image(step, [8], registry=PRIVATE_REGISTRY) for step in steps}
+
+    def bind(step, state=None):
+        create_waiting_pod(node, step, images[step], spec=node.create_pull_secret())
+        return state and wait_state(proxy, images[step], state)
+
+    bind("stored", "done")
+    node.link.rate = CRAWL
+    bind("paused", "downloading")
+    bind("taken-over")
+    wait_for(lambda: find(proxy, images["taken-over"]), "its prefetch")
+    let_start(node, "taken-over")
+    wait_state(proxy, images["taken-over"], "downloading", lambda pull: not pull.background)
+    wait_state(proxy, images["paused"], "paused")
+    bind("queued", "queued")
+    bind("bound")
+    proxy.kill()
+    node.link.reset()
+    node.start_kubelet(config=ALWAYS)
+
+    assert is_present(node, images["stored"])
+    for step in steps:
+        assert_cannot_use(node, f"before-{step}", images[step])
+    for step in {*steps} - {"taken-over"}:
         let_start(node, step)
+    for step in steps:
         node.wait_ready(step)
+        assert_cannot_use(node, f"after-{step}", images[step])
