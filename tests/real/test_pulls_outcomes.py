@@ -151,7 +151,10 @@ def test_callers_by_digest_join_a_running_pull(node, proxy, kubelet):
     wait_callers(proxy, 3)
     node.link.rate = None
     assert {image_id(call) for call in calls} == {image.config.digest}
-    assert len(node.link.resolves("pinned")) == 1
+    if node.is_crio:  # it makes no HEAD request, and shares no download
+        assert node.link.bytes_sent("pinned") < 17 * 2**20
+    else:
+        assert len(node.link.resolves("pinned")) == 1
 
 
 @pytest.mark.containerd("it needs a pause, or kept bytes")

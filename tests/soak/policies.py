@@ -2,6 +2,10 @@
 
 import yaml
 
+from tests.real.harness import REGISTRY
+
+KEPT = [f"{REGISTRY}/kept-{number}:1" for number in range(3)]
+
 
 def document(kind, name, **spec):
     return {"apiVersion": "criproxy/v1", "kind": kind, "metadata": {"name": name}, "spec": spec}
@@ -14,6 +18,10 @@ def _pulls(**spec):
 
 def _resize(name, expression, **spec):
     return document("ResizePolicy", name, validations=[{"expression": expression}], **spec)
+
+
+def _prepull(*images, **spec):
+    return document("Prepull", "ahead", images=list(images), **spec)
 
 
 def _file(*documents):
@@ -37,6 +45,12 @@ GOOD = {
         _resize("audit", "false", mode="Audit"),
     ),
     "pods": _file(_pulls(), _resize("pod", 'new.memoryLimit <= quantity("96Mi")', scope="Pod")),
+    "a pool": _file(
+        _prepull(*KEPT, keep=True, nodeSelector={"matchLabels": {"pool": "a"}}),
+        _resize("frozen", "false", nodeSelector={"matchLabels": {"pool": "b"}}),
+    ),
+    "a hopeless Prepull": _file(_pulls(maxParallel=2), _prepull(KEPT[0], f"{REGISTRY}/absent:1")),
+    "small images": _file(_pulls(maxImageSize="5Mi", prefetch=False)),
     "no conditions": _file(_pulls(progress={})),
 }
 

@@ -73,6 +73,8 @@ class Soak:
                 Lane(troubles.end_containerd, 45),
                 Lane(troubles.end_apiserver, 90),
                 Lane(troubles.rewrite_policies, 5),
+                Lane(troubles.change_pool, 10),
+                Lane(troubles.remove_kept_image, 10),
                 Lane(troubles.freeze_registry, 30),
                 Lane(troubles.limit_rate, 90),
                 Lane(troubles.inject_fault, 8),
@@ -92,6 +94,7 @@ class Soak:
             report.problems += usage.memory_growth(self._samples, seconds * (1 - KILLING_SHARE))
             self._check_pods()
             self._check_events(subscribers, older_pods)
+            self._check_starts(older_pods)
             self._check_leaks(before)
         self._check_log()
         return report
@@ -146,6 +149,15 @@ class Soak:
         self._report.facts["events"] = (
             f"{subscribers.events} read; {len(ran) - len(missed)} of the long stretch's {len(ran)} starts"
         )
+
+    def _check_starts(self, older_pods):
+        ran = {pod for pod, _ in self._workload.ran} - older_pods
+        starts = {start.pod: start for start in self.proxy.client.starts.slowest(limit=1000)}
+        self._report.problems += [f"the start of {pod} wasn't kept" for pod in ran - starts.keys()]
+        for pod, start in starts.items():
+            if abs(sum(phase.seconds for phase in start.phases) - start.total_seconds) > 0.05:
+                self._report.problems.append(f"the phases of {pod} don't add up: {start}")
+        self._report.facts["starts"] = f"{len(starts)} explained"
 
     def _check_leaks(self, before):
         node, proxy, report = self._node, self.proxy, self._report

@@ -4,8 +4,9 @@ import signal
 from contextlib import suppress
 
 from criproxy.client import AdminError
-from tests.real.harness import OTHER_REGISTRY
+from tests.real.harness import NODE_NAME, OTHER_REGISTRY
 from tests.soak import policies
+from tests.soak.workload import API_AWAY
 
 LINK_MIB_PER_SECOND = 3
 
@@ -16,6 +17,8 @@ class Troubles:
         #: The exit status after each SIGTERM.
         self.exit_statuses = []
         node.link.rate = LINK_MIB_PER_SECOND
+        for number in range(len(policies.KEPT)):
+            node.push_image(f"kept-{number}", [4])
 
     def end_proxy(self, turn):
         signum = turn.deal(signal.SIGKILL, signal.SIGTERM)
@@ -46,6 +49,18 @@ class Troubles:
         name = turn.deal(*texts)
         turn.note("good policies" if good else "broken policies", name)
         self._proxy.write_policy(texts[name])
+
+    def change_pool(self, turn):
+        with suppress(*API_AWAY):
+            self._node.api.patch(
+                f"/api/v1/nodes/{NODE_NAME}", {"metadata": {"labels": {"pool": turn.deal(*"ab")}}}
+            )
+            turn.note("changes of pool")
+
+    def remove_kept_image(self, turn):
+        """So that a Prepull has work again."""
+        if (image := turn.choice(policies.KEPT)) in self._node.ctr("images", "remove", image, check=False):
+            turn.note("prepulled images removed")
 
     def freeze_registry(self, turn):
         turn.note("registry freezes")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from criproxy.notices.cluster import IMAGES_PULLED
-from tests.real.harness import OTHER_REGISTRY, REGISTRY, ApiError
+from tests.real.harness import BUSYBOX, OTHER_REGISTRY, REGISTRY, ApiError
 from tests.waiting import wait_for
 
 MAX_PODS = 10
@@ -59,6 +59,9 @@ class Workload:
             for container, s in sizes.items()
         ]
         options = {"labels": {"tier": turn.choice("ab")}, "priority": turn.choice((None, None, 1000))}
+        if turn.deal(True, False, False, False):  # its other images are prefetched meanwhile
+            init = {"name": "init", "image": str(BUSYBOX), "command": ["sleep", "3"]}
+            options["spec"] = {"initContainers": [init | {"resources": Size(200, 48).resources}]}
         self._insist(lambda: self._node.create_pod(name, containers=containers, **options))
         self.wanted[name] = sizes
         turn.note("pods created", name)
