@@ -215,7 +215,8 @@ class Daemon:
             await self._http.start(*address)
         except OSError as error:  # the node needs us more than it needs our metrics
             problem = (
-                f"no metrics or health checks: can't listen on {address[0]}:{address[1]}: {error.strerror}"
+                f"no metrics or health checks: can't listen on {address[0]}:{address[1]}: {error.strerror}; "
+                "choose another --metrics-address"
             )
             self._problems.append(problem)
             self._notices.publish(Degraded(problem=problem))
@@ -225,7 +226,10 @@ class Daemon:
         seconds = self._settings.take_over_delay_seconds
         if not (seconds and is_bypassed(self._settings.listen, self._settings.take_over)):
             return
-        problem = f"the bypass serves the kubelet for the first {seconds:g} s, and no policy applies"
+        problem = (
+            f"the bypass serves the kubelet for the first {seconds:g} s, and no policy applies; "
+            "wait, and look in the log for why criproxy crashed"
+        )
         self._problems.append(problem)
         self._notices.publish(Degraded(problem=problem))
         self._systemd.ready(problem)  # the kubelet's own start must not wait for this
@@ -265,7 +269,8 @@ class Daemon:
             await self._policies.reload()
 
     def _reports(self) -> dict[str, Report]:
-        reports = {"daemon": Report(warnings=[*self._problems, *self._state.problems])}
+        stored = [f"{each}; check the state folder's disk and files" for each in self._state.problems]
+        reports = {"daemon": Report(warnings=[*self._problems, *stored])}
         reports |= dict.fromkeys(features.FEATURES, Report(summary="off; --features leaves it out"))
         for feature in self._features:
             reports[feature.name] = Report(warnings=[f"a bug in criproxy hides the status of {feature.name}"])

@@ -54,7 +54,9 @@ class DaemonService(Service):
             last_call=self._journal.last_sequence,
         )
         if not status.runtime.reachable:
-            status.warnings.append(f"the runtime at {status.runtime.endpoint} doesn't answer")
+            status.warnings.append(
+                f"the runtime at {status.runtime.endpoint} doesn't answer; start its service"
+            )
         if status.policies.error:
             which = "not all" if self._policies.incomplete else "the last good"
             status.warnings.append(f"{which} policies are in force, because:\n{status.policies.error}")

@@ -30,9 +30,15 @@ _PATH = click.Path(path_type=Path)
 @click.option("--daemon-set", required=True, help="Its DaemonSet.")
 @click.option("--node-name", required=True, help="Its node.")
 @click.option("--ready-port", required=True, type=int, help="The loopback port for the readiness probe.")
-@click.option("--spread", required=True, type=parse_duration, help="The most that a first install waits.")
-@click.option("--verify", required=True, type=parse_duration, help="As for `install`.")
-@click.option("--runtime-endpoint", type=socket_path, help="As for `install`.")
+@click.option(
+    "--spread",
+    required=True,
+    type=parse_duration,
+    metavar="DURATION",
+    help="The most that a first install waits.",
+)
+@click.option("--verify", required=True, type=parse_duration, metavar="DURATION", help="As for `install`.")
+@click.option("--runtime-endpoint", type=socket_path, metavar="ENDPOINT", help="As for `install`.")
 @click.option("--fail-closed", required=True, type=bool, help="As for `install`.")
 @click.option("--parallel-pulls", required=True, type=bool, help="As for `install`.")
 @click.option("--env", "variables", multiple=True, help="As for `install`.")

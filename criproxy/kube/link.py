@@ -107,13 +107,14 @@ class KubeLink(Feature):
         problems = {"watch this node's pods": self._pod_watch.problem}
         problems |= {f"write {what}": outbox.problem for what, outbox in self._outboxes.items()}
         problems["watch this node's labels"] = self._node_watch.problem
-        warnings = [self._problem] if self._problem else []
+        warnings = [f"{self._problem}; check the kubeconfig"] if self._problem else []
         if self._configmap:
             source, watch = self._configmap
             facts["configMap"] = {"name": str(source), "watching": watch.is_up, "version": source.version}
             problems[f"watch the ConfigMap {source}, so its last good copy is in force"] = watch.problem
             warnings += source.warnings
-        warnings += [f"can't {what}: {problem}" for what, problem in problems.items() if problem]
+        cure = "check that the API server is up, and allows the node to"
+        warnings += [f"can't {what}: {problem}; {cure}" for what, problem in problems.items() if problem]
         summary = f"not watching the pods of node {self._node_name}"
         if self._pod_watch.is_up:
             summary = f"watching {counted(len(self.pods), 'pod')} of node {self._node_name} at {self._server}"

@@ -31,7 +31,8 @@ def daemon(survey: Survey) -> Iterator[Finding]:
                 "policies", "error", warning, "correct them; `criproxy policy check PATH` tests a fix"
             )
         else:
-            yield Finding("status", "warning", warning, f"`criproxy status` and {_LOG} tell more")
+            problem, _, cure = (warning if "; " in warning else f"{warning}; read {_LOG}").rpartition("; ")
+            yield Finding("status", "warning", problem, cure)
 
 
 def bypass(survey: Survey) -> Iterator[Finding]:

@@ -297,7 +297,7 @@ class EventFeature(Feature):
     def report(self) -> Report:
         source, queues = self._source, self._measure()
         origin = source.origin if source and not source.is_quiet else None
-        warnings = [self._failure] if self._failure else []
+        warnings = [f"{self._failure}; check the runtime"] if self._failure else []
         if self._fuse.blown:
             warnings.append("no container events for now: a bug in criproxy; its log has the place")
         if source and source.is_interrupted:

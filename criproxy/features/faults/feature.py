@@ -82,18 +82,25 @@ class FaultFeature(Feature):
             return Report({"enabled": False}, summary="off; --enable-faults allows them")
         registry, room = self._injector.registry, self._injector.room
         armed = [rule.name for rule in registry if rule.armed]
-        warnings = [f"faults are armed: {_some(armed)}"] if armed else []
+        warnings = [f"faults are armed: {_some(armed)}; `criproxy fault reset` removes them"] if armed else []
         if self._abandoned:
             warnings.append("a bug in criproxy removed every fault; apply them again, or reload")
         if holding := [rule.name for rule in registry if room.held(rule)]:
-            warnings.append(f"faults hold calls until they are released: {_some(holding)}")
+            warnings.append(f"faults hold calls: {_some(holding)}; `criproxy fault release` lets them go")
         if deleted := registry.deleted_from_files:
-            warnings.append(f"faults in policy files were deleted, and return at a restart: {_some(deleted)}")
+            warnings.append(
+                f"faults in policy files were deleted, and return at a restart: {_some(deleted)}; "
+                "remove them from the files"
+            )
         if crowded := sorted(rule.name for rule in self._rewriter.snapshots.crowded_out):
-            warnings.append(f"faults had no room to freeze some replies, which passed: {_some(crowded)}")
+            warnings.append(
+                f"faults had no room to freeze some replies, which passed: {_some(crowded)}; "
+                "narrow their match"
+            )
         if registry.left_out:
             warnings.append(
-                f"faults beyond the limit of {MAX_RULES} aren't armed: {_some(registry.left_out)}"
+                f"faults beyond the limit of {MAX_RULES} aren't armed: {_some(registry.left_out)}; "
+                "delete some"
             )
         summary = f"{len(armed)} armed, {room.count} delayed or held"
         return Report({"enabled": True, "armed": armed, "waiting": room.count}, warnings, summary)

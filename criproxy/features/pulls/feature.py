@@ -127,23 +127,31 @@ class PullFeature(Feature):
         warnings = [
             *self._prepuller.warnings(),
             *(
-                f"{each} is rate-limiting pulls, so new ones with those credentials wait"
+                f"{each} is rate-limiting pulls, so new ones with those credentials wait; "
+                "log in to it, or use a mirror"
                 for each in registries.cooling(now)
             ),
             *(
-                f"resuming a pull from {each} lost bytes, so pulls from it aren't paused"
+                f"resuming a pull from {each} lost bytes, so pulls from it aren't paused; "
+                "let it serve Range requests"
                 for each in registries.lossy(now)
             ),
             *(
-                f"pulls show no bytes and aren't paused, because {each.pull_problem}"
+                f"pulls show no bytes and aren't paused, because {each.pull_problem}; see the runtime's log"
                 for each in runtimes
                 if each.pull_problem
             ),
         ]
         if spec.max_io_pressure is not None and pressure.read_percent("io") is None:
-            warnings.append(f"maxIOPressure has no effect, because {pressure.FOLDER / 'io'} can't be read")
+            warnings.append(
+                f"maxIOPressure has no effect, because {pressure.FOLDER / 'io'} can't be read; "
+                "boot with psi=1, or remove it"
+            )
         if spec.progress.pod_condition and self._context.settings.kubeconfig is None:
-            warnings.append("progress.podCondition has no effect without --kubeconfig")
+            warnings.append(
+                "progress.podCondition has no effect without --kubeconfig; "
+                "run `criproxy install --use-kubeconfig`"
+            )
         return Report(
             facts, warnings, "{running} running, {queued} waiting, {paused} paused".format_map(facts)
         )

@@ -44,7 +44,7 @@ class Cluster:
         self._needs_node = self.is_linked and any(policy.spec.needs("node.labels") for policy in policies)
         self.warnings = [
             f"ResizePolicy {policy.name} reads {', '.join(sorted(unknown))}, which criproxy can't know "
-            "without --kubeconfig, so its failurePolicy decides"
+            "without --kubeconfig, so its failurePolicy decides; run `criproxy install --use-kubeconfig`"
             for policy in policies
             if not self.is_linked and (unknown := list(filter(_needs_api_server, policy.spec.variables)))
         ]

@@ -83,7 +83,7 @@ class Restarts:
                 if container.hold:
                     yield f"{pod.name}: {_describe_hold(name, container.hold)}"
                 if container.bypassed:
-                    yield f"{pod.name}: {_describe_bypass(name, container.bypassed)}"
+                    yield f"{pod.name}: {_describe_bypass(name, container.bypassed)}; resize it back"
 
     def _hold_quota(self, request: cri.CreateContainerRequest, record: PodRecord, name: str) -> Hold | None:
         """Lower the quota in `request`, if the container couldn't start with it."""

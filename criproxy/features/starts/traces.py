@@ -41,7 +41,9 @@ def exporter_class() -> Any:
         import_module("opentelemetry.sdk.trace")
         module = import_module(f"opentelemetry.exporter.otlp.proto.{_EXPORTERS[protocol]}.trace_exporter")
     except ImportError:
-        raise UserError("OTEL_* variables ask for traces, which need the extra criproxy[otel]") from None
+        raise UserError(
+            "OTEL_* variables ask for traces, which need a library; install the extra criproxy[otel]"
+        ) from None
     return module.OTLPSpanExporter
 
 

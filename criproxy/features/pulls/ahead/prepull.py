@@ -83,7 +83,8 @@ class Prepuller:
 
     def warnings(self) -> list[str]:
         failed = {job.policy.name: job for job in self._jobs.values() if job.error}
-        return [f"Prepull {name} can't get {job.image}: {job.error}" for name, job in failed.items()]
+        cure = "check the image's name, its pullSecrets and the disk"
+        return [f"Prepull {name} can't get {job.image}: {job.error}; {cure}" for name, job in failed.items()]
 
     async def run(self) -> None:
         try:

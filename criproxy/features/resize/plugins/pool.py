@@ -84,9 +84,9 @@ class Plugins:
     def warnings(self) -> Iterator[str]:
         for name, plugin in self._python.items():
             if plugin.load_error:
-                yield f"resize plugin {name} {plugin.load_error}"
+                yield f"resize plugin {name} {plugin.load_error}; install a working one beside criproxy"
         for policy, trouble in self._troubles.items():
-            yield f"ResizePolicy {policy} failed when it was last asked: {trouble}"
+            yield f"ResizePolicy {policy} failed when it was last asked: {trouble}; check its plugin"
 
     async def close(self) -> None:
         tasks = [*self._telling, *self._closing]
