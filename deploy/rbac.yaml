@@ -1,7 +1,7 @@
 # Lets every node follow one ConfigMap: criproxy serve --policy-configmap kube-system/criproxy
 #
-# Nothing else needs a grant: a node may already watch itself and its pods, patch their status, read their
-# pull secrets and write Events.
+# Nothing else needs a grant: a node may already watch itself and its pods, patch its labels and their
+# status, read their pull secrets and write Events.
 # Whoever may edit that ConfigMap sets the policies of the whole fleet.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -134,8 +134,3 @@ def test_the_dashboards_queries_are_promql(promtool, tmp_path):
     rules = [{"record": f"query_{number}", "expr": query} for number, query in enumerate(queries)]
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump({"groups": [{"name": "dashboard", "rules": rules}]}))
     promtool("check", "rules", tmp_path / "rules.yaml")
-
-
-def test_the_manual_lists_every_alert():
-    manual = (DEPLOY.parent / "docs/kubernetes.md").read_text()
-    assert set(re.findall(r"`(Criproxy\w+)`", manual)) == {rule["alert"] for rule in RULES}

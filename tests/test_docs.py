@@ -1,12 +1,15 @@
 """The manual and the shipped policies agree with the code."""
 
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+import click
 import pytest
 
+from criproxy.cli.main import criproxy
 from criproxy.policy.files import is_policy_file
 from criproxy.policy.load import Source
 from tests.policy.samples import load, parse
@@ -69,3 +72,55 @@ def test_the_reference_is_current():
     command = [sys.executable, ROOT / "tools/generate_docs.py", "--check"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_the_gallery_names_every_shipped_policy():
+    gallery = (ROOT / "docs/policies.md").read_text()
+    assert [path.name for path in POLICIES if f"`{path.name}`" not in gallery] == []
+
+
+def test_the_guides_can_be_read_in_an_hour():
+    assert sum(len(page.read_text().split()) for page in PAGES if page.name != "reference.md") < 12_000
+
+
+def flags_of(command):
+    return {name for each in command.params for name in (*each.opts, *each.secondary_opts)} | {"--help"}
+
+
+@each_page
+def test_each_command_and_its_flags_exist(page):
+    text = page.read_text().split("<!-- `make docs`")[-1]
+    blocks = "".join(re.findall(r"^```(?:sh|console)\n(.*?)^```", text, re.M | re.S))
+    typed = re.findall(r"(?:^\$ |^|-- |\| )criproxy ([a-z].*)", blocks, re.M)
+    for line in typed + re.findall(r"[`|] ?criproxy ([a-z][^`]*)`", text):
+        command, words = criproxy, shlex.split(line.partition(" -- ")[0])
+        while isinstance(command, click.Group) and words and words[0][0] != "-":
+            command = command.get_command(click.Context(command), words.pop(0))
+            assert command, line
+        assert {word.partition("=")[0] for word in words if re.match("-+[a-z]", word)} <= flags_of(command), (
+            line
+        )
+
+
+@each_page
+def test_each_flag_that_is_named_alone_exists(page):
+    generated = (ROOT / "docs/reference.md").read_text().split("<!-- `make docs`")[0]
+    others = {
+        "--wait",
+        "--help",
+        "--criproxy-runtime-endpoint",
+        "--jobs",
+        "--rounds",
+        "--prefetch",
+        "--setting",
+    }
+    named = set(re.findall(r"`(--[a-z-]+)", page.read_text()))
+    assert named - set(re.findall(r"--[a-z-]+", generated)) - others == set()
+
+
+def test_a_resize_policy_goes_from_audit_to_enforce(cli, tmp_path):
+    policy, cases = re.findall(r"^```yaml\n(.*?)^```", (ROOT / "docs/resize.md").read_text(), re.M | re.S)
+    for mode, expect in (("  mode: Audit\n", "WouldDecline"), ("", "Declined")):
+        (tmp_path / "headroom.yaml").write_text(policy.replace("  mode: Audit\n", mode))
+        (tmp_path / "headroom.cases.yaml").write_text(cases.replace("WouldDecline", expect))
+        assert "1 case" in cli("policy", "test", "headroom.yaml", cwd=tmp_path).stdout

@@ -1,12 +1,14 @@
-"""Write docs/reference.md from the code: commands, policy fields and metrics. With --check, fail if stale."""
+"""Write the commands, policy fields, metrics and alerts into docs/reference.md; or --check them."""
 
 import json
+import re
 import sys
 import typing
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import click
+import yaml
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
@@ -17,7 +19,9 @@ from criproxy.notices.bus import Notices
 from criproxy.policy.match import Match
 from criproxy.telemetry import metrics as daemon
 
-PAGE = Path(__file__).resolve().parent.parent / "docs/reference.md"
+ROOT = Path(__file__).resolve().parent.parent
+PAGE = ROOT / "docs/reference.md"
+END = "<!-- `make docs` writes what is above this line. -->"
 SHARED_OPTIONS = ("admin_socket", "output")
 
 
@@ -69,7 +73,7 @@ def fields(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str,
             continue  # they have a table of their own
         path = prefix + (field.alias or name)
         yield f"`{path}`", default_of(field), field.description or ""
-        if found := nested_model(field.annotation):
+        if name != "node_selector" and (found := nested_model(field.annotation)):  # as `selector` in `match`
             yield from fields(found[0], f"{path}{found[1]}.")
 
 
@@ -95,9 +99,16 @@ def metrics() -> Iterator[tuple[str, str, str, str]]:
                 )
 
 
+def alerts() -> Iterator[tuple[str, str, str]]:
+    for group in yaml.safe_load((ROOT / "deploy/alerts.yaml").read_text())["groups"]:
+        for rule in group["rules"]:
+            summary = re.sub(r"{{ \$(?:labels\.)?(\w+).*?}}", r"*\1*", rule["annotations"]["summary"])
+            yield f"`{rule['alert']}`", rule.get("for", ""), summary
+
+
 def page() -> str:
     lines = [
-        *("# Reference", "", "Generated from the code by `make docs`.", ""),
+        *("# Reference", ""),
         *("## Commands", ""),
         "Each flag of `serve` can also be set in the environment: `--state-dir` is `CRIPROXY_STATE_DIR`.",
         "Those marked † also take `--admin-socket` (or `CRIPROXY_ADMIN_SOCKET`) and `-o table|json|yaml`.",
@@ -106,12 +117,16 @@ def page() -> str:
         *(
             "## Policy fields",
             "",
-            "These go under `spec`. [Policies](policies.md) explains files and units.",
+            "These go under `spec`. [Policy files](#policy-files) has the units and limits.",
+            "A `nodeSelector` has the keys of `selector` in [`match`](#match).",
             "",
         ),
         *policies(),
         *("## Metrics", "", "The standard `process_*` metrics are there too.", ""),
         *table(["Name", "Type", "Labels", "Meaning"], sorted(metrics())),
+        *("## Alerts", "", "[`deploy/alerts.yaml`](../deploy/alerts.yaml) has their queries.", ""),
+        *table(["Alert", "After", "Says"], alerts()),
+        END + PAGE.read_text().partition(END)[2],
     ]
     return "\n".join(lines)
 

@@ -9,7 +9,7 @@ spec:
   maxParallelLarge: null  # how many of those may be large downloads
   largeAbove: null        # counts only the bytes that the node lacks; 100Mi beside maxParallelLarge
   preempt: true         # false never pauses a pull that a pod waits for
-  prefetch: true        # with --kubeconfig, fetch a new pod's images before the kubelet asks
+  prefetch: true        # fetch a new pod's images before the kubelet asks
   diskGuard: true       # refuse an image that is sure not to fit
   maxImageSize: null    # compressed
   queueTimeout: 1h

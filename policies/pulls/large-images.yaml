@@ -15,5 +15,5 @@ spec:
     priority: 2000000000
   - match: {selector: {matchLabels: {workload: batch}}}
     priority: -10
-  # With --kubeconfig, a pod that pulls gets the condition criproxy/ImagesPulled. Others never do.
+  # A pod that pulls gets the condition criproxy/ImagesPulled. Others never do.
   progress: {interval: 15s, podCondition: true}

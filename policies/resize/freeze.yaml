@@ -1,5 +1,5 @@
 # `kubectl label pod NAME example.com/resize=frozen` stops a pod's resizes, and removing the label lets the
-# waiting one through. That takes the API-server link (--kubeconfig). Without it, criproxy knows only the
+# waiting one through. That takes the API server. Without it, criproxy knows only the
 # labels that the pod was created with.
 apiVersion: criproxy/v1
 kind: ResizePolicy

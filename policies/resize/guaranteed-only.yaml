@@ -1,4 +1,4 @@
-# Only pods of the Guaranteed class may be resized in place. It needs --kubeconfig.
+# Only pods of the Guaranteed class may be resized in place. It needs the API server.
 apiVersion: criproxy/v1
 kind: ResizePolicy
 metadata: {name: guaranteed-only}

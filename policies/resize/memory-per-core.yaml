@@ -1,4 +1,4 @@
-# At most 8Gi of memory for each core. Where a container has no limit, its request counts. It needs --kubeconfig.
+# At most 8Gi of memory for each core. Where a container has no limit, its request counts. It needs the API server.
 # The rule reads `target`, since `new` would show it the size in between: the new memory with the old CPU.
 apiVersion: criproxy/v1
 kind: ResizePolicy

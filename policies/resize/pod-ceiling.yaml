@@ -1,11 +1,11 @@
-# A ceiling on all of a pod's containers together. The kubelet honours a pod-level decline from 1.36.
+# A ceiling on all of a pod's containers together.
 apiVersion: criproxy/v1
 kind: ResizePolicy
 metadata: {name: pod-ceiling}
 spec:
   scope: Pod
-  # A pod that is older than criproxy has no known old size. That matters only above the ceiling, where
-  # the right side of a rule is read, and there failurePolicy declines.
+  # Without the API server, this holds only from kubelet 1.36, and a pod that is older than criproxy has no
+  # known old size. Above the ceiling, failurePolicy then declines.
   failurePolicy: Fail
   validations:
   - expression: new.memoryLimit <= quantity("32Gi") || new.memoryLimit <= old.memoryLimit

@@ -162,7 +162,6 @@ def test_each_format_has_the_same_findings_in_inert_text(node, cli):
 def test_every_check_is_in_the_manual():
     project = Path(__file__).parents[2]
     source = "".join(path.read_text() for path in (project / "criproxy/doctor/checks").glob("*.py"))
-    documented = re.findall(
-        r"^\| `([a-z][a-z-]+)` \|", (project / "docs/doctor.md").read_text(), re.MULTILINE
-    )
+    section = (project / "docs/reference.md").read_text().split("## Doctor's checks")[1].split("##")[0]
+    documented = re.findall(r"`([a-z-]+)`", "".join(re.findall(r"^\| `.*?\|", section, re.MULTILINE)))
     assert set(re.findall(r'Finding\(\s*"([a-z-]+)"', source)) == set(documented)

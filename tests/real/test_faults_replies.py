@@ -142,7 +142,7 @@ def test_inflated_memory_keeps_the_kubelet_from_lowering_a_limit(node, proxy):
 
 
 def test_the_second_part_of_the_first_fault_test_passes(node, daemon):
-    code = blocks("first-fault-test.md", "python")[1]
+    code = blocks("faults.md", "python")[1]
     assert code.count("docker.io/library/busybox:1") == 1
     (path := node.dir / "test_kubelet.py").write_text(code.replace("docker.io/library/busybox:1", BUSYBOX))
     options = ["-q", "-p", "no:cacheprovider", f"--criproxy-admin-socket={daemon.admin_socket}"]

@@ -170,8 +170,8 @@ def test_the_command_serves_until_it_is_told_to_end(folder, number):
 
 
 def test_the_manuals_example_runs(folder):
-    page = (Path(__file__).parents[2] / "docs/simulator.md").read_text()
-    [example] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    page = (Path(__file__).parents[2] / "docs/reference.md").read_text()
+    _fixture, example = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     result = subprocess.run(
         [sys.executable, "-c", example], cwd=folder, capture_output=True, text=True, timeout=120
     )

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from criproxy.features.faults.policy import FaultSpec
 from tests.features.faults.documents import failure
 from tests.real.harness import find_program
 from tests.waiting import wait_for
@@ -28,12 +27,12 @@ def run_pytest(folder, code):
 
 
 def test_the_first_fault_test_passes(tmp_path):
-    code, _for_a_real_kubelet = blocks("first-fault-test.md", "python")
+    code, _for_a_real_kubelet = blocks("faults.md", "python")
     assert run_pytest(tmp_path, code).splitlines()[-1].startswith("2 passed in")
 
 
 def test_the_fixtures_example_passes(tmp_path):
-    (code,) = blocks("faults.md", "python")
+    code, _simulator = blocks("reference.md", "python")
     assert run_pytest(tmp_path, code).splitlines()[-1].startswith("1 passed in")
 
 
@@ -50,7 +49,7 @@ def test_the_commands_print_what_is_shown(cli, daemon, kubelet, tmp_path):
 def test_grpcurl_drives_a_fault(daemon, kubelet, faults):
     if not (grpcurl := find_program("grpcurl")):
         pytest.skip("grpcurl is missing: run tools/install-node-programs")
-    (script,) = blocks("faults.md", "sh")
+    (script,) = blocks("reference.md", "sh")
     assert script.count("/run/criproxy/admin.sock") == 1
     with subprocess.Popen(
         ["sh", "-ec", script.replace("/run/criproxy/admin.sock", str(daemon.admin_socket))],
@@ -64,10 +63,3 @@ def test_grpcurl_drives_a_fault(daemon, kubelet, faults):
     assert shell.returncode == 0
     assert all(text in output for text in ('"held": 1', '"method": "PullImage"', '"released": 1'))
     assert faults.list() == []
-
-
-def test_every_field_and_scenario_is_described():
-    page = (DOCS / "faults.md").read_text()
-    names = [field.alias for field in FaultSpec.model_fields.values()]
-    names += [path.name for path in DOCS.parent.glob("policies/faults/*")]
-    assert [name for name in names if f"`{name}`" not in page] == []
