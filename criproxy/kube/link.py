@@ -113,7 +113,7 @@ class KubeLink(Feature):
             facts["configMap"] = {"name": str(source), "watching": watch.is_up, "version": source.version}
             problems[f"watch the ConfigMap {source}, so its last good copy is in force"] = watch.problem
             warnings += source.warnings
-        cure = "check that the API server is up, and allows the node to"
+        cure = "check the API server, and the node's rights"
         warnings += [f"can't {what}: {problem}; {cure}" for what, problem in problems.items() if problem]
         summary = f"not watching the pods of node {self._node_name}"
         if self._pod_watch.is_up:

@@ -165,3 +165,14 @@ def test_every_check_is_in_the_manual():
     section = (project / "docs/reference.md").read_text().split("## Doctor's checks")[1].split("##")[0]
     documented = re.findall(r"`([a-z-]+)`", "".join(re.findall(r"^\| `.*?\|", section, re.MULTILINE)))
     assert set(re.findall(r'Finding\(\s*"([a-z-]+)"', source)) == set(documented)
+
+
+def test_a_warning_of_the_daemon_comes_with_its_own_cure(node, serve):
+    serve().write_policy(
+        "{apiVersion: criproxy/v1, kind: PullPolicy, metadata: {name: p}, "
+        "spec: {progress: {podCondition: true}}}"
+    )
+    wait_for(lambda: "status" in node.doctor().trouble)
+    finding = node.doctor().of("status")
+    assert finding["message"] == "progress.podCondition has no effect without --kubeconfig"
+    assert finding["cure"] == "run `criproxy install --use-kubeconfig`"

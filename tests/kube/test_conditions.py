@@ -126,7 +126,7 @@ async def test_the_newest_condition_is_retried_until_it_lands(start_link, server
     link = start_link()
     notices.publish(condition("Pulling"))
     await until(lambda: len(server.writes("status")) > 2)
-    assert f"can't write pod conditions: {status} no" in link.report().warnings
+    assert f"can't write pod conditions: {status} no; check" in str(link.report().warnings)
     notices.publish(condition("Pulled"))
     server.answer = lambda request: None
     await until(lambda: not link.report().facts["conditionsQueued"])

@@ -86,7 +86,10 @@ async def test_a_creation_whose_answer_was_lost_is_not_doubled(publish, server):
 @pytest.mark.parametrize(
     ("refusal", "warnings"),
     [
-        ("events is forbidden", ["can't write Events: 403 events is forbidden"]),
+        (
+            "events is forbidden",
+            ["can't write Events: 403 events is forbidden; check the API server, and the node's rights"],
+        ),
         ("prod is being terminated", []),
     ],
 )

@@ -20,7 +20,7 @@ async def link(start_link, server):
 async def cut_off(server, link):
     server.answer = lambda request: (503, {"message": "restarting"})
     server.end_watches()
-    await until(lambda: "can't watch this node's pods: 503 restarting" in link.report().warnings)
+    await until(lambda: "can't watch this node's pods: 503 restarting;" in str(link.report().warnings))
 
 
 async def test_only_this_nodes_pods_are_followed_and_changes_arrive(link, server):

@@ -177,7 +177,7 @@ def test_an_expired_certificate_is_reported_and_its_successor_taken_up(node, pro
     edit(node, "before-rotation", {})
     wait_for(lambda: "before-rotation" in in_force(proxy))
     node.rotate_node_certificate(lifetime_seconds=-30)
-    wait_for(lambda: "can't watch this node's pods: 401 Unauthorized" in proxy.client.status().warnings)
+    wait_for(lambda: "can't watch this node's pods: 401 Unauthorized" in str(proxy.client.status().warnings))
     edit(node, "after-rotation", {})
     node.rotate_node_certificate()
     wait_for(lambda: "after-rotation" in in_force(proxy) and not proxy.client.status().warnings)

@@ -9,6 +9,8 @@ from criproxy.features.resize import cgroups
 from criproxy.features.resize.ledger import Ledger
 from criproxy.features.resize.sizes import UNKNOWN, Size, as_written, stated_size, takes_quota, whole_size
 
+_MAX_QUOTA = 2**63 - 1
+
 
 class Current(NamedTuple):
     size: Size
@@ -20,7 +22,7 @@ class Current(NamedTuple):
         """A quota means nothing without the period that it will have."""
         whole = cri.LinuxContainerResources(cpu_period=self.period)
         if update.cpu_period and self.period and (cores := self.size.cpu_limit or 0) < float("inf"):
-            whole.cpu_quota = round(cores * self.period)
+            whole.cpu_quota = min(round(cores * self.period), _MAX_QUOTA)
         whole.MergeFrom(update)
         return stated_size(whole).over(self.size)
 

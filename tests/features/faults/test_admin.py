@@ -77,7 +77,7 @@ def test_armed_faults_show_in_status_logs_and_metrics(arm, faults, kubelet, daem
     faults.wait("seen")
     status = daemon.client.status()
     assert list(status.features["faults"]["armed"]) == ["seen"]
-    assert "faults are armed: seen" in status.warnings
+    assert "faults are armed: seen; `criproxy fault reset` removes them" in status.warnings
 
     def numbers():
         return [

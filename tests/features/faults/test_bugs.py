@@ -180,4 +180,4 @@ async def test_after_a_bug_the_status_says_so_and_a_reload_arms_the_files_faults
         assert (faults.report().facts["armed"], len(faults.report().warnings)) == ([], 1)
         assert "a bug in criproxy removed every fault" in faults.report().warnings[0]
         configure(node, filed)
-        assert faults.report().warnings == ["faults are armed: filed"]
+        assert faults.report().warnings == ["faults are armed: filed; `criproxy fault reset` removes them"]

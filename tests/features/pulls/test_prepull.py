@@ -65,7 +65,8 @@ async def test_it_retries_with_back_off_and_says_why(folder):
         await asyncio.sleep(300)
         assert 5 <= len(node.requests) <= 6
         why = "can't use the Secret default/missing: 404 not found; no such user REDACTED"
-        assert node.feature.report().warnings == [f"Prepull model can't get {image}: {why}"]
+        (warning,) = node.feature.report().warnings
+        assert warning.startswith(f"Prepull model can't get {image}: {why}; check ")
         assert (node.conditions[-1].reason, states(node)) == ("Failed", {"failed": 1})
         assert "waiting for another try for Prepull model, about" in node.view(image).describe()
         node.define("model")

@@ -73,7 +73,7 @@ def test_no_rescue_if_the_container_can_start(rig, pod, pod_quota):
     assert rig.heard(ContainerRescued) == []
     assert rig.report.warnings == [
         "default/web: container app restarted at a size that ResizePolicy freeze declined "
-        "(memory limit 128Mi -> 1Gi)"
+        "(memory limit 128Mi -> 1Gi); resize it back"
     ]
 
 

@@ -61,3 +61,8 @@ def test_amounts_are_written_as_in_a_pod():
     counts = (128 * MI, 1536 * MI, 4 * GI, 500_000_000, 12_345, 0, math.inf)
     assert [*map(format_memory, counts)] == ["128Mi", "1536Mi", "4Gi", "500M", "12345", "0", "unlimited"]
     assert [*map(format_cpu, (0.1, 2, 1.5, 0, math.inf))] == ["100m", "2", "1500m", "0", "unlimited"]
+
+
+def test_a_new_period_is_judged_beside_the_largest_quota():
+    current = Current(Size(cpu_limit=(2**63 - 1) / 1000), period=1000, takes_quota=True)
+    assert current.after(Resources(cpu_period=2000)).cpu_limit == pytest.approx(2**62 / 1000)
