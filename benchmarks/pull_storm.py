@@ -11,6 +11,7 @@ import statistics
 import time
 from dataclasses import dataclass
 
+from benchmarks import storm_chart
 from benchmarks.pull_cases import IMAGE_CACHE, RUNTIMES, SCENES, prepare_images
 from tests.real.harness import CONTAINERD_VERSIONS, THIRD_REGISTRY, Node, why_unavailable
 
@@ -104,6 +105,7 @@ def main():
     parser.add_argument("--setting", action="append", choices=SETTINGS, help="may be repeated; default: all")
     parser.add_argument("--rounds", type=int, default=1, help="how often to measure each row")
     parser.add_argument("--verbose", action="store_true", help="print criproxy's log of the pulls")
+    parser.add_argument("--chart", metavar="FILE", help="draw the first round of the last case there")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -120,6 +122,9 @@ def main():
                     each = " ".join(f"{seconds:.1f}" for seconds in outcome.ready_seconds.values())
                     print(f"  {setting}: mean {outcome.mean_seconds:.2f} s of {each}", flush=True)
             report(outcomes)
+            if options.chart:
+                firsts = {setting: rounds[0] for setting, rounds in outcomes.items()}
+                storm_chart.draw(options.chart, SCENES[name], firsts)
 
 
 if __name__ == "__main__":
