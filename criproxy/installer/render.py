@@ -102,7 +102,8 @@ def _settings(setup: Setup, kubelet: OwnKubelet) -> str:
         settings.append(quote(f"CRIPROXY_KUBECONFIG={kubelet.kubeconfig}"))
         if kubelet.node_name:  # a % in it is a specifier of the kubelet's unit, and means the same in ours
             settings.append(quote(f"CRIPROXY_NODE_NAME={kubelet.node_name}").replace("%%", "%"))
-    return "".join(f"Environment={setting}\n" for setting in (*settings, *map(quote, setup.variables)))
+    settings += map(quote, setup.variables)
+    return "".join(f"Environment={setting}\n" for setting in dict.fromkeys(settings))
 
 
 def _point_kubelet(root: Root, plan: Plan, setup: Setup, python: Path) -> None:

@@ -135,6 +135,7 @@ def test_pulls_show_their_own_bytes_and_a_small_one_passes_the_large(node, proxy
 
 def test_with_its_own_events_on_a_sandboxs_deletion_is_made_up_for(node, proxy):
     with_flags(node, "--enable-pod-events")
+    wait_for(lambda: proxy.client.status().runtime.reachable, "the proxy to reconnect")
     with Listener(proxy.endpoint) as listener, FakeKubelet(proxy.endpoint) as kubelet:
         _, expected = live_a_pod(node, kubelet, "evented", listener)
         assert facts(proxy)["source"] == "runtime"

@@ -51,6 +51,11 @@ EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env
 ExecStart=
 ExecStart=/usr/bin/kubelet $FILES $KUBELET_KUBEADM_ARGS
 """,
+    # Emulated, Python takes most of the real limits to start.
+    **{
+        f"{UNITS}/{unit}.service.d/emulated.conf": "[Service]\nTimeoutStartSec=3min\n"
+        for unit in ("criproxy", "criproxy-report")
+    },
     "var/lib/kubelet/kubeadm-flags.env": (
         f'KUBELET_KUBEADM_ARGS="--hostname-override={NODE_NAME} --node-ip={GUEST}"\n'
     ),
@@ -122,7 +127,7 @@ class Machine(Node):
         # The API server dials the kubelet's address. QEMU shows a caller from loopback as HOST.
         self.run(["ip", "route", "add", "local", GUEST, "dev", "lo", "src", "127.0.0.1"])
         (kernel,), (initrd,) = SYSTEM.glob("boot/vmlinuz-*"), SYSTEM.glob("boot/initrd.img-*")
-        options = f"""-accel tcg,thread=multi -cpu max -smp 2 -m 4G -display none -serial stdio
+        options = f"""-accel tcg,thread=multi -cpu Westmere -smp 2 -m 4G -display none -serial stdio
             -kernel {kernel} -initrd {initrd} -append 'root=/dev/vda rw console=ttyS0 quiet mitigations=off'
             -drive file={self.dir}/disk.img,format=raw,if=virtio,cache=unsafe -device virtio-rng-pci
             -nic user,model=virtio-net-pci,hostfwd=tcp:{GUEST}:22-:22,hostfwd=tcp:{GUEST}:10250-:10250"""
