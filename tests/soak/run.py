@@ -152,7 +152,7 @@ class Soak:
 
     def _check_starts(self, older_pods):
         ran = {pod for pod, _ in self._workload.ran} - older_pods
-        starts = {start.pod: start for start in self.proxy.client.starts.slowest(limit=1000)}
+        starts = {pod: start for pod in ran for start in self.proxy.client.starts.slowest(pod=pod)}
         self._report.problems += [f"the start of {pod} wasn't kept" for pod in ran - starts.keys()]
         for pod, start in starts.items():
             if abs(sum(phase.seconds for phase in start.phases) - start.total_seconds) > 0.05:

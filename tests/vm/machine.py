@@ -197,5 +197,5 @@ class Machine(Node):
         return node["metadata"]["labels"].get("criproxy/version"), next(conditions, {})
 
     def log_tails(self):
-        journal = "journalctl --no-pager -n 80 -o short-monotonic -u 'criproxy*' + _PID=1"
+        journal = "journalctl --no-pager -n 80 -o short-monotonic -u 'criproxy*'"
         return super().log_tails() | {"journal": self.sh(journal, check=False)}

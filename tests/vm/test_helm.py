@@ -77,7 +77,9 @@ def releases(machine):
 
 def wait_restored(machine):
     wait_for(lambda: not pods(machine), "the pod to go", SECONDS)
-    assert machine.files() ^ machine.stock_files == set()
+    job = "systemctl show --value -p ActiveState criproxy-job"  # it may outlive the pod
+    wait_for(lambda: machine.sh(job) == "inactive", "the removal to end", SECONDS)
+    assert sorted(machine.files() ^ machine.stock_files)[:20] == []
     assert (machine.kubelet_command(), machine.marks()) == (machine.stock_command, (None, {}))
 
 
