@@ -1,5 +1,6 @@
 """What one proxy process holds: tasks, descriptors, threads, memory, slots and leases."""
 
+import os
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,9 +8,10 @@ from pathlib import Path
 from criproxy.runtimes.containerd.leases import OWNER_LABEL
 from tests.scraping import total
 
-#: The pool of connections to the API server, and that of threads for file reads, may be fuller than before.
+#: The pool of connections to the API server may be fuller than before.
 SPARE_DESCRIPTORS = 4
-SPARE_THREADS = 6
+#: Pools make their threads on first use: asyncio's, four for credentials, and one for each of three stores.
+SPARE_THREADS = min(32, os.cpu_count() + 4) + 4 + 3
 #: From the third quarter of the long stretch to the last. Bounded histories are still filling then.
 MAX_GROWTH_MIB = 2.0
 #: A younger process may still do something for the first time, which costs once.
