@@ -22,12 +22,15 @@ from criproxy.installer.setup import Choices
 from criproxy.installer.verify import BYPASSED, why_not_serving
 from criproxy.kube.api import ApiError
 from criproxy.kube.events import Events, Target
+from criproxy.node.kubelet import parse_flags
+from criproxy.node.processes import find_kubelet
 from criproxy.notices.bus import Notices
 from criproxy.service.bypass import RUN_FOLDER
 from criproxy.service.installed import Setup, installed_setup
 from criproxy.service.own_node import OwnNode
 
 STATE_FOLDER = Path("/var/lib/criproxy")
+PROC = Path("/proc")
 LOOK_SECONDS = 5.0
 #: A first install takes this long for each further node, up to the limit that is given.
 SPREAD_SECONDS_PER_NODE = 2.0
@@ -166,4 +169,9 @@ class Agent:
         return replace(installed_setup(self._host.root).over(own), node_name=self._order.node_name)
 
     def _node(self) -> OwnNode:
-        return OwnNode(self._daemon(), self._host.entered)
+        """Where the kubelet's unit isn't understood, its process may still give us a way to say so."""
+        setup = self._daemon()
+        if not setup.kubeconfig and (kubelet := find_kubelet(self._host.root.locate(PROC), to_obey=True)):
+            name = parse_flags(kubelet.arguments).get("kubeconfig")
+            setup = replace(setup, kubeconfig=kubelet.working_folder / name if name else None)
+        return OwnNode(setup, self._host.entered)

@@ -78,13 +78,13 @@ class Host:
         """`criproxy` as a unit of the node's, which goes on to its end whatever becomes of us."""
         output = self.root.locate(_OUTPUT)
         properties = ["Type=oneshot", f"StandardOutput=append:{_OUTPUT}", "OOMScoreAdjust=-999"]
-        if then_delete:
-            properties.append("ExecStartPost=/bin/rm -rf " + " ".join(map(quote, then_delete)))
+        # We may be gone by then: a kubelet that restarts kills a pod that no longer selects its node.
+        properties.append("ExecStartPost=/bin/rm -rf " + " ".join(map(quote, (*then_delete, _OUTPUT))))
         options = ["--quiet", "--collect", f"--unit={_JOB}", *(f"--property={each}" for each in properties)]
-        output.write_bytes(b"")
         try:
-            result = self._run("systemd-run", *options, str(python), "-P", "-m", "criproxy", *arguments)
-            said = output.read_text(errors="replace").strip()
+            with output.open("w+", errors="replace") as file:
+                result = self._run("systemd-run", *options, str(python), "-P", "-m", "criproxy", *arguments)
+                said = file.read().strip()
         finally:
             output.unlink(missing_ok=True)
         if result.returncode:
