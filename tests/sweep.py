@@ -11,8 +11,8 @@
         swept = sweep(scenario, "criproxy.features.pulls", "criproxy.runtimes")
         assert "criproxy.features.pulls.gate:Gate._finish" in swept
 
-The scenario runs once without a bug, to learn the functions. It then runs twice for each: with `Planted`
-raised on the function's first call, and on every call. Methods, properties, nested functions, lambdas,
+The scenario runs once without a bug, to learn the functions. It then runs for each with `Planted`
+raised on every call, and on the first alone. Methods, properties, nested functions, lambdas,
 generators and coroutines all count, on any thread, and raise where their body begins. A function that only
 the handling of a bug enters isn't swept.
 
@@ -94,7 +94,7 @@ def sweep(scenario, *packages, only="", skip=(), limit_seconds=60, loop_factory=
         run(clean := Bug())
         chosen = [function for function in clean._entered if only in function and function not in skip]
         assert clean._entered, "the scenario entered no function inside `with bug.planted()`"
-        for bug in (Bug(function, always) for function in chosen for always in (False, True)):
+        for bug in _bugs(chosen):
             try:
                 run(bug)
             except KeyboardInterrupt:
@@ -110,6 +110,13 @@ def sweep(scenario, *packages, only="", skip=(), limit_seconds=60, loop_factory=
         lines += [f"{bug}: {_summary(error)}" for bug, error in failures]
         raise AssertionError("\n".join(lines)) from failures[0][1]
     return struck
+
+
+def _bugs(functions):
+    for function in functions:
+        yield (always := Bug(function, always=True))
+        if always.strikes != 1:  # or else the run would be the same again
+            yield Bug(function)
 
 
 def functions(*packages):

@@ -69,6 +69,10 @@ def criproxy(machine, *arguments, **options):
     return machine.kubectl(*command, timeout=SECONDS, **options)
 
 
+def says_ready(machine):
+    return "Ready: the kubelet's calls" in machine.kubectl("-n", NAMESPACE, "logs", pod_name(machine))
+
+
 def releases(machine):
     """The one that runs, and all that are on the node."""
     running = machine.sh("readlink /proc/$(systemctl show --value -p MainPID criproxy)/exe").split("/")[3]
@@ -86,6 +90,7 @@ def wait_restored(machine):
 def test_install_needs_only_the_image(machine):
     image = [f"--set=image.repository={REGISTRY}/criproxy", "--set=image.tag=1"]
     helm(machine, "install", "criproxy", CHART, *image, "--wait", f"--timeout={SECONDS}s")
+    assert says_ready(machine)
     assert "--serialize-image-pulls=false" in machine.kubelet_command()
     command = re.search(
         r"kubectl get nodes -o custom-columns='(.*)'", (CHART / "templates/NOTES.txt").read_text()

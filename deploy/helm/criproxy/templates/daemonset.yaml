@@ -8,6 +8,8 @@ metadata:
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: criproxy}
+  # A kubelet that restarts calls each running pod Ready until its first probe. A rollout must not go on at that.
+  minReadySeconds: 15
   updateStrategy:
     rollingUpdate: {maxUnavailable: {{ toJson .Values.rollout.maxUnavailable }}}
   template:
