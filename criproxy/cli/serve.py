@@ -11,7 +11,13 @@ from typing import Any, TypeVar, get_args
 import click
 
 from criproxy import __version__, features
-from criproxy.core.endpoints import DEFAULT_ADMIN_SOCKET, DEFAULT_LISTEN, find_runtime, socket_path
+from criproxy.core.endpoints import (
+    DEFAULT_ADMIN_SOCKET,
+    DEFAULT_LISTEN,
+    DEFAULT_STATE_FOLDER,
+    find_runtime,
+    socket_path,
+)
 from criproxy.core.errors import UserError
 from criproxy.core.settings import EventSource, Settings, namespaced_name
 from criproxy.core.text import inert
@@ -79,7 +85,9 @@ def _flag(name: str, *aliases: str, **details: Any) -> Callable[[F], F]:
 @_flag("--image-endpoint", type=_ENDPOINT, show_default="the runtime endpoint", help="Where image calls go.")
 @_flag("--policies", type=_PATH, default="/etc/criproxy/policies.d", help="A folder or file; may be absent.")
 @_flag("--admin-socket", type=_ENDPOINT, default=str(DEFAULT_ADMIN_SOCKET), help="The socket for commands.")
-@_flag("--state-dir", type=_PATH, default="/var/lib/criproxy", help="Made if missing. One daemon owns it.")
+@_flag(
+    "--state-dir", type=_PATH, default=str(DEFAULT_STATE_FOLDER), help="Made if missing. One daemon owns it."
+)
 @_flag(
     "--metrics-address",
     type=_Parsed("host:port", _address),

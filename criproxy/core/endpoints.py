@@ -11,6 +11,7 @@ from criproxy.core.errors import UserError
 MAX_PATH_BYTES = 107
 DEFAULT_LISTEN = Path("/run/criproxy/criproxy.sock")
 DEFAULT_ADMIN_SOCKET = Path("/run/criproxy/admin.sock")
+DEFAULT_STATE_FOLDER = Path("/var/lib/criproxy")
 RUNTIME_SOCKETS = (
     Path("/run/containerd/containerd.sock"),
     Path("/run/crio/crio.sock"),

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from criproxy.core.endpoints import DEFAULT_STATE_FOLDER
 from criproxy.core.errors import UserError
 from criproxy.fleet.host import Host
 from criproxy.installer.kubelet import read_own
@@ -29,7 +30,6 @@ from criproxy.service.bypass import RUN_FOLDER
 from criproxy.service.installed import Setup, installed_setup
 from criproxy.service.own_node import OwnNode
 
-STATE_FOLDER = Path("/var/lib/criproxy")
 PROC = Path("/proc")
 LOOK_SECONDS = 5.0
 #: A first install takes this long for each further node, up to the limit that is given.
@@ -144,7 +144,7 @@ class Agent:
         if not host.root.locate(python).exists():
             host.copy(self._bundle, self._name)
             python = self._python
-        leftovers = (host.releases, STATE_FOLDER, RUN_FOLDER)
+        leftovers = (host.releases, DEFAULT_STATE_FOLDER, RUN_FOLDER)
         return self._say(host.run(python, ["uninstall", "--restart-kubelet"], then_delete=leftovers))
 
     def _show(self, reason: str, problem: str | None) -> None:
