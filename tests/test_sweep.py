@@ -103,5 +103,5 @@ def test_harm_fails_the_sweep(toy, harm, words):
         with bug.planted():
             await harm(toy)
 
-    with pytest.raises(AssertionError, match=f"swept_toy:threaded, once: .*{words}"):
+    with pytest.raises(AssertionError, match=f"swept_toy:threaded, each time: .*{words}"):
         sweep(scenario, "swept_toy", loop_factory=VirtualLoop)
