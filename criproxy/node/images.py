@@ -1,15 +1,21 @@
 """What the kubelet's settings mean for an image that it didn't pull itself."""
 
 import re
+import time
 from contextlib import suppress
 from typing import NamedTuple
 
 from criproxy.node.kubelet import Kubelet, is_true
+from criproxy.node.processes import Process
 
 GATE = "KubeletEnsureSecretPulledImages"
 POLICY = "imagePullCredentialsVerificationPolicy"
 #: The kubelet has the gate on by default from this version.
 _ON_FROM = (1, 35)
+#: A report's time and a process's start are each cut to a second.
+_ROUNDING_SECONDS = 2
+#: By this age a kubelet has replaced a former one's report.
+_REPORTED_SECONDS = 10
 _DISK_SIGNALS = ("imagefs.available", "nodefs.available")
 
 
@@ -18,6 +24,11 @@ class Reported(NamedTuple):
 
     version: str = ""
     at: float = 0.0
+
+    def is_from(self, process: Process) -> bool:
+        """And not from a kubelet before it, which may have been of another version."""
+        is_settled = time.time() - process.started_at > _REPORTED_SECONDS
+        return self.at >= process.started_at - _ROUNDING_SECONDS * is_settled
 
 
 def why_secrets_are_unsafe(kubelet: Kubelet | None, reported: Reported, repository: str = "") -> str | None:
@@ -36,7 +47,7 @@ def why_secrets_are_unsafe(kubelet: Kubelet | None, reported: Reported, reposito
     version = re.match(r"v?(\d+)\.(\d+)", reported.version)
     if gates.get(GATE) is not None:
         is_on = is_true(gates[GATE])
-    elif version and kubelet.process and reported.at >= kubelet.process.started_at:  # not a former one's
+    elif version and kubelet.process and reported.is_from(kubelet.process):
         is_on = (int(version[1]), int(version[2])) >= _ON_FROM or is_true(gates.get("AllAlpha"))
     else:
         return f"the kubelet's version, and so whether it has {GATE} on, is unknown"
