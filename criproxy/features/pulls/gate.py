@@ -136,7 +136,7 @@ class Gate:
             is_same = is_later and normalise(other.request.image) == normalise(pull.request.image)
             if is_same and not (other.ticket.is_unpacking and other.ticket.at_runtime):
                 other.abort(Result.TAKEN_OVER, verdicts.taken_over())
-                pull.took_over = other.ticket
+                pull.took_over = other
 
     async def _run(self, pull: Pull) -> None:
         try:

@@ -14,7 +14,7 @@ from criproxy.features.pulls.request import PullRequest
 from criproxy.features.pulls.scheduling.ticket import Ticket
 from criproxy.features.pulls.view import LayerView, PullView, State
 from criproxy.relay.call import Call, CallError, Forward, Reply
-from criproxy.runtimes.progress import Progress
+from criproxy.runtimes.progress import Progress, Resumption
 
 MAX_PODS_SHOWN = 128
 MAX_LAYERS_SHOWN = 128
@@ -48,7 +48,9 @@ class Pull:
     #: What has come while the total is unknown.
     unsized_bytes: int = 0
     #: The background work whose bytes it goes on from.
-    took_over: Ticket | None = None
+    took_over: "Pull | None" = None
+    #: What the next call should find, since the last one was cancelled.
+    resumption: Resumption | None = None
     awaits_shared_layer: bool = False
     #: If it can't be observed: the image's ID before its call, or empty. None if that would prove nothing.
     id_before: str | None = None
@@ -66,7 +68,7 @@ class Pull:
 
     @property
     def inherited_bytes(self) -> int:
-        return self.took_over.reading.partial_bytes if self.took_over else 0
+        return self.took_over.ticket.reading.partial_bytes if self.took_over else 0
 
     @property
     def is_ending(self) -> bool:

@@ -18,7 +18,7 @@ from criproxy.features.pulls.scheduling.scheduler import Scheduler
 from criproxy.features.pulls.scheduling.ticket import Need, Phase, Reading
 from criproxy.relay.call import Reply
 from criproxy.runtimes.base import Observer, Sample
-from criproxy.runtimes.progress import Progress, Resumption
+from criproxy.runtimes.progress import Progress
 
 #: All pulls are sampled together, this often. With many, each adds a little to the time.
 PERIOD_SECONDS = 0.1
@@ -52,7 +52,6 @@ class Sampler:
         self._bytes_reported = 0
         self._is_downloaded = False
         self._unsized: dict[str, int] = {}
-        self._resumption: Resumption | None = None
 
     async def follow(self, observer: Observer) -> None:
         """Until cancelled, or until the call has to be sent again."""
@@ -79,7 +78,7 @@ class Sampler:
             progress.advance(offsets, sampled=True)
             self._take(Sample(progress, offsets))
         else:
-            self._resumption = progress.interrupt(self._scheduler.link.gauge.price(self._ticket))
+            self._pull.resumption = progress.interrupt(self._scheduler.link.gauge.price(self._ticket))
 
     def _pause_seconds(self) -> float:
         now, ticket, scheduler = time.monotonic(), self._ticket, self._scheduler
@@ -172,17 +171,19 @@ class Sampler:
         )
 
     def _check_resumption(self, sample: Sample, now: float) -> None:
-        resumption, ticket = self._resumption, self._ticket
-        if resumption is None:
+        """A take-over is a resume too, and one that risked nothing."""
+        pull, ticket = self._pull, self._ticket
+        stopped = pull.took_over if pull.took_over and not ticket.pauses else pull
+        if (resumption := stopped.resumption) is None:
             return
         record = self._scheduler.registries[ticket.registry]
         if resumption.started_over(sample.offsets) or resumption.stood_still(now - ticket.alive_at):
             record.resumes, record.lossy_until = False, now + LOSSY_SECONDS
             self._notices.publish(ResumeLostBytes(registry=ticket.registry))
-            self._resumption = None
+            stopped.resumption = None
         elif resumption.went_on(sample.offsets):
             record.resumes |= resumption.is_proof(now - ticket.since)
-            self._resumption = None
+            stopped.resumption = None
 
     def _share(self, fetched: dict[str, int]) -> None:
         """A paused pull takes no samples, but the layers that it shares with this one still arrive."""

@@ -3,10 +3,13 @@
 import asyncio
 import json
 import time
+from pathlib import Path
 
 import pytest
 
 from criproxy.features.faults.notices import ArmedMethods
+from criproxy.node.images import Reported
+from criproxy.node.processes import Process
 from tests.features.pulls.ahead import ACCOUNT, AheadNode, docker_config
 from tests.features.pulls.node import virtual
 from tests.features.pulls.support import MIB
@@ -125,6 +128,16 @@ async def test_the_kubelet_takes_over_the_bytes_and_never_waits_for_our_call(fol
 
 
 @virtual
+async def test_a_pull_that_took_over_makes_way_although_it_has_many_bytes_to_lose(folder):
+    async with AheadNode(folder) as node:
+        node.pods.bind("model", large := node.define("large", 1000))
+        await asyncio.sleep(10)
+        node.pull(large, "model")
+        await asyncio.sleep(3)
+        assert await seconds_for(node.pull(node.define("app", 200), "app")) < 12  # 20 s on a shared link
+
+
+@virtual
 async def test_after_a_rate_limit_it_leaves_the_registry_alone_and_delays_no_pod(folder):
     async with AheadNode(folder) as node:
         node.pods.bind(
@@ -169,6 +182,14 @@ async def test_a_secret_is_used_only_where_that_is_known_to_be_safe(folder, vers
         node.pods.bind("web", image := node.define("app", credentials=ACCOUNT), pull_secrets=("registry",))
         await asyncio.sleep(5)
         assert [request.HasField("auth") for request in node.requests] == [is_used] == [node.has(image)]
+
+
+@pytest.mark.parametrize(
+    ("age", "reported_after", "is_its_own"), [(1, 0, True), (1, -1, False), (60, -1, True), (60, -3, False)]
+)
+def test_a_report_from_the_second_of_its_start_is_a_settled_kubelets_own(age, reported_after, is_its_own):
+    process = Process(1, Path("/"), (), Path("/"), time.time() - age, 0)
+    assert Reported("v1.34.1", process.started_at + reported_after).is_from(process) == is_its_own
 
 
 @virtual

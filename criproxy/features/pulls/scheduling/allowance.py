@@ -85,9 +85,10 @@ class Allowance:
                 delay = max(delay, min(lone_bytes, missed_bytes) * (1 / best - 1 / rate))
         return delay
 
-    def can_risk(self, ticket: Ticket) -> bool:
-        risked_bytes = self._bytes_at_risk(ticket)
-        own_seconds = risked_bytes / self._gauge.best_rate(ticket) * (1 - 2 * ERROR_SHARE)
+    def can_risk(self, ticket: Ticket, in_seconds: float = 0) -> bool:
+        risked_bytes = self._bytes_at_risk(ticket, in_seconds)
+        own_rate = max(self._gauge.best_rate(ticket), ticket.meter.rate or 0)
+        own_seconds = risked_bytes / own_rate * (1 - 2 * ERROR_SHARE)
         return (
             not risked_bytes
             or max(ticket.risked_seconds + risked_bytes / self.full_rate, own_seconds) <= self.seconds
@@ -97,6 +98,8 @@ class Allowance:
         for other in self._pending:
             other.risked_seconds += self._bytes_at_risk(ticket) / self.full_rate
 
-    def _bytes_at_risk(self, ticket: Ticket) -> int:
+    def _bytes_at_risk(self, ticket: Ticket, in_seconds: float = 0) -> float:
         """Until a registry has been seen to resume a download, a pause may cost the bytes so far."""
-        return 0 if self._registries[ticket.registry].resumes else ticket.reading.partial_bytes
+        if self._registries[ticket.registry].resumes:
+            return 0
+        return ticket.reading.partial_bytes + in_seconds * (ticket.meter.rate or 0)

@@ -59,7 +59,8 @@ class Gauge:
             elif self.slots_are_shared and 0 < reading.opened <= opened - self.slots:
                 ticket.blocked_since = ticket.blocked_since or now
             # Its layers begin to come a request after it was sized, and show only later.
-            count, has_asked = reading.streams, now - ticket.advanced_at >= source.request_seconds
+            has_asked = now - ticket.advanced_at >= source.request_seconds
+            count = reading.streams if ticket.meter.total_bytes else 0  # kept bytes are no flow
             if count or (ticket.bytes_left and has_asked and not ticket.blocked_since):
                 count = max(count, min(reading.opened, 1 if self.slots_are_shared else self.slots))
             streams[ticket.registry] += count

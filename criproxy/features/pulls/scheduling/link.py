@@ -119,12 +119,17 @@ class Link:
             seconds = max(seconds, 1.5 * max(map(gauge.price, blocked)))  # three requests, one after another
             # A slot that carries no layer is about to be free, and the link may have more to give.
             streams = sum(ticket.reading.streams for ticket in pending if ticket.at_runtime)
-            is_time = bool(holders) and streams >= gauge.slots and (is_known or not gauge.meter.is_rising)
+            is_last_chance = len(blocked) > 1 and any(
+                allowance.can_risk(t) and not allowance.can_risk(t, gauge.price(t)) for t in holders
+            )
+            is_steady = is_known or is_last_chance or not gauge.meter.is_rising
+            is_time = bool(holders) and streams >= gauge.slots and is_steady
             for holder in holders:
                 is_urgent = max(waits) > LONG_BLOCKED_SECONDS or any(
                     t.priority > holder.priority for t in blocked
                 )
-                is_time &= self._is_long(holder) and (is_urgent or sum(waits) > GAIN * gauge.price(holder))
+                is_worth_it = is_urgent or is_last_chance or sum(waits) > GAIN * gauge.price(holder)
+                is_time &= is_worth_it and self._is_long(holder)
                 is_safe = is_urgent or allowance.can_risk(holder)
                 is_time &= not by_size or (
                     is_safe and allowance.covers(holder, seconds + allowance.delay(holder, 0))

@@ -36,6 +36,13 @@ def test_the_storm_keeps_its_order_when_pods_come_unevenly(shared_slots, seed):
     assert max(seconds[4:]) < seconds[3] < 10
 
 
+@pytest.mark.parametrize("lead_seconds", [0.3, 0.5])
+def test_blocked_pulls_are_let_in_before_the_holder_has_too_much_to_lose(lead_seconds):
+    first, *others = (scene := storm(shared_slots=True)).images
+    images = (first, *(replace(image, at=image.at + lead_seconds) for image in others))
+    assert max(Run(replace(scene, images=images)).seconds[4:]) < 4
+
+
 @BOTH
 def test_late_looks_on_a_busy_node_do_no_harm(shared_slots):
     scene = replace(storm(shared_slots), missed=0.5)
