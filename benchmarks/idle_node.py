@@ -4,11 +4,14 @@ Its features are on: the API-server link, a PullPolicy with the pod condition, a
 """
 
 import argparse
+import sys
 import time
+from pathlib import Path
 
 from benchmarks.features_on import POLICIES
 from benchmarks.process import cpu_seconds, resident_mib
 from tests.real.harness import Node
+from tests.waiting import wait_for
 
 SETTLE_SECONDS = 30
 
@@ -19,10 +22,18 @@ def main() -> None:
     parser.add_argument("--pods", type=int, default=110)
     parser.add_argument("--seconds", type=float, default=90)
     parser.add_argument("--evented", action="store_true", help="turn on the kubelet's Evented PLEG")
+    parser.add_argument("--bare", action="store_true", help="measure a bare grpc.aio relay instead")
     options = parser.parse_args()
     with Node(options.containerd) as node:
-        proxy = node.start_proxy(policies=POLICIES, kube=True)
-        node.start_kubelet(proxy.endpoint, config={"featureGates": {"EventedPLEG": options.evented}})
+        if options.bare:
+            socket, program = node.dir / "bare.sock", Path(__file__).with_name("bare_relay.py")
+            relay = node.spawn("bare", [sys.executable, program, socket, node.runtime_socket])
+            title, endpoint = "bare relay", f"unix://{socket}"
+            wait_for(socket.exists)
+        else:
+            relay = node.start_proxy(policies=POLICIES, kube=True)
+            title, endpoint = "criproxy", relay.endpoint
+        node.start_kubelet(endpoint, config={"featureGates": {"EventedPLEG": options.evented}})
         names = [f"idle-{number}" for number in range(options.pods)]
         for name in names:
             node.create_pod(name)
@@ -30,17 +41,14 @@ def main() -> None:
             node.wait_ready(name, timeout=600)
         time.sleep(SETTLE_SECONDS)
 
-        pids = {"criproxy": proxy.pid} | {name: node.processes[name].pid for name in ("kubelet", "runtime")}
-        first_call, before = (
-            proxy.client.status().last_call,
-            {name: cpu_seconds(pid) for name, pid in pids.items()},
-        )
+        pids = {title: relay.pid} | {name: node.processes[name].pid for name in ("kubelet", "runtime")}
+        before = {name: cpu_seconds(pid) for name, pid in pids.items()}
         time.sleep(options.seconds)
         used = {name: cpu_seconds(pid) - before[name] for name, pid in pids.items()}
-        rate = (proxy.client.status().last_call - first_call) / options.seconds
-        print(f"{options.pods} idle pods on containerd {options.containerd}, {rate:.1f} calls a second")
+        print(f"{options.pods} idle pods on containerd {options.containerd}")
         for name, pid in pids.items():
             print(f"{name:12}{used[name] / options.seconds:7.2%} of a core{resident_mib(pid):7.1f} MiB")
+        print(f"That is {used[title] / used['kubelet']:.2f} of the kubelet's time.")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from criproxy.core.backoff import look_until
 from criproxy.core.state import StateFolder
 from criproxy.notices.bus import Notices
 from criproxy.policy.lastgood import STATE_NAME, STATE_VERSION, Inputs, Start, choose_start, read_files
@@ -148,10 +149,9 @@ class PolicyStore:
         """Reload when the files change, until cancelled."""
         watch = Watch(self.path)
         while True:
-            await asyncio.sleep(LOOK_SECONDS)
+            await look_until(watch.look, LOOK_SECONDS)
             with self._notices.guard("policies", "watch"), suppress(PolicyError):  # that is reported already
-                if await asyncio.to_thread(watch.look):
-                    await self._follow(watch)
+                await self._follow(watch)
 
     async def _follow(self, watch: Watch) -> None:
         async with self._lock:
