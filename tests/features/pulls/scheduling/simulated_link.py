@@ -6,6 +6,7 @@ layers at once, and bytes show a MiB at a time. With `shared_slots`, three downl
 
 import math
 import random
+from collections import Counter
 from dataclasses import dataclass, field
 
 from criproxy.features.pulls.policy import PullSpec
@@ -189,10 +190,11 @@ class Run:
 
     def _rates(self, flowing):
         """Connections share evenly, and what one can't use goes to the others."""
+        counts = Counter(pull.image.registry.name for pull, _ in flowing)
 
         def cap(entry):
             registry = entry[0].image.registry
-            return min(registry.each, registry.rate / sum(p.image.registry == registry for p, _ in flowing))
+            return min(registry.each, registry.rate / counts[registry.name])
 
         rates, left = {}, self.scene.rate
         for index, entry in enumerate(sorted(flowing, key=cap)):
