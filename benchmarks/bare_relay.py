@@ -1,4 +1,4 @@
-"""The least that grpc.aio can relay with: no metadata, deadline or error. This is grpcio's own cost."""
+"""The least that grpc.aio can relay with: no metadata, deadline or error text. This is grpcio's own cost."""
 
 import sys
 from functools import cache
@@ -14,8 +14,11 @@ async def main(listen: str, runtime: str) -> None:
     def relay(path: str) -> grpc.RpcMethodHandler:
         invoke = channel.unary_unary(path)
 
-        async def handle(request: bytes, context: object) -> bytes:
-            return await invoke(request)
+        async def handle(request: bytes, context: grpc.aio.ServicerContext) -> bytes:
+            try:
+                return await invoke(request)
+            except grpc.aio.AioRpcError as error:
+                await context.abort(error.code())
 
         return grpc.unary_unary_rpc_method_handler(handle)
 

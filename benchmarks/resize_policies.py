@@ -33,6 +33,7 @@ from criproxy.features.resize.feature import ResizeFeature
 from criproxy.notices.bus import Notice, Notices
 from criproxy.policy.load import Source
 from criproxy.relay.call import Call, Reply
+from criproxy.runtimes.detect import Runtimes
 from criproxy.telemetry.logs import Logs
 from criproxy.testing import Daemon, FakeKubelet, SimulatedRuntime
 from tests.policy.samples import parse
@@ -92,8 +93,9 @@ def make_feature(count: int, runtime: InstantRuntime, folder: Path) -> ResizeFea
     state.lock()
     settings = SimpleNamespace(kubeconfig=None)
     parts = {"notices": notices, "state": state, "runtime": client, "directory": Directory(client, pods)}
+    runtimes = Runtimes(client, state, notices)
     feature = ResizeFeature(
-        Context(settings=settings, pods=pods, runtimes=None, rewire=None, dispatch=None, **parts)
+        Context(settings=settings, pods=pods, runtimes=runtimes, rewire=None, dispatch=None, **parts)
     )
     feature.configure(parse([Source("benchmark.yaml", policies(count).encode())]))
     return feature
