@@ -80,7 +80,7 @@ class InstantRuntime:
     async def unary(self, call: Call) -> Reply:
         name = call.method.name
         if name not in self._replies:
-            request = getattr(cri, f"{name}Request").FromString(call.request)
+            request = getattr(cri, f"{name}Request", cri.Empty).FromString(call.request)
             self._replies[name] = self._kubelet.call(name, request).SerializeToString()
         return Reply(self._replies[name])
 
