@@ -4,14 +4,12 @@ Its features are on: the API-server link, a PullPolicy with the pod condition, a
 """
 
 import argparse
-import sys
 import time
-from pathlib import Path
 
 from benchmarks.features_on import POLICIES
+from benchmarks.overhead import start_bare_relay
 from benchmarks.process import cpu_seconds, resident_mib
 from tests.real.harness import Node
-from tests.waiting import wait_for
 
 SETTLE_SECONDS = 30
 
@@ -26,10 +24,8 @@ def main() -> None:
     options = parser.parse_args()
     with Node(options.containerd) as node:
         if options.bare:
-            socket, program = node.dir / "bare.sock", Path(__file__).with_name("bare_relay.py")
-            relay = node.spawn("bare", [sys.executable, program, socket, node.runtime_socket])
-            title, endpoint = "bare relay", f"unix://{socket}"
-            wait_for(socket.exists)
+            title, endpoint = "bare relay", f"unix://{start_bare_relay(node)}"
+            relay = node.processes["bare"]
         else:
             relay = node.start_proxy(policies=POLICIES, kube=True)
             title, endpoint = "criproxy", relay.endpoint

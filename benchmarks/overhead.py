@@ -47,13 +47,20 @@ listen cri
 """
 
 
+def start_bare_relay(node: Node) -> Path:
+    socket, program = node.dir / "bare.sock", Path(__file__).with_name("bare_relay.py")
+    node.spawn("bare", [sys.executable, program, socket, node.runtime_socket])
+    wait_for(lambda: is_live(socket))
+    return socket
+
+
 def start_relays(node: Node) -> dict[str, Path]:
-    haproxy, bare, config = node.dir / "haproxy.sock", node.dir / "bare.sock", node.dir / "haproxy.cfg"
+    haproxy, config = node.dir / "haproxy.sock", node.dir / "haproxy.cfg"
     config.write_text(HAPROXY.format(listen=haproxy, runtime=node.runtime_socket))
     node.spawn("haproxy", [find_program("haproxy"), "-db", "-f", config])
-    node.spawn("bare", [sys.executable, Path(__file__).with_name("bare_relay.py"), bare, node.runtime_socket])
+    bare = start_bare_relay(node)
     proxy = node.start_proxy(policies=POLICIES)
-    wait_for(lambda: is_live(haproxy) and is_live(bare))
+    wait_for(lambda: is_live(haproxy))
     return {
         "direct": node.runtime_socket,
         "HAProxy": haproxy,
