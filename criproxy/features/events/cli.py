@@ -1,9 +1,9 @@
 """`criproxy events`."""
 
-import asyncio
 from contextlib import suppress
 
 import click
+import uvloop
 
 from criproxy.admin.connection import AdminError
 from criproxy.admin.output import clock_time, daemon_options, pod_name, print_data
@@ -56,7 +56,7 @@ def events(
         on_disconnect=_mention,
     )
     with suppress(KeyboardInterrupt):
-        asyncio.run(_print(stream, output))
+        uvloop.run(_print(stream, output))  # asyncio's own loop can sleep through a Ctrl-C
 
 
 async def _print(stream: EventStream, output: str) -> None:

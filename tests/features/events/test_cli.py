@@ -1,12 +1,28 @@
 import json
+import os
 import signal
 import subprocess
 import sys
 from datetime import datetime
+from pathlib import Path
 
 from criproxy.testing import FakeKubelet
 from tests.features.events.support import facts
 from tests.waiting import wait_for
+
+
+def test_an_interrupt_that_does_not_wake_the_main_thread_still_ends_it(runtime, start_daemon):
+    daemon = start_daemon(runtime.endpoint)
+    command = [sys.executable, "-m", "criproxy", "events", f"--admin-socket={daemon.admin_socket}"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout.readline().startswith("SEQ")
+            wait_for(lambda: "poll" in Path(f"/proc/{process.pid}/wchan").read_text())
+            threads = {int(name) for name in os.listdir(f"/proc/{process.pid}/task")} - {process.pid}
+            os.kill(min(threads), signal.SIGINT)  # Linux prefers the thread that is named
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
 
 
 def test_it_follows_until_interrupted_and_then_shows_history(runtime, start_daemon, cli):
