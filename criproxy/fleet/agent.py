@@ -65,7 +65,8 @@ class Agent:
             self._install()
         except UserError as error:
             self._show("InstallFailed", str(error))
-            self.stop.wait()
+            while not self.stop.wait(LOOK_SECONDS):  # a wait with no end can sleep through a signal
+                pass
         shown_bypassed = False
         while not self.stop.is_set():
             problem = why_not_serving(self._host.root, installed_setup(self._host.root))
