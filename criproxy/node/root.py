@@ -1,6 +1,7 @@
 """A node's file system, which needn't be ours."""
 
 import errno
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,12 +24,11 @@ class Root:
 
     def resolve(self, path: Path) -> Path:
         """The path without symlinks. They are followed inside the root; the kernel would leave it."""
-        resolved, remaining, links = Path("/"), list(reversed(path.parts)), 0
+        resolved, remaining, links = "/", list(reversed(path.parts)), 0
         while remaining:
-            part = remaining.pop()
-            step = resolved.parent if part == ".." else resolved / part
+            step = os.path.normpath(os.path.join(resolved, remaining.pop()))
             try:
-                target = self._join(step).readlink() if step.name else None
+                target = Path(os.readlink(f"{self.folder}{step}")) if step.strip("/") else None
             except OSError:
                 target = None
             if target is None:
@@ -37,17 +37,14 @@ class Root:
                 return Path("/dev/null/loop")  # nothing can be there
             else:
                 remaining += reversed(target.parts)
-        return resolved
+        return Path(resolved)
 
     def locate(self, path: Path) -> Path:
         """Where this process finds it."""
-        return self._join(self.resolve(path))
+        return self.folder.joinpath(*self.resolve(path).parts[1:])
 
     def read(self, path: Path) -> str:
         return read_text(self.locate(path))
-
-    def _join(self, path: Path) -> Path:
-        return self.folder.joinpath(*path.parts[1:])
 
 
 def read_text(path: Path) -> str:
