@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +17,7 @@ from criproxy.cri.methods import METHODS
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.base import Context
 from criproxy.features.pulls import transfer
+from criproxy.features.pulls.ahead import access
 from criproxy.features.pulls.feature import PullFeature
 from criproxy.notices.bus import FeatureCrashed, Notice, Notices
 from criproxy.policy.load import Source
@@ -147,6 +149,12 @@ class Rig:
         await until(lambda: not self.feature.pulls())
         await self.upstream.close()
         self.state.close()
+
+
+@pytest.fixture(autouse=True)
+def no_kubelet(monkeypatch):
+    """The machine may have one of its own, with credential providers that a prefetch would run."""
+    monkeypatch.setattr(access, "PROC", Path("/dev/null"))
 
 
 @pytest.fixture
