@@ -17,7 +17,7 @@ def test_an_interrupt_that_does_not_wake_the_main_thread_still_ends_it(runtime, 
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout.readline().startswith("SEQ")
-            wait_for(lambda: "poll" in Path(f"/proc/{process.pid}/wchan").read_text())
+            wait_for(lambda: "(sleeping)" in Path(f"/proc/{process.pid}/status").read_text())
             threads = {int(name) for name in os.listdir(f"/proc/{process.pid}/task")} - {process.pid}
             os.kill(min(threads), signal.SIGINT)  # Linux prefers the thread that is named
             assert process.wait(60) == 0
