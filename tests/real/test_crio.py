@@ -148,7 +148,8 @@ def test_with_its_own_events_on_a_sandboxs_deletion_is_made_up_for(node, proxy):
 
 def test_a_shrink_is_declined_after_it_has_forgotten_a_growth_that_we_never_saw(node, proxy):
     node.start_kubelet()
-    pod = Pod(node, proxy, "grown", image="busybox:1")
+    node.push_image("grown")  # a short name for which the machine has no alias, as it may for busybox
+    pod = Pod(node, proxy, "grown", image="grown:1")
     pod.resize(memory="512Mi")
     pod.wait_resized(200, 512)
     with_flags(node)
