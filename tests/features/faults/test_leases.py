@@ -61,7 +61,7 @@ def test_run_starts_nothing_if_the_faults_are_refused(cli, run, folder):
 )
 def test_a_signal_to_run_frees_what_was_held(run, faults, kubelet, number, status):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(["env", "--default-signal", *CRIPROXY, *run, "cat"], text=True, **pipes) as process:
+    with subprocess.Popen([*CRIPROXY, *run, "cat"], text=True, **pipes) as process:
         print("ready", file=process.stdin, flush=True)
         assert process.stdout.readline() == "ready\n"
         call = kubelet.start_call("ListImages")
@@ -84,7 +84,7 @@ while print(flush=True) or signal.sigwait(wanted) == signal.SIGINT:
 sys.exit(40 + count)
 """
     keyboard, terminal = os.openpty()
-    command = ["setsid", "--ctty", "env", "--default-signal", *CRIPROXY, *run, sys.executable, "-c", script]
+    command = ["setsid", "--ctty", *CRIPROXY, *run, sys.executable, "-c", script]
     with (
         open(keyboard),
         open(terminal),
