@@ -128,3 +128,12 @@ def test_starts_are_explained_to_within_a_second(node, cli):
         assert sum(phases.values()) == pytest.approx(found["totalSeconds"])
         phases["total"] = found["totalSeconds"]
         assert {name: phases[name] for name in seconds} == pytest.approx(seconds, abs=1)
+
+
+def test_a_start_that_goes_past_the_daemon_is_called_unknown(node):
+    proxy = node.start_proxy("--slow-start=6s", kube=True)
+    node.start_kubelet()
+    node.create_pod("past", f"{REGISTRY}/absent:1")
+    wait_for(lambda: slow_start(node, "past"), timeout=60)
+    assert "went on something that criproxy didn't see" in slow_start(node, "past")
+    assert "beforeSandbox" not in [phase.name for phase in proxy.client.starts.explain("past").phases]

@@ -11,7 +11,9 @@ from criproxy.features.starts.tracker import Followed, Tracker
 from criproxy.relay.call import Call, CallError, Code, Forward, Reply
 from criproxy.runtimes.base import is_rate_limit
 
-METHODS = frozenset({"RunPodSandbox", "PullImage", "CreateContainer", "StartContainer", "StopPodSandbox"})
+#: The kubelet makes this call every second or two, which shows that it goes through us.
+POLL = "ListPodSandbox"
+METHODS = {POLL, "RunPodSandbox", "PullImage", "CreateContainer", "StartContainer", "StopPodSandbox"}
 MAX_ID_LENGTH = 256
 
 
@@ -22,6 +24,10 @@ class Calls:
         self._in_flight: dict[int, tuple[Call, Followed, Step]] = {}
 
     async def unary(self, call: Call, forward: Forward) -> Reply:
+        if call.method.name != "PullImage":  # a pull may be our own, or the only kind of call that we get
+            self._tracker.heard()
+        if call.method.name == POLL:
+            return await forward(call)
         if call.method.name == "ContainerStatus":
             reply = await forward(call)
             self._read_exit(call, reply)

@@ -100,9 +100,12 @@ def timeline(start: Start, now: float) -> list[Segment]:
 def _claims(start: Start) -> Iterator[_Claim]:
     yield _Claim(_Rank.GAP, 0, -math.inf, math.inf, Cause(Phase.KUBELET))
     sandbox = next((step.began for step in start.steps if step.kind == "sandbox"), None)
-    if sandbox is None:
-        sandbox = next((step.began for step in start.steps if step.kind != "pull"), math.inf)
-    yield _Claim(_Rank.CERTAIN, 0, -math.inf, sandbox, Cause(Phase.BEFORE_SANDBOX))
+    later = next((step.began for step in start.steps if step.kind != "pull"), None)
+    if sandbox is None and later is not None:  # it may have been made unseen
+        yield _Claim(_Rank.AFTER_ABSENCE, 0, -math.inf, later, Cause(Phase.UNKNOWN))
+    else:
+        until = math.inf if sandbox is None else sandbox
+        yield _Claim(_Rank.CERTAIN, 0, -math.inf, until, Cause(Phase.BEFORE_SANDBOX))
     all_started = start.last_start()
     if start.is_watched and all_started is not None:
         yield _Claim(_Rank.READINESS, 0, all_started, math.inf, Cause(Phase.READINESS))

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from criproxy.core.subject import Pod
 
-#: `unknown` is a time in which criproxy wasn't there, or whose steps were dropped.
+#: `unknown` is a time in which the kubelet's calls didn't reach criproxy, or whose steps were dropped.
 Kind = Literal["sandbox", "pull", "create", "start", "unknown"]
 Until = Literal["ready", "started", "failed", "deleted", "abandoned"]
 #: Each in words.
@@ -151,6 +151,9 @@ class Start:
 
     def last_activity(self) -> float:
         return max((step.ended or step.began for step in self.steps), default=self.began)
+
+    def is_out_of_sight(self) -> bool:
+        return bool(self.steps) and self.steps[-1].kind == "unknown"
 
     def looks_done(self) -> bool:
         """By its calls alone: a container runs, and nothing is in flight or due to be tried again."""

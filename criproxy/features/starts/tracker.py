@@ -21,6 +21,8 @@ FOLLOW_SECONDS = 86400.0
 ABANDONED_SECONDS = 900.0
 #: The API's stamps are cut to whole seconds. News that is no older than this is timed by its arrival.
 FRESH_SECONDS = 2.0
+#: A kubelet that has made no call for this long is down, or goes straight to the runtime.
+SILENCE_SECONDS = 10.0
 
 
 @dataclass(eq=False, slots=True)
@@ -54,7 +56,7 @@ class Tracker:
         self._wall_clock = wall_clock
         self._on_change = on_change
         self._on_finish = on_finish
-        self._up_since = clock()
+        self._up_since = self._heard_at = clock()
 
     def now(self, followed: Followed) -> float:
         return self._clock() + followed.offset
@@ -85,6 +87,9 @@ class Tracker:
             start.add(Step("unknown", start.last_activity(), start.last_activity()))
 
     # Calls
+
+    def heard(self) -> None:
+        self._heard_at = self._clock()
 
     def begin_sandbox(self, pod: Pod) -> tuple[Followed, Step] | None:
         if self._pods.is_deleted(pod):
@@ -180,18 +185,32 @@ class Tracker:
         start, progress = followed.start, self._pods.progress(followed.start.uid)
         if self._pods.is_deleted(start.pod):
             self._close(followed, "deleted")
-        elif progress is None or start.ended is not None:
             return
-        elif progress.ready_at is not None:
-            ready_at, all_started = self._moment(followed, progress.ready_at), start.last_start()
-            could_be = any(step.kind in ("start", "unknown") for step in start.steps) or not start.steps
+        if progress is None or start.ended is not None:
+            return
+        all_started = start.last_start()
+        if self._is_silent() or (start.since == "binding" and progress.ready_at and all_started is None):
+            self._lose_sight(followed)
+        if progress.ready_at is not None:
+            ready_at = self._moment(followed, progress.ready_at)
+            could_be = any(step.kind in ("start", "unknown") for step in start.steps)
             if ready_at >= start.began - FRESH_SECONDS and could_be:
                 self._close(followed, "ready", max(ready_at, all_started or start.began))
             elif all_started is not None:  # the node has restarted, and the pod still shows as Ready
                 self._close(followed, "started", all_started)
+        elif progress.has_ended and all_started is not None:
+            self._close(followed, "started", all_started)
         elif progress.has_ended:
-            all_started = start.last_start()
-            self._close(followed, "failed" if all_started is None else "started", all_started)
+            self._close(followed, "abandoned" if start.is_out_of_sight() else "failed")
+
+    def _is_silent(self) -> bool:
+        return self._clock() > self._heard_at + SILENCE_SECONDS
+
+    def _lose_sight(self, followed: Followed) -> None:
+        """What follows is unknown, unless a later call shows that nothing was missed."""
+        if not followed.start.is_out_of_sight():
+            at = max(followed.start.last_activity(), self._heard_at + followed.offset)
+            self._add(followed, Step("unknown", at, at))
 
     def _moment(self, followed: Followed, stamp: float) -> float:
         age = self._wall_clock() - stamp
@@ -205,7 +224,10 @@ class Tracker:
             if start.ended is not None:
                 if now > start.ended + FOLLOW_SECONDS:
                     self._forget(followed)
-            elif self._pods.progress(start.uid) is None and all(step.ended for step in start.steps):
+            elif self._pods.progress(start.uid) is not None:
+                if self._is_silent():
+                    self._lose_sight(followed)
+            elif all(step.ended for step in start.steps):
                 silence, standing = now - start.last_activity(), self.as_it_stands(followed)
                 if standing.ended is not None and silence >= SETTLE_SECONDS:
                     self._finish(followed, "started", standing.ended)

@@ -58,8 +58,14 @@ class StartNode(Node):
 
     async def __aenter__(self):
         await super().__aenter__()
+        self.polling = self.start(self._poll())
         await asyncio.sleep(0.001)
         return self
+
+    async def _poll(self):
+        while True:
+            await asyncio.sleep(9)
+            await self.call("ListPodSandbox")
 
     def show(self, name="web", *, listed=False, bound=None, ready=None, inits=(), phase="", **metadata):
         """As the API server would. `bound` and `ready` are stamps."""

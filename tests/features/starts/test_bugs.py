@@ -30,6 +30,8 @@ async def starting(node):
     await node.exit(await node.container(sandbox, "setup"))
     await node.container(sandbox)
     node.show(inits=["setup"], ready=stamp())
+    node.show("unseen")
+    node.show("unseen", ready=stamp())
     unwatched, _ = await node.run_pod("unwatched")
     await node.explain("unwatched")
     await node.call("StopPodSandbox", cri.IdRequest(id=unwatched))

@@ -155,6 +155,73 @@ def test_a_pod_that_never_becomes_ready(on_node):
     on_node(scenario)
 
 
+def test_a_start_that_goes_past_us_is_unknown(on_node):
+    async def scenario(node):
+        node.polling.cancel()
+        await sleep(20)
+        for name in ("quick", "job", "stuck"):
+            node.show(name)
+        await sleep(2)
+        node.show("quick", ready=stamp())
+        await sleep(78)
+        node.show("job", phase="Succeeded")
+        assert await node.story("quick") == ("binding", "ready", {"unknown": 2})
+        assert await node.story("job") == ("binding", "abandoned", {"unknown": 80})
+        assert await node.story("stuck") == ("binding", "now", {"unknown": 80})
+        assert node.events[0].message.endswith("went on something that criproxy didn't see or keep.")
+
+    on_node(scenario)
+
+
+def test_where_only_pulls_go_through_us_the_rest_is_unknown(on_node):
+    async def scenario(node):
+        node.polling.cancel()
+        await sleep(20)
+        node.show()
+        await sleep(3)
+        node.simulator.define_image(IMAGE, error="not found")
+        assert not await node.pull()
+        await sleep(12)
+        node.simulator.define_image(IMAGE, [80 * MIB])
+        node.simulator.set_link_rate(10 * MIB)
+        assert await node.pull()
+        await sleep(4)
+        node.show(ready=stamp())
+        assert await node.story() == ("binding", "ready", {"unknown": 7, "backoff": 12, "download": 8})
+
+    on_node(scenario, "pulls")
+
+
+@pytest.mark.parametrize("seconds", [3, 300])
+def test_a_start_is_unknown_from_where_the_kubelet_leaves_us(on_node, seconds):
+    async def scenario(node):
+        node.show()
+        await sleep(2)
+        await node.sandbox()
+        node.simulator.define_image(IMAGE, error="not found")
+        assert not await node.pull()
+        await sleep(8)  # its last poll came a second ago
+        node.polling.cancel()
+        await sleep(seconds)
+        node.show(ready=stamp())
+        assert (await node.story())[2] == {"beforeSandbox": 2, "backoff": 7, "unknown": 1 + seconds}
+
+    on_node(scenario)
+
+
+def test_a_later_call_shows_that_a_silence_hid_nothing(on_node):
+    async def scenario(node):
+        node.polling.cancel()
+        node.show()
+        await sleep(50)
+        await node.container(await node.sandbox())
+        await sleep(50)
+        node.show(ready=stamp())
+        assert await node.story() == ("binding", "ready", {"beforeSandbox": 50, "readiness": 50})
+
+    on_node(scenario)
+
+
 def test_without_the_api_server_a_long_init_container_is_counted_once(on_node):
     async def scenario(node):
         sandbox = await node.sandbox()
