@@ -18,6 +18,7 @@ from criproxy.core.errors import UserError
 from criproxy.core.text import inert
 
 F = TypeVar("F", bound=Callable[..., Any])
+TABLE_ROWS = 50
 
 admin_socket_option = click.option(
     "--admin-socket",
@@ -35,6 +36,15 @@ output_option = click.option(
     show_default=True,
     help="How to print the result.",
 )
+limit_option = click.option(
+    "--limit",
+    type=click.IntRange(0, 2**31),
+    help=f"Only the newest this many; 0 is all.  [default: {TABLE_ROWS} in a table, else all]",
+)
+
+
+def rows_for(limit: int | None, output: str) -> int:
+    return (TABLE_ROWS if output == "table" else 0) if limit is None else limit
 
 
 def _seconds(context: click.Context, option: click.Parameter, text: str) -> float:

@@ -1,7 +1,7 @@
 """What an admin service is. It knows nothing of the transport."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from google.protobuf.descriptor import ServiceDescriptor
 
@@ -9,6 +9,7 @@ from criproxy.core.errors import UserError
 from criproxy.relay.call import Code, Metadata
 
 DEFAULT_WAIT_SECONDS = 30.0
+F = TypeVar("F")
 
 
 class Service:
@@ -20,6 +21,11 @@ class Service:
     """
 
     descriptor: ServiceDescriptor
+
+
+class FeatureService(Service, Generic[F]):
+    def __init__(self, feature: F) -> None:
+        self._feature = feature
 
 
 class Headers(NamedTuple):

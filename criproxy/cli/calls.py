@@ -9,9 +9,11 @@ from click.core import ParameterSource
 from criproxy.admin.output import (
     clock_time,
     daemon_options,
+    limit_option,
     pod_name,
     print_data,
     print_table,
+    rows_for,
     timeout_option,
 )
 from criproxy.admin.v1.daemon_pb2 import Call
@@ -19,8 +21,6 @@ from criproxy.client import Client
 from criproxy.core.patterns import POD_HELP
 from criproxy.core.text import format_seconds
 from criproxy.policy.quantities import format_cpu, format_memory
-
-TABLE_ROWS = 50
 
 _FILTERS = (
     click.option("-m", "--method", "methods", multiple=True, help="Only this method. May be repeated."),
@@ -52,11 +52,7 @@ def _filter_options(command: Callable[..., None]) -> Callable[..., None]:
 
 @click.group(invoke_without_command=True)
 @_filter_options
-@click.option(
-    "--limit",
-    type=click.IntRange(0, 2**31),
-    help=f"Only the newest this many; 0 is all.  [default: {TABLE_ROWS} in a table, else all]",
-)
+@limit_option
 @daemon_options
 @click.pass_context
 def calls(
@@ -74,10 +70,8 @@ def calls(
             context.fail("--limit is for listing; `calls wait` takes --count")
         context.default_map = {"wait": {name: context.params[name] for name in given}}
         return
-    if limit is None:
-        limit = TABLE_ROWS if output == "table" else 0
     with Client(admin_socket) as client:
-        _print(client.calls(limit=limit, **filters), output)
+        _print(client.calls(limit=rows_for(limit, output), **filters), output)
 
 
 @calls.command()

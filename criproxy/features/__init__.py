@@ -25,7 +25,7 @@ class Entry(NamedTuple):
     feature: str
     #: Policy `Document`s.
     kinds: tuple[str, ...] = ()
-    #: An admin `Service`, made with the feature.
+    #: An admin `FeatureService`.
     service: str | None = None
     #: A function of the metrics' registry and the notices.
     metrics: str | None = None

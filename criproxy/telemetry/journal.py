@@ -7,12 +7,13 @@ import asyncio
 import time
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain
 from operator import attrgetter
+from typing import TypeVar
 
 from criproxy.core.subject import NOBODY, Subject
 from criproxy.cri.client import LookupFailed
@@ -24,12 +25,10 @@ from criproxy.relay.call import (
     Call,
     CallError,
     Code,
-    Forward,
     ForwardStream,
     Interceptor,
     Metadata,
     Method,
-    Reply,
     Shape,
     Sink,
 )
@@ -43,6 +42,8 @@ MAX_METHOD_LENGTH = 256
 # A caller's deadline reaches us rounded, so its cancellation can arrive a moment early.
 _DEADLINE_SLACK_SECONDS = 0.02
 _SURVEY_SECONDS = 1.0
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -110,7 +111,7 @@ class Journal(Interceptor):
     def wants(self, method: Method) -> bool:
         return True
 
-    async def unary(self, call: Call, forward: Forward) -> Reply:
+    async def unary(self, call: Call, forward: Callable[[Call], Awaitable[T]]) -> T:
         entry, totals = self._open(call)
         try:
             reply = await forward(call)
@@ -125,18 +126,7 @@ class Journal(Interceptor):
         return reply
 
     async def stream(self, call: Call, sink: Sink, forward: ForwardStream) -> Metadata:
-        entry, totals = self._open(call)
-        try:
-            trailers = await forward(call, sink)
-        except BaseException as error:
-            self._close(entry, totals, _code_of(error, call))
-            raise
-        else:
-            self._close(entry, totals, Code.OK)
-        finally:  # even after a bug in closing it
-            del self._in_flight[entry.sequence]
-            totals.in_flight -= 1
-        return trailers
+        return await self.unary(call, lambda call: forward(call, sink))
 
     async def entries(self) -> list[Entry]:
         """In order of arrival. IDs from before the proxy started are named now, if the runtime can."""

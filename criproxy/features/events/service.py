@@ -7,7 +7,7 @@ from functools import lru_cache
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from criproxy.admin.messages import subject_message, timestamp
-from criproxy.admin.service import Headers, Service
+from criproxy.admin.service import FeatureService, Headers
 from criproxy.admin.v1 import events_pb2 as pb
 from criproxy.features.events.client import SINCE_HEADER
 from criproxy.features.events.entries import Entry
@@ -15,11 +15,8 @@ from criproxy.features.events.feature import EventFeature
 from criproxy.features.events.feed import Filter
 
 
-class EventsService(Service):
+class EventsService(FeatureService[EventFeature]):
     descriptor = pb.DESCRIPTOR.services_by_name["Events"]
-
-    def __init__(self, feature: EventFeature) -> None:
-        self._feature = feature
 
     async def Watch(self, request: pb.WatchEventsRequest) -> AsyncIterator[Headers | pb.Event]:
         feature, wanted = self._feature, Filter(request.namespaces, request.pods, request.types)

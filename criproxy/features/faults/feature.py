@@ -15,7 +15,7 @@ from criproxy.features.base import Context, Feature, Report
 from criproxy.features.faults.injector import Injector
 from criproxy.features.faults.notices import ArmedMethods
 from criproxy.features.faults.registry import MAX_RULES
-from criproxy.features.faults.replies import Rewriter, RewritingSink, Snapshots
+from criproxy.features.faults.replies import Rewriter, Snapshots
 from criproxy.features.faults.rule import Rule
 from criproxy.features.faults.streams import Tap
 from criproxy.features.faults.subjects import ItemSubjects, MessageSubjects, with_image_names
@@ -30,6 +30,7 @@ from criproxy.relay.call import (
     Metadata,
     Method,
     Reply,
+    RewritingSink,
     Shape,
     Sink,
 )

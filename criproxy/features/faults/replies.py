@@ -1,7 +1,6 @@
 """Replies that a fault changes. Items that it doesn't match keep their bytes, and so do unknown fields."""
 
 import hashlib
-from collections.abc import Awaitable, Callable
 
 from criproxy.core.subject import NOBODY, Subject
 from criproxy.cri.client import decode
@@ -12,7 +11,7 @@ from criproxy.features.faults.injector import Injector
 from criproxy.features.faults.rule import Rule
 from criproxy.features.faults.subjects import ItemSubjects
 from criproxy.features.faults.views import VIEWS
-from criproxy.relay.call import Call, Sink
+from criproxy.relay.call import Call
 
 #: Of all faults together.
 MAX_FROZEN_BYTES = 32 * 2**20
@@ -108,19 +107,6 @@ class Rewriter:
         for subject in () if chosen else others:
             rule.admits(method, subject)
         return chosen
-
-
-class RewritingSink:
-    """For a list that is sent in parts."""
-
-    def __init__(self, sink: Sink, rewrite: Callable[[bytes], Awaitable[bytes]]) -> None:
-        self.start = sink.start
-        self._sink = sink
-        self._rewrite = rewrite
-
-    async def send(self, message: bytes) -> None:
-        if (changed := await self._rewrite(message)) or not message:
-            await self._sink.send(changed)
 
 
 def _edited(rule: Rule, method: str, data: bytes) -> bytes:

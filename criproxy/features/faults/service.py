@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator
 
 from criproxy import features
-from criproxy.admin.service import Refusal, Service, wait_seconds
+from criproxy.admin.service import FeatureService, Refusal, wait_seconds
 from criproxy.admin.v1 import faults_pb2 as pb
 from criproxy.core.errors import UserError
 from criproxy.core.text import safe
@@ -20,11 +20,8 @@ from criproxy.policy.problems import MAX_PROBLEMS
 from criproxy.relay.call import Code
 
 
-class FaultsService(Service):
+class FaultsService(FeatureService[FaultFeature]):
     descriptor = pb.DESCRIPTOR.services_by_name["Faults"]
-
-    def __init__(self, feature: FaultFeature) -> None:
-        self._feature = feature
 
     async def ApplyFaults(self, request: pb.ApplyFaultsRequest) -> pb.FaultList:
         return (await self._apply(request, leased=False))[1]

@@ -31,7 +31,7 @@ from criproxy.features.pulls.view import PullView
 from criproxy.features.pulls.watchers import Watchers, frame_seconds
 from criproxy.node import pressure
 from criproxy.policy.load import PolicySet
-from criproxy.relay.call import Call, Forward, ForwardStream, Metadata, Method, Reply, Sink
+from criproxy.relay.call import Call, Forward, ForwardStream, Metadata, Method, Reply, RewritingSink, Sink
 
 REPORT_SECONDS = 0.3
 
@@ -67,14 +67,14 @@ class PullFeature(Feature):
         if call.method.name in pins.LISTS:
             await self._context.runtimes.current()
             reply = await forward(call)
-            return replace(reply, body=pins.pin(reply.body, self._kept()))
+            return replace(reply, body=await pins.pin(self._kept(), reply.body))
         if (request := read_request(call, await self._context.runtimes.current())) is None:
             return await forward(call)
         self._prefetcher.kubelet_asks(request)
         return await self._gate.pull(request, call, forward)
 
     async def stream(self, call: Call, sink: Sink, forward: ForwardStream) -> Metadata:
-        return await forward(call, pins.PinningSink(sink, self._kept()))
+        return await forward(call, RewritingSink(sink, partial(pins.pin, self._kept())))
 
     def _kept(self) -> pins.ImageTest:
         any_registry = self._context.runtimes.last.searches_registries

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 
-from criproxy.admin.service import Refusal, Service
+from criproxy.admin.service import FeatureService, Refusal
 from criproxy.admin.v1 import pulls_pb2 as pb
 from criproxy.core.errors import UserError
 from criproxy.features.pulls.feature import PullFeature
@@ -11,11 +11,8 @@ from criproxy.features.pulls.messages import list_message, pull_message
 from criproxy.relay.call import Code
 
 
-class PullsService(Service):
+class PullsService(FeatureService[PullFeature]):
     descriptor = pb.DESCRIPTOR.services_by_name["Pulls"]
-
-    def __init__(self, feature: PullFeature) -> None:
-        self._feature = feature
 
     async def ListPulls(self, request: pb.ListPullsRequest) -> pb.PullList:
         return list_message(self._feature.pulls(recent=request.recent))

@@ -5,30 +5,31 @@ from collections.abc import Iterator
 import click
 
 from criproxy.admin.connection import Connection
-from criproxy.admin.output import clock_time, daemon_options, pod_name, print_data, print_table
+from criproxy.admin.output import (
+    clock_time,
+    daemon_options,
+    limit_option,
+    pod_name,
+    print_data,
+    print_table,
+    rows_for,
+)
 from criproxy.admin.v1.resizes_pb2 import Resize
 from criproxy.core.patterns import POD_HELP
 from criproxy.features.resize.client import Resizes
-
-TABLE_ROWS = 50
 
 
 @click.command()
 @click.option("-n", "--namespace", default="", help="Only pods in this namespace.")
 @click.option("--pod", "pods", multiple=True, metavar="POD", help=POD_HELP)
 @click.option("--declined", is_flag=True, help="Only what was declined, or would have been in Audit mode.")
-@click.option(
-    "--limit",
-    type=click.IntRange(0, 2**31),
-    help=f"Only the newest this many; 0 is all.  [default: {TABLE_ROWS} in a table, else all]",
-)
+@limit_option
 @daemon_options
 def resizes(
     namespace: str, pods: tuple[str, ...], declined: bool, limit: int | None, admin_socket: str, output: str
 ) -> None:
     """List recent verdicts on resizes, the latest last. Retries are counted, not repeated."""
-    if limit is None:
-        limit = TABLE_ROWS if output == "table" else 0
+    limit = rows_for(limit, output)
     with Connection(admin_socket) as connection:
         found = Resizes(connection).list(namespace=namespace, pods=pods, declined=declined, limit=limit)
     if output != "table":

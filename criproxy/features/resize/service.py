@@ -1,7 +1,7 @@
 """The Resizes service."""
 
 from criproxy.admin.messages import subject_message, timestamp
-from criproxy.admin.service import Service
+from criproxy.admin.service import FeatureService
 from criproxy.admin.v1 import resizes_pb2 as pb
 from criproxy.core.patterns import pod_filter
 from criproxy.features.resize.feature import ResizeFeature
@@ -9,11 +9,8 @@ from criproxy.features.resize.history import Entry
 from criproxy.features.resize.verdicts import Verdict
 
 
-class ResizesService(Service):
+class ResizesService(FeatureService[ResizeFeature]):
     descriptor = pb.DESCRIPTOR.services_by_name["Resizes"]
-
-    def __init__(self, feature: ResizeFeature) -> None:
-        self._feature = feature
 
     async def ListResizes(self, request: pb.ListResizesRequest) -> pb.ListResizesResponse:
         is_wanted = pod_filter([request.pod, *request.pods], request.namespace)

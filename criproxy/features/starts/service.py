@@ -1,7 +1,7 @@
 """The Starts service."""
 
 from criproxy.admin.messages import timestamp
-from criproxy.admin.service import Refusal, Service
+from criproxy.admin.service import FeatureService, Refusal
 from criproxy.admin.v1 import starts_pb2 as pb
 from criproxy.core.errors import UserError
 from criproxy.core.patterns import pod_filter
@@ -15,11 +15,8 @@ MAX_LIMIT = 200
 MAX_NAMED = 5
 
 
-class StartsService(Service):
+class StartsService(FeatureService[StartFeature]):
     descriptor = pb.DESCRIPTOR.services_by_name["Starts"]
-
-    def __init__(self, feature: StartFeature) -> None:
-        self._feature = feature
 
     async def ExplainStart(self, request: pb.ExplainStartRequest) -> pb.Start:
         if not request.pod:

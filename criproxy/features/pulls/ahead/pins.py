@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection
 from criproxy.cri.client import decode
 from criproxy.cri.images import is_short, normalise, repository_of
 from criproxy.cri.v1 import cri_pb2 as cri
-from criproxy.relay.call import Metadata, Sink
 
 LISTS = ("ListImages", "StreamImages")
 
@@ -31,22 +30,10 @@ def _name(reference: str) -> str:
     return f"{repository_of(reference)}@{digest}" if at else normalise(reference)
 
 
-def pin(message: bytes, is_kept: ImageTest) -> bytes:
+async def pin(is_kept: ImageTest, message: bytes) -> bytes:
     """A stream's messages have the shape of the list."""
     listing = decode(cri.ListImagesResponse, message) or cri.ListImagesResponse()
     kept = [image for image in listing.images if is_kept(image)]
     for image in kept:
         image.pinned = True
     return listing.SerializeToString() if kept else message
-
-
-class PinningSink:
-    def __init__(self, sink: Sink, is_kept: ImageTest) -> None:
-        self._sink = sink
-        self._is_kept = is_kept
-
-    async def start(self, headers: Metadata) -> None:
-        await self._sink.start(headers)
-
-    async def send(self, message: bytes) -> None:
-        await self._sink.send(pin(message, self._is_kept))
