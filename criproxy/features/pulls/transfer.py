@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from criproxy.cri.client import LookupFailed, RuntimeClient
+from criproxy.cri.client import LOOKUP_SECONDS, LookupFailed, RuntimeClient
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.pulls import verdicts
 from criproxy.features.pulls.notices import PullPaused, PullQueued, PullResumed, PullStarted, Result
@@ -27,12 +27,12 @@ SETTLE_SECONDS = 0.2
 STATUS_SECONDS = 1.0
 
 
-async def image_id(runtime: RuntimeClient, image: str, handler: str = "") -> str | None:
+async def image_id(runtime: RuntimeClient, image: str, handler: str = "", seconds: float = 0) -> str | None:
     """Empty if the image is absent, and None if the runtime doesn't say."""
     request = cri.ImageStatusRequest(image=cri.ImageSpec(image=image, runtime_handler=handler))
     with suppress(LookupFailed):
         reply = await runtime.call(
-            "ImageStatus", request, cri.ImageStatusResponse, timeout_seconds=STATUS_SECONDS
+            "ImageStatus", request, cri.ImageStatusResponse, timeout_seconds=seconds or STATUS_SECONDS
         )
         return reply.image.id
     return None
@@ -149,7 +149,8 @@ class Transfer:
         if not sending.cancelled():
             sending.result()
         if headers is not None:
-            looking = self._notices.start("pulls", self._sampler.stop(observer, LAST_LOOK_SECONDS))
+            seconds = LOOKUP_SECONDS if self._was_ended_by_us() else LAST_LOOK_SECONDS
+            looking = self._notices.start("pulls", self._sampler.stop(observer, seconds))
             await asyncio.wait([looking])
         if pull.outcome is None and (stored := await self._stored()):
             pull.outcome = Reply(cri.PullImageResponse(image_ref=stored).SerializeToString())
@@ -161,6 +162,11 @@ class Transfer:
         except CallError as error:
             if not self._outlived(call.deadline, error):
                 self._pull.outcome = error.with_traceback(None)
+
+    def _was_ended_by_us(self) -> bool:
+        """Then only our looks can tell its callers of a stored image, so a busy runtime is waited for."""
+        pull = self._pull
+        return pull.outcome is None and pull.is_ending and bool(pull.callers) and not self._ticket.need
 
     async def _stored(self) -> str | None:
         """The image's ID, if the call that we cancelled had stored it.
@@ -177,7 +183,8 @@ class Transfer:
 
     async def _image_id(self) -> str | None:
         request = self._pull.request
-        return await image_id(self._services.context.runtime, request.image, request.handler)
+        seconds = LOOKUP_SECONDS if self._was_ended_by_us() else STATUS_SECONDS
+        return await image_id(self._services.context.runtime, request.image, request.handler, seconds)
 
     def _judge(self) -> None:
         pull, timeout = self._pull, self._ticket.timeout

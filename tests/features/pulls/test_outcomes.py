@@ -65,6 +65,25 @@ async def test_a_pull_that_we_end_succeeds_if_and_only_if_the_image_is_stored(
         assert (node.simulator.leases, node.crashes) == ({}, [])
 
 
+@pytest.mark.parametrize("slow", ["ListStatuses", "ListResources", "ImageStatus"])
+@virtual
+async def test_a_busy_runtime_is_given_time_to_say_that_it_stored_the_image(slow):
+    async def late(call):
+        if call.method.path.endswith(slow):
+            if call.seconds_left() < 1.5:
+                raise CallError(Code.DEADLINE_EXCEEDED, "too late")
+            await asyncio.sleep(1.5)
+        return await unary(call)
+
+    async with PullNode() as node:
+        unary, node.runtime.unary = node.runtime.unary, late
+        node.intercept("PullImage", store_and_say_nothing)
+        call = node.pull("app", layers=[1])
+        await asyncio.sleep(1)
+        node.feature.configure(policies(pullTimeout="1s"))
+        assert (await call).startswith("sha256:")
+
+
 @pytest.mark.parametrize("how", ["while it ran", "by digest", "while it was queued"])
 @virtual
 async def test_on_an_opaque_runtime_another_accounts_image_is_no_success(how):
