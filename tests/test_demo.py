@@ -20,9 +20,9 @@ def environment(folder):
     """The demo's files go to `folder`. Nothing of them, and no process that names them, may be left."""
     yield {"PATH": os.environ["PATH"], "TMPDIR": str(folder), "TERM": "xterm-256color"}
     assert list(folder.iterdir()) == []
-    for path in Path("/proc").glob("[0-9]*/cmdline"):
+    for path in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            assert bytes(folder) not in path.read_bytes()
+            assert bytes(folder) not in (path / "cmdline").read_bytes()
 
 
 def test_in_a_pipe_every_scene_plays_in_plain_text(cli, environment):

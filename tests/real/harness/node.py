@@ -210,7 +210,9 @@ class Node(Pods):
     def tasks(self):
         """The pid of each running container, by its ID, as runc has them. containerd's sandboxes count."""
         root = "/run/runc" if self.is_crio else "/run/containerd/runc/k8s.io"
-        listed = json.loads(self.run(["runc", f"--root={root}", "list", "--format=json"]).stdout) or ()
+        command = ["runc", f"--root={root}", "list", "--format=json"]
+        # runc fails, with no output, if a container is removed while it lists them.
+        listed = json.loads(wait_for(lambda: self.run(command, check=False).stdout, "runc's list")) or ()
         return {each["id"]: each["pid"] for each in listed if each["status"] == "running"}
 
     def leases(self):
