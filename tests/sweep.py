@@ -194,12 +194,15 @@ def _probed(packages):
     """Gives each function of the packages the same code with a call of the probe in front."""
     codes = {module.__file__: _compiled(module)[1] for module in _modules(packages)}
     setattr(builtins, _PROBE, lambda function: None)
-    _swap(codes)
-    gc.freeze()  # so that each run's collection walks only what is new
+    gc.unfreeze()
+    swapped = _swap(codes, gc.get_objects())
+    gc.freeze()  # so that each run's collection walks only what is new, and so does `get_objects`
     try:
         yield
     finally:
-        _swap({file: {new: old for old, new in pairs.items()} for file, pairs in codes.items()})
+        back = {file: {new: old for old, new in pairs.items()} for file, pairs in codes.items()}
+        _swap(back, swapped + gc.get_objects())
+        gc.unfreeze()
         delattr(builtins, _PROBE)
 
 
@@ -245,12 +248,15 @@ def _codes(code):
             yield from _codes(constant)
 
 
-def _swap(codes):
-    gc.unfreeze()
-    for each in gc.get_objects():
+def _swap(codes, objects):
+    """Returns the functions that it changed."""
+    swapped = []
+    for each in objects:
         if type(each) is FunctionType and (pairs := codes.get(each.__code__.co_filename)):
             code = each.__code__
             # By name and line, for a function whose `assert` pytest has rewritten.
             place = code.co_qualname, code.co_firstlineno
             alike = (new for old, new in pairs.items() if (old.co_qualname, old.co_firstlineno) == place)
             each.__code__ = pairs.get(code) or next(alike, code)
+            swapped.append(each)
+    return swapped

@@ -10,6 +10,7 @@ from criproxy.core.pods import PodFacts
 from criproxy.core.subject import NOBODY
 from criproxy.features.faults.notices import ArmedMethods, CallKept, CallLetGo
 from criproxy.runtimes.containerd import leases
+from criproxy.testing.simulator import registry
 from tests.features.events.rig import Recorder
 from tests.features.node import left_out
 from tests.features.pulls.ahead import ACCOUNT, AheadNode
@@ -23,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 
 REPORTING = {"progress": {"interval": "1s", "podCondition": True}}
 UNTUNED = policies(**REPORTING)
-LIMITED = policies(maxParallel=2, maxParallelLarge=1, largeAbove="4Mi", pullTimeout="2s", maxIOPressure=100)
+LIMITED = policies(maxParallel=2, maxParallelLarge=1, largeAbove="4Mi", pullTimeout="1s", maxIOPressure=100)
 SERIAL = policies(maxParallel=1)
 
 
@@ -74,7 +75,7 @@ async def limited(bug):
         with bug.planted():
             with node.guard("pulls", "configure"):
                 node.feature.configure(LIMITED)
-            calls = [node.pull("worse", layers=[12 * MIB]), node.pull("better", layers=[8 * MIB])]
+            calls = [node.pull("worse", layers=[6 * MIB]), node.pull("better", layers=[5 * MIB])]
             calls += [node.pull("queued"), node.pull("queued", "twin")]
             await asyncio.sleep(0.25)
             await node.look()
@@ -156,6 +157,7 @@ async def send_one(call, sink):
 
 def test_a_bug_costs_no_pull(monkeypatch, folder):
     monkeypatch.setattr(leases, "ABANDONED_SECONDS", 5)
+    monkeypatch.setattr(registry, "_TICK_SECONDS", 0.1)
     packages, swept = ("criproxy.features.pulls", "criproxy.runtimes"), set()
     for scenario in (opaque, limited, adapting, partial(ahead, folder)):
         swept |= sweep(scenario, *packages, skip=swept, loop_factory=VirtualLoop, limit_seconds=200)
