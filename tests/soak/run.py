@@ -117,7 +117,8 @@ class Soak:
         wait_for(lambda: not self._workload.unconverged(), "the first pod", CONVERGE_SECONDS)
         self._empty_node()
         looks = [Usage.of(self._node, self.proxy) for _ in range(20)]
-        return min(looks, key=lambda look: look.tasks)  # without the calls that happen to be in flight
+        # A call in flight adds tasks, and one that is just arriving has taken one away.
+        return sorted(looks, key=lambda look: look.tasks)[len(looks) // 2]
 
     def _empty_node(self):
         self._workload.wanted.clear()
