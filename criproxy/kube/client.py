@@ -1,6 +1,7 @@
 """The API server's REST calls, each with a time limit and each failure an ApiError."""
 
 import asyncio
+import errno
 import os
 import random
 import ssl
@@ -147,7 +148,10 @@ class HttpApi:
                 extensions={"sni_hostname": self._credentials.tls_server_name},
             )
             async with asyncio.timeout(seconds):
-                answer = await self._http.send(request, stream=True)
+                try:
+                    answer = await self._http.send(request, stream=True)
+                except AttributeError:  # anyio's, for a connection that was reset as uvloop handed it over
+                    raise OSError(errno.ECONNRESET, "reset") from None
             async with aclosing(answer):
                 if not answer.is_success:
                     raise await self._refusal(answer)

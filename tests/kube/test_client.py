@@ -1,8 +1,11 @@
 import asyncio
+import select
+import socket
 import time
 from contextlib import aclosing, suppress
 
 import pytest
+import uvloop
 
 from criproxy.kube import client
 from criproxy.kube.api import ApiError, Collection
@@ -54,6 +57,25 @@ async def test_a_server_that_is_down_is_named_with_the_cause(folder, server):
     async with connect(folder, server.url) as api:
         with pytest.raises(ApiError, match=f"can't reach {server.url}: Connection refused"):
             await api.get("/x")
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+@pytest.mark.parametrize("turns", range(12))
+def test_a_reset_at_any_moment_is_an_outage_and_no_bug(folder, scheme, turns):
+    async def reset(listener):
+        while not select.select([listener], [], [], 0)[0]:
+            await asyncio.sleep(0)
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        listener.close()
+
+    async def scenario():
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            async with connect(folder, f"{scheme}://127.0.0.1:{listener.getsockname()[1]}") as api:
+                with pytest.raises(ApiError, match="can't reach|broke off|TLS with"):
+                    await asyncio.gather(api.get("/x"), reset(listener))
+
+    uvloop.run(scenario())  # the daemon's loop
 
 
 async def test_the_way_leads_through_the_proxy_url_to_the_tls_server_name(folder, tls_server):
