@@ -72,7 +72,7 @@ def test_a_reset_at_any_moment_is_an_outage_and_no_bug(folder, scheme, turns):
     async def scenario():
         with socket.create_server(("127.0.0.1", 0)) as listener:
             async with connect(folder, f"{scheme}://127.0.0.1:{listener.getsockname()[1]}") as api:
-                with pytest.raises(ApiError, match="can't reach|broke off|TLS with"):
+                with pytest.raises(ApiError, match=r"can't reach|broke off|TLS with"):
                     await asyncio.gather(api.get("/x"), reset(listener))
 
     uvloop.run(scenario())  # the daemon's loop
