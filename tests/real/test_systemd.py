@@ -66,6 +66,8 @@ def install(systemd, *flags, check=True):
 
 @contextlib.contextmanager
 def shipped_patience(systemd):
+    # One that is still looking would take the next stop for its own, with the patience that it began with.
+    wait_for(lambda: systemd.show("ActiveState", "criproxy-failover") != "activating", "the last failover")
     kept = systemd.path(PATIENCE).read_text()
     systemd.path(PATIENCE).unlink()
     systemd.systemctl("daemon-reload")
