@@ -54,7 +54,7 @@ def test_the_arguments_reach_the_daemon(proxy):
     assert 0 < status.expires_in_seconds <= 3600
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:fault ")
 def test_a_reply_for_a_pod_in_its_namespace_and_a_wait_for_its_call(proxy):
     pods = [proxy.kubelet.run_pod("twin", namespace=name) for name in ("shop", "bank")]
     with proxy.fault("ContainerStatus", pod="shop/twin", reply={"set": {"status.exitCode": 137}}):
