@@ -67,7 +67,7 @@ class HttpApi:
         self._http = httpx2.AsyncClient(
             base_url=credentials.server,
             headers=headers,
-            verify=credentials.tls or True,
+            verify=credentials.tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),  # plain HTTP needs no trust
             proxy=credentials.proxy_url,
             trust_env=False,
             timeout=None,
