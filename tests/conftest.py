@@ -22,6 +22,9 @@ sys.dont_write_bytecode = False
 # A shell starts a background job with SIGINT ignored, and the commands that we interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# With Python's thresholds, much of the run goes on walking objects that live for good.
+gc.set_threshold(20_000, 20, 20)
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -75,8 +78,3 @@ def cli():
         return result
 
     return run
-
-
-def pytest_collection_finish():
-    # With Python's thresholds, much of the run goes on walking objects that live for good.
-    gc.set_threshold(20_000, 20, 20)

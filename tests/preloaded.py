@@ -4,6 +4,7 @@ import gc
 import importlib
 import os
 
+gc.disable()
 os.environ.update(GRPC_VERBOSITY="NONE", GRPC_ENABLE_FORK_SUPPORT="0")  # as `main` does, before gRPC loads
 
 for module in ("cli.main", "cli.serve", "daemon", "client", "admin.output", "features.resize.cel.program"):
@@ -16,3 +17,4 @@ for name in features.FEATURES:
     for path in filter(None, (entry.feature, entry.service, entry.metrics)):
         features.part(name, path)
 gc.freeze()
+gc.enable()

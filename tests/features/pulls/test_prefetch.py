@@ -91,12 +91,12 @@ async def test_replicas_share_one_prefetch(folder):
 async def test_a_pod_that_waits_has_the_link_to_itself(folder, limits, max_downloads):
     async with AheadNode(folder, max_downloads=max_downloads) as node:
         node.configure(queueTimeout="5s", **limits)
-        node.pods.bind("later", later := node.define("later", 1000))
+        node.pods.bind("later", later := node.define("later", 600))
         for n in range(8):  # more often than a pod's pull may be paused
             await asyncio.sleep(3)
-            assert await seconds_for(node.pull(node.define(f"now-{n}", 200), "now")) < 10.5
-        await asyncio.sleep(50)
-        assert (node.ended(later), node.simulator.bytes_fetched) == (DONE, 2600 * MIB)
+            assert await seconds_for(node.pull(node.define(f"now-{n}", 120), "now")) < 6.5
+        await asyncio.sleep(30)
+        assert (node.ended(later), node.simulator.bytes_fetched) == (DONE, 1560 * MIB)
 
 
 @virtual
