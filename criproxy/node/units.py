@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from criproxy.core.errors import UserError
-from criproxy.node.root import Root
+from criproxy.node.root import Root, read_text
 
 #: Of files with one name, the earliest here counts.
 UNIT_FOLDERS = tuple(
@@ -55,10 +55,10 @@ def read_service(root: Root, unit: str, planned: Mapping[Path, str | None]) -> l
     def text_of(path: Path) -> str | None:
         if path in planned:
             return planned[path]
-        if root.resolve(path) == Path("/dev/null"):  # masked
+        if (found := root.locate(path)) == root.folder / "dev/null":  # masked
             return ""
         try:
-            return root.read(path)
+            return read_text(found)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
