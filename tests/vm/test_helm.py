@@ -64,6 +64,16 @@ def pod_name(machine):
     return pod["metadata"]["name"]
 
 
+def wait_for_a_ready_pod(machine):
+    """By no name: a DaemonSet may replace its pod, as when the kubelet has yet to see a new label."""
+
+    def is_ready():
+        conditions = [each for pod in pods(machine) for each in pod["status"].get("conditions", [])]
+        return any((each["type"], each["status"]) == ("Ready", "True") for each in conditions)
+
+    wait_for(is_ready, "a pod that is Ready", SECONDS)
+
+
 def criproxy(machine, *arguments, **options):
     command = ["-n", NAMESPACE, "exec", "-i", pod_name(machine), "--", "criproxy", *arguments]
     return machine.kubectl(*command, timeout=SECONDS, **options)
@@ -122,8 +132,7 @@ def test_a_policy_edit_and_a_new_pod_restart_nothing(machine):
     assert pod_name(machine) == name
 
     machine.delete_pod(name, namespace=NAMESPACE, timeout=SECONDS)
-    wait_for(lambda: pods(machine), "a new pod")
-    machine.wait_ready(pod_name(machine), namespace=NAMESPACE, timeout=SECONDS)
+    wait_for_a_ready_pod(machine)
     assert machine.pids() == before
 
 
@@ -197,8 +206,7 @@ def test_a_node_that_leaves_the_selector_is_restored(machine):
 
 def test_uninstall_restores_the_node(machine):
     machine.kubectl("label", "node", NODE_NAME, "pool=gpu")
-    wait_for(lambda: pods(machine), "a pod")
-    machine.wait_ready(pod_name(machine), namespace=NAMESPACE, timeout=SECONDS)
+    wait_for_a_ready_pod(machine)
     helm(machine, "uninstall", "criproxy")
     wait_restored(machine)
 
