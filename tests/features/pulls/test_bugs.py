@@ -69,7 +69,7 @@ async def adapting(bug):
         await node.assert_recovered(bug)
 
 
-async def queueing(bug):
+async def limited(bug):
     async with SweptNode() as node:
         await asyncio.sleep(0)
         with bug.planted():
@@ -80,25 +80,9 @@ async def queueing(bug):
             await asyncio.sleep(0.25)
             await node.look()
             assert all(answer.startswith("sha256:") for answer in await asyncio.gather(*calls))
-        await node.assert_recovered(bug)
-
-
-async def refused(bug):
-    async with SweptNode() as node:
-        node.feature.configure(LIMITED)
-        await asyncio.sleep(0)
-        with bug.planted():
             assert await node.pull("busy.example/a", error="429 Too Many Requests") == "429 Too Many Requests"
             await node.look()
             await node.admin("PullImages", pb.PullImagesRequest(images=["ahead"], if_not_present=True), [])
-        await node.assert_recovered(bug)
-
-
-async def ended(bug):
-    async with SweptNode() as node:
-        node.feature.configure(LIMITED)
-        await asyncio.sleep(0)
-        with bug.planted():
             ending = [node.pull(name, name, resolve_seconds=3) for name in ("slow", "deleted", "cancelled")]
             left = node.pull("left", resolve_seconds=3)
             await asyncio.sleep(0.1)
@@ -175,7 +159,7 @@ def test_a_bug_costs_no_pull(monkeypatch, folder):
     monkeypatch.setattr(leases, "ABANDONED_SECONDS", 5)
     monkeypatch.setattr(registry, "_TICK_SECONDS", 0.1)
     packages, swept = ("criproxy.features.pulls", "criproxy.runtimes"), set()
-    for scenario in (opaque, queueing, refused, ended, adapting, partial(ahead, folder)):
+    for scenario in (opaque, limited, adapting, partial(ahead, folder)):
         swept |= sweep(scenario, *packages, skip=swept, loop_factory=VirtualLoop, limit_seconds=200)
     only_after_trouble = {"interrupted", "queue_full", "cannot_be_taken_over", "Sampler._lose_sight"}
     assert left_out("criproxy.features.pulls", swept) == only_after_trouble
