@@ -127,7 +127,8 @@ def functions(*packages):
 class VirtualLoop(asyncio.SelectorEventLoop):
     """For scenarios without sockets. It skips to its next timer, so waits and hangs cost no time.
 
-    `time.monotonic` follows its clock while it runs, and what is given to a thread runs at once.
+    `time.monotonic` follows its clock while it runs, what is given to a thread runs at once,
+    and nothing waits for the disk.
     """
 
     def __init__(self):
@@ -140,7 +141,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return self._now
 
     def run_forever(self):
-        with mock.patch("time.monotonic", self.time):
+        with mock.patch("time.monotonic", self.time), mock.patch("os.fsync", bool):
             super().run_forever()
 
     def run_in_executor(self, executor, function, *arguments):

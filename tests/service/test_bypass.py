@@ -4,7 +4,6 @@ import fcntl
 import os
 import socket
 import stat
-import subprocess
 
 import pytest
 
@@ -57,6 +56,6 @@ def test_a_daemon_that_holds_back_says_so_and_its_exit_leaves_the_link(folder, r
 def test_no_other_live_socket_is_taken(folder, runtime, bypass, take_over, refusal):
     flags = [f"--take-over={folder / take_over}"] if take_over else []
     daemon = bypassed_daemon(folder, runtime, bypass, *flags)
-    result = subprocess.run(daemon.command, capture_output=True, text=True, timeout=120)
+    result = forking.run(daemon.command, timeout=120)
     assert (result.returncode, refusal in result.stderr) == (1, True), result.stderr
     assert is_bypassed(daemon.listen, bypass)
