@@ -7,7 +7,8 @@ MAX_TEXT = 1024
 
 # A URL's credentials, query and fragment can hold signatures. Runtimes quote whole URLs in errors.
 _URL = re.compile(r"://[^\s\"]+")
-_AUTHORIZATION = re.compile(r"\b(Bearer|Basic) (?!realm=)[\w.~+/=-]{12,}")
+# The look behind does the work of a leading \b, which would make a search many times slower.
+_AUTHORIZATION = re.compile(r"(B(?<!\wB)(?:earer|asic)) (?!realm=)[\w.~+/=-]{12,}")
 
 
 def redact(text: str) -> str:

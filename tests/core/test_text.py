@@ -12,6 +12,7 @@ from criproxy.core.text import format_bytes, format_seconds, inert, redact, safe
         ("https://me:SECRET@registry.example/v2/", "https://REDACTED@registry.example/v2/"),
         ("http://me:SE@CRET@registry.example/#SECRET", "http://REDACTED@registry.example/?REDACTED"),
         ("sent Bearer SECRET.SECRET.SECRET to it", "sent Bearer REDACTED to it"),
+        ("Basic SECRET.SECRET, NonBasic authentication", "Basic REDACTED, NonBasic authentication"),
         ("http://r.example/v2/app@sha256:ab: not found", "http://r.example/v2/app@sha256:ab: not found"),
         ('Bearer realm="x"; Basic auth failed', 'Bearer realm="x"; Basic auth failed'),
     ],
