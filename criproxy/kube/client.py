@@ -150,7 +150,9 @@ class HttpApi:
             async with asyncio.timeout(seconds):
                 try:
                     answer = await self._http.send(request, stream=True)
-                except AttributeError:  # anyio's, for a connection that was reset as uvloop handed it over
+                except AttributeError as error:
+                    if error.name != "getpeername":  # anyio's, for a reset as uvloop handed the socket over
+                        raise
                     raise OSError(errno.ECONNRESET, "reset") from None
             async with aclosing(answer):
                 if not answer.is_success:

@@ -78,6 +78,13 @@ def test_a_reset_at_any_moment_is_an_outage_and_no_bug(folder, scheme, turns):
     uvloop.run(scenario())  # the daemon's loop
 
 
+async def test_a_bug_while_sending_is_no_outage(folder, server, monkeypatch):
+    async with connect(folder, server.url) as api:
+        monkeypatch.setattr(api._http, "send", lambda *_, **__: api.misspelt)
+        with pytest.raises(AttributeError, match="misspelt"):
+            await api.get("/x")
+
+
 async def test_the_way_leads_through_the_proxy_url_to_the_tls_server_name(folder, tls_server):
     heads = []
 
