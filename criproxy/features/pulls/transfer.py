@@ -27,13 +27,12 @@ SETTLE_SECONDS = 0.2
 STATUS_SECONDS = 1.0
 
 
-async def image_id(runtime: RuntimeClient, image: str, handler: str = "", seconds: float = 0) -> str | None:
-    """Empty if the image is absent, and None if the runtime doesn't say."""
+async def image_id(runtime: RuntimeClient, image: str, handler: str = "", wait: bool = False) -> str | None:
+    """Empty if the image is absent, and None if the runtime doesn't say. `wait` waits for a busy one."""
+    seconds = LOOKUP_SECONDS if wait else STATUS_SECONDS
     request = cri.ImageStatusRequest(image=cri.ImageSpec(image=image, runtime_handler=handler))
     with suppress(LookupFailed):
-        reply = await runtime.call(
-            "ImageStatus", request, cri.ImageStatusResponse, timeout_seconds=seconds or STATUS_SECONDS
-        )
+        reply = await runtime.call("ImageStatus", request, cri.ImageStatusResponse, timeout_seconds=seconds)
         return reply.image.id
     return None
 
@@ -137,8 +136,10 @@ class Transfer:
                 sending.done() or observer.is_spent or self._is_over()
             ):
                 changed = asyncio.create_task(pull.changed.wait())
-                await asyncio.wait([sending, changed], return_when=asyncio.FIRST_COMPLETED)
-                changed.cancel()
+                try:
+                    await asyncio.wait([sending, changed], return_when=asyncio.FIRST_COMPLETED)
+                finally:
+                    changed.cancel()
                 pull.changed.clear()
             if sending.cancelled():  # not by us, so this is no pause
                 pull.abort(Result.ERROR, verdicts.interrupted())
@@ -182,9 +183,8 @@ class Transfer:
         return found if found in expected or pull.id_before not in (None, found) else None
 
     async def _image_id(self) -> str | None:
-        request = self._pull.request
-        seconds = LOOKUP_SECONDS if self._was_ended_by_us() else STATUS_SECONDS
-        return await image_id(self._services.context.runtime, request.image, request.handler, seconds)
+        request, runtime = self._pull.request, self._services.context.runtime
+        return await image_id(runtime, request.image, request.handler, wait=self._was_ended_by_us())
 
     def _judge(self) -> None:
         pull, timeout = self._pull, self._ticket.timeout
