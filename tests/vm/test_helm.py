@@ -225,12 +225,10 @@ def test_a_node_that_isnt_understood_is_left_alone(machine):
         f"--set=image.repository={REGISTRY}/criproxy",
         "--set=image.tag=1",
     )
-    wait_for(lambda: pods(machine), "a pod")
 
     def says_why():
-        return "runs sh, not the kubelet itself" in str(
-            machine.pod_events(pod_name(machine), namespace=NAMESPACE)
-        )
+        events = [machine.pod_events(pod["metadata"]["name"], namespace=NAMESPACE) for pod in pods(machine)]
+        return "runs sh, not the kubelet itself" in str(events)
 
     wait_for(says_why, "the pod's Event", SECONDS)
     assert machine.files() == before
