@@ -87,7 +87,7 @@ class Directory(Interceptor):
 
     async def survey(self) -> dict[str, Subject]:
         """The pod and name of everything at the runtime, from two lists. Raises LookupFailed."""
-        everyone = {item.id: Subject(pod_of(item)) for item in await self._runtime.sandboxes()}
+        everyone = {item.id: Subject(pod_of(item, labels=False)) for item in await self._runtime.sandboxes()}
         for item in await self._runtime.containers():
             everyone[item.id] = Subject(everyone.get(item.pod_sandbox_id, NOBODY).pod, item.metadata.name)
         return everyone

@@ -35,14 +35,17 @@ _SOURCE_ANNOTATION = "kubernetes.io/config.source"
 
 def pod_of(
     sandbox: cri.PodSandboxConfig | cri.PodSandboxStatus | cri.PodSandbox | cri.PodSandboxAttributes,
+    *,
+    labels: bool = True,
 ) -> Pod | None:
+    """A pod can have any number of labels, so leave them out unless a policy is to be matched."""
     if not sandbox.metadata.name:
         return None
     return Pod(
         sandbox.metadata.namespace,
         sandbox.metadata.name,
         sandbox.metadata.uid,
-        {key: value for key, value in sandbox.labels.items() if key not in _KUBELET_LABELS},
+        {key: value for key, value in sandbox.labels.items() if key not in _KUBELET_LABELS} if labels else {},
         static=sandbox.annotations.get(_SOURCE_ANNOTATION, "api") != "api",
     )
 
@@ -61,18 +64,18 @@ def id_in(call: Call) -> str | None:
     return None if request is None else request.id[:_MAX_ID_LENGTH] or None
 
 
-def subject_in(call: Call) -> Subject:
+def subject_in(call: Call, *, labels: bool = True) -> Subject:
     """What the request itself says."""
     if (kind := _NAMING.get(call.method.name)) is None:
         return NOBODY
     match request := decode(kind, call.request):
         case cri.RunPodSandboxRequest():
-            return Subject(pod_of(request.config))
+            return Subject(pod_of(request.config, labels=labels))
         case cri.CreateContainerRequest():
             name, image = request.config.metadata.name, request.config.image
-            return Subject(pod_of(request.sandbox_config), name or None, images_of(image))
+            return Subject(pod_of(request.sandbox_config, labels=labels), name or None, images_of(image))
         case cri.PullImageRequest():
-            return Subject(pod_of(request.sandbox_config), images=images_of(request.image))
+            return Subject(pod_of(request.sandbox_config, labels=labels), images=images_of(request.image))
         case cri.ImageStatusRequest():
             return Subject(images=images_of(request.image))
     return NOBODY

@@ -161,7 +161,7 @@ class Journal(Interceptor):
     def _open(self, call: Call) -> tuple[Entry, Totals]:
         method = call.method
         target_id = id_in(call)
-        subject = self._directory.known(target_id) if target_id else subject_in(call)
+        subject = self._directory.known(target_id) if target_id else subject_in(call, labels=False)
         totals = self.totals[OTHER_METHOD if method.shape is Shape.UNKNOWN else method.name]
         totals.in_flight += 1
         self.last_sequence += 1

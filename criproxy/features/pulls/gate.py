@@ -15,6 +15,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 from criproxy.core.subject import Subject
 from criproxy.cri.images import normalise
+from criproxy.cri.subjects import subject_in
 from criproxy.features.base import Context, guarded
 from criproxy.features.pulls import verdicts
 from criproxy.features.pulls.clock import Clock
@@ -58,14 +59,16 @@ class Gate:
     def configure(self, spec: PullSpec) -> None:
         rules_changed, self.scheduler.spec = spec.priorities != self.scheduler.spec.priorities, spec
         for caller in self.callers if rules_changed else ():
-            caller.priority = self._priority(caller.subject)
+            caller.priority = self._priority(caller.subject, caller.call)
         self.clock.wake()
 
     async def pull(self, request: PullRequest, call: Call, forward: Forward, need: Need = Need.NOW) -> Reply:
         """Background work shows on no pod, and is never sent past the scheduler."""
         if not need:
             self._check(request)
-        caller = Caller(call, forward, request.subject, self._priority(request.subject), time.monotonic())
+        caller = Caller(
+            call, forward, request.subject, self._priority(request.subject, call), time.monotonic()
+        )
         pull = self._join(request, caller.priority, need)
         call.notes["pull"] = pull.id
         pull.callers[caller], self.callers[caller] = None, pull
@@ -178,19 +181,19 @@ class Gate:
             if (pod := caller.subject.pod) is None or pod.uid != uid or caller.dismissal.done():
                 continue
             if not self._pods.is_deleted(pod):
-                caller.priority = self._priority(caller.subject)
+                caller.priority = self._priority(caller.subject, caller.call)
             elif any(other is not caller and not other.dismissal.done() for other in pull.callers):
                 caller.dismissal.set_result(verdicts.pod_deleted(pod))
             else:  # the last one stays to learn whether the image was stored
                 pull.abort(Result.POD_DELETED, verdicts.pod_deleted(pod))
             self.clock.wake()
 
-    def _priority(self, subject: Subject) -> int:
-        own = 0
+    def _priority(self, subject: Subject, call: Call) -> int:
+        own, rules = 0, self.scheduler.spec.priorities
         if pod := subject.pod:
             facts = self._pods.facts(pod)
             own = STATIC_PRIORITY if pod.static else facts.priority if facts else 0
+            if facts is None and any(rule.match.selector for rule in rules):
+                pod = subject_in(call).pod or pod  # a waiting call keeps its labels only in its request
             subject = replace(subject, pod=self._pods.refreshed(pod))
-        return next(
-            (rule.priority for rule in self.scheduler.spec.priorities if rule.match.matches(subject)), own
-        )
+        return next((rule.priority for rule in rules if rule.match.matches(subject)), own)

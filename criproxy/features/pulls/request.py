@@ -23,6 +23,7 @@ class PullRequest:
     image: str
     handler: str
     registry: str
+    #: Without the pod's labels.
     subject: Subject
     #: Those that matter to the runtime.
     headers: Metadata = field(repr=False)
@@ -65,7 +66,7 @@ def read_request(call: Call, runtime: Runtime) -> PullRequest | None:
         image=spec.image,
         handler=spec.runtime_handler,
         registry=UNKNOWN_REGISTRY if is_searched else registry_of(spec.image)[:_MAX_HOST_LENGTH].lower(),
-        subject=Subject(pod_of(sandbox), images=runtime.names(images_of(spec))),
+        subject=Subject(pod_of(sandbox, labels=False), images=runtime.names(images_of(spec))),
         headers=headers,
         account=hash(auth),
         identity=identity,

@@ -72,7 +72,7 @@ class Calls:
             steps = followed.start.steps if followed else ()
             name = next((step.container for step in steps if step.id == container_id), "")
             return tracker.begin(followed, Step("start", 0, container=name, id=container_id))
-        subject = subject_in(call)
+        subject = subject_in(call, labels=False)
         if subject.pod is None:
             return None
         pod = Pod(

@@ -100,6 +100,20 @@ async def test_ended_pulls_keep_neither_their_pods_labels_nor_their_requests():
 
 
 @virtual
+async def test_waiting_pulls_keep_no_labels_and_a_later_rule_still_sees_them():
+    async with PullNode() as node:
+        node.feature.configure(policies(maxParallel=1))
+        for name in ("first", "plain", "labelled"):
+            node.pull(name, name, labels={"waiting": name}, layers=[100 * MIB])
+        await asyncio.sleep(0.1)
+        assert not any(type(each) is Pod and "waiting" in each.labels for each in gc.get_objects())
+        rule = {"match": {"selector": {"matchLabels": {"waiting": "labelled"}}}, "priority": 7}
+        node.feature.configure(policies(maxParallel=1, priorities=[rule]))
+        await asyncio.sleep(0.1)
+        assert [node.view(name).priority for name in ("plain", "labelled")] == [0, 7]
+
+
+@virtual
 async def test_a_frame_is_built_once_for_all_watchers(monkeypatch):
     built, views = [], listing.views
     monkeypatch.setattr(listing, "views", lambda *arguments: built.append(1) or views(*arguments))
