@@ -74,7 +74,7 @@ class EventFeature(Feature):
         self._adjust_source()  # a runtime that was away may be back
         if call.method.name in CREATING:
             notice = SandboxCreating if call.method.name == "RunPodSandbox" else ContainerCreating
-            self._context.notices.publish(notice(subject=subject_in(call)))
+            self._context.notices.publish(notice(subject=subject_in(call, labels=False)))
         if self._source is None or self._fuse.blown:
             return await forward(call)
         return await self._source.lifecycle(call, forward)
@@ -259,7 +259,7 @@ class EventFeature(Feature):
             self._source.look_again(quiet=not self._is_wanted)
 
     def _publish(self, event: Event) -> None:
-        self._hub.publish(event.body)
+        self._hub.publish(event.body, event.tail)
         self._feed.add_event(event)
         kind = event.change.type if event.change else UNKNOWN
         self._context.notices.publish(EventPublished(origin=event.origin, type=kind))

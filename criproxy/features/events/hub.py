@@ -6,7 +6,7 @@ A subscriber receives an unbroken run of events. Where that can't go on, its str
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from criproxy.core.text import format_bytes
 from criproxy.features.events.fuse import Fuse
@@ -56,28 +56,36 @@ class Backlog:
 
 
 class Subscriber:
-    """One stream's queue. The events in it are shared with the other queues, not copied."""
+    """One stream's queue. The events in it are shared with the other queues, not copied.
 
-    def __init__(self, limits: Limits, backlog: Iterable[bytes]) -> None:
+    A tail that a run of events shares counts once, or one large pod's burst would put everyone behind.
+    """
+
+    def __init__(self, limits: Limits, backlog: list[bytes]) -> None:
         self._limits = limits
-        self.unsent = deque(backlog)
-        self.unsent_bytes = sum(map(len, self.unsent))
+        self.unsent = deque((event, b"") for event in backlog)
+        self.unsent_bytes = sum(map(len, backlog))
         self._live = False
         self._ending: Ending | None = None
         self._wake = asyncio.Event()
         self._patience: asyncio.Timeout | None = None
 
-    def offer(self, event: bytes) -> bool:
+    def offer(self, head: bytes, tail: bytes) -> bool:
         """False if there is no room."""
+        size = self._size(head, tail, beside=-1)
         if self.unsent and (
             len(self.unsent) >= self._limits.behind_events
-            or self.unsent_bytes + len(event) > self._limits.behind_bytes
+            or self.unsent_bytes + size > self._limits.behind_bytes
         ):
             return False
-        self.unsent.append(event)
-        self.unsent_bytes += len(event)
+        self.unsent.append((head, tail))
+        self.unsent_bytes += size
         self._wake.set()
         return True
+
+    def _size(self, head: bytes, tail: bytes, beside: int) -> int:
+        is_shared = self.unsent and self.unsent[beside][1] is tail
+        return len(head) + (0 if is_shared else len(tail))
 
     def go_live(self) -> None:
         self._live = True
@@ -115,9 +123,9 @@ class Subscriber:
         while True:
             while self.unsent:
                 fuse.check()  # the bug may have left a hole
-                event = self.unsent.popleft()
-                self.unsent_bytes -= len(event)
-                await sink.send(event)
+                head, tail = self.unsent.popleft()
+                self.unsent_bytes -= self._size(head, tail, beside=0)
+                await sink.send(head + tail)
             if self._ending is not None:
                 return
             await self._changed(fuse)
@@ -157,10 +165,10 @@ class Hub:
         for subscriber in self.subscribers if live else ():
             subscriber.go_live()
 
-    def publish(self, event: bytes) -> None:
+    def publish(self, head: bytes, tail: bytes = b"") -> None:
         if not self.subscribers:
-            self.backlog.add(event)
-        for subscriber in [each for each in self.subscribers if not each.offer(event)]:
+            self.backlog.add(head + tail)
+        for subscriber in [each for each in self.subscribers if not each.offer(head, tail)]:
             self._drop(subscriber)
 
     def end_all(self, ending: Ending) -> None:

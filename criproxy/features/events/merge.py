@@ -70,7 +70,7 @@ class Merger:
         containers: Iterable[cri.ContainerStatus],
         first_ns: int,
     ) -> None:
-        # Encoded messages merge when joined, so the statuses are encoded once for all the steps.
+        # Encoded messages merge when joined, so the statuses are encoded and kept once for all the steps.
         statuses = cri.ContainerEventResponse(pod_sandbox_status=sandbox, containers_statuses=containers)
         tail = statuses.SerializeToString()
         for at_ns, change in enumerate(changes, first_ns):
@@ -82,4 +82,4 @@ class Merger:
                 head.containers_statuses.append(change.last_status)
             self._made_at_ns[change.id, change.stage] = at_ns
             self.made += 1
-            self._emit(Event(head.SerializeToString() + tail, "synthetic", change))
+            self._emit(Event(head.SerializeToString(), "synthetic", change, tail=tail))

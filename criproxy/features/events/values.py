@@ -60,6 +60,8 @@ class Event:
     skipped: Sequence[Change] = ()
     #: The runtime sent it as it happened, and not from its backlog.
     is_live: bool = False
+    #: The rest of the message, after `body`. A pod's events of one moment share it.
+    tail: bytes = field(default=b"", repr=False)
 
 
 class Listing(NamedTuple):

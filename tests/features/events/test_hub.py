@@ -46,6 +46,20 @@ async def test_one_event_above_the_bound_is_delivered():
     await until(lambda: sink.bodies == [bytes(100)])
 
 
+async def test_a_tail_that_events_share_counts_once():
+    hub, sink, tail = live_hub(behind_bytes=120), Recorder(), bytes(100)
+    await subscribe(hub, sink)
+    for number in range(10):
+        hub.publish(b"%d" % number, tail)
+    (subscriber,) = hub.subscribers
+    assert subscriber.unsent_bytes == 110
+    await until(lambda: sink.bodies == [b"%d" % number + tail for number in range(10)])
+    assert subscriber.unsent_bytes == 0
+    for _ in range(2):
+        hub.publish(b"", bytes(100))
+    assert hub.subscribers == []
+
+
 async def test_headers_wait_until_the_source_is_live():
     hub, sink = Hub(Limits(), Notices()), Recorder()
     await subscribe(hub, sink)
@@ -82,7 +96,7 @@ def test_subscribers_are_limited():
 def test_only_the_first_subscriber_inherits_the_backlog():
     hub = live_hub()
     hub.publish(b"early")
-    assert [list(hub.join().unsent) for _ in range(2)] == [[b"early"], []]
+    assert [list(hub.join().unsent) for _ in range(2)] == [[(b"early", b"")], []]
 
 
 @pytest.mark.parametrize("limit", [{"backlog_events": 2}, {"backlog_bytes": 2}, {"backlog_seconds": 1.5}])

@@ -28,7 +28,7 @@ class Scene:
         self.told.clear()
         for sandbox in self.ledger.suspects(self.world.listing()):
             self.merger.confirm(self.world.snapshot(self.ledger, sandbox), self.world.now())
-        return [cri.ContainerEventResponse.FromString(event.body) for event in self.told]
+        return [cri.ContainerEventResponse.FromString(event.body + event.tail) for event in self.told]
 
 
 def steps(events):

@@ -50,6 +50,18 @@ def test_frozen_subscribers_share_their_bytes():
     assert bytes_kept(fill) < 1.1 * limits.behind_bytes
 
 
+def test_a_heavy_pods_burst_of_events_puts_nobody_behind():
+    hub, ledger, sandbox = Hub(Limits(), Notices()), Ledger(0), sandbox_status(0, "annotations")
+    subscriber = hub.join()
+    containers = {f"c{n}": cri.ContainerStatus(id=f"c{n}", state=cri.CONTAINER_RUNNING) for n in range(100)}
+    ledger.add_sandbox(sandbox.id, cri.PodSandbox(metadata=sandbox.metadata))
+    for container in containers.values():
+        ledger.add_container(container.id, sandbox.id, container)
+    merger = Merger(ledger, lambda event: hub.publish(event.body, event.tail))
+    merger.confirm(Snapshot(sandbox.id, sandbox, containers), 0)
+    assert (len(subscriber.unsent), subscriber.unsent_bytes < 2**19) == (202, True)
+
+
 def test_a_status_that_fits_is_kept_whole_and_a_larger_one_keeps_what_the_kubelet_reads():
     status = cri.ContainerStatus(id="c", labels={"io.kubernetes.container.name": "a" * 63})
     assert kept(status) == status.SerializeToString()

@@ -30,7 +30,7 @@ class Play:
         world.events.clear()
         self.sees_calls = sees_calls
         self.told = []
-        self.merger = Merger(self.ledger, lambda event: self.told.append(event.body))
+        self.merger = Merger(self.ledger, lambda event: self.told.append(event.body + event.tail))
         self.merger.mending = True
         self.listings, self.snapshots = [], []
 
