@@ -90,6 +90,25 @@ def test_a_rule_that_takes_too_long_is_stopped_and_not_run_again_at_each_retry(r
     assert "it was stopped after 300ms" in failed(rig.kubelet.resize, app, cpu_limit=1)
 
 
+async def test_a_stop_is_remembered_while_usage_drifts_and_an_answer_is_not():
+    async def ask_worker(request, seconds):
+        asked.append(request)
+        return await real(request, 0) if b"9.0" in request else {"value": True}
+
+    async def evaluate(usage, limit):
+        bindings = Bindings({"pod.annotations": MANY, "usage.cpu": usage, "new.cpuLimit": limit})
+        return await chosen.evaluate(Program(f"{FREEZE} && usage.cpu < new.cpuLimit", bool), bindings, 1)
+
+    asked, chosen = [], evaluator.Evaluator()
+    real, chosen._ask_worker = chosen._ask_worker, ask_worker
+    for usage in (0.1, 0.2):
+        with pytest.raises(EvaluationError, match="it was stopped"):
+            await evaluate(usage, 9.0)
+    assert len(asked) == 1
+    assert [await evaluate(usage, 2.0) for usage in (0.1, 0.2, 0.2)] == [True] * 3
+    assert len(asked) == 3
+
+
 async def test_a_worker_gives_what_the_event_loop_would():
     async def evaluate(source, result):
         bindings = Bindings({"pod.labels": MANY, "new.cpuLimit": float("inf")})

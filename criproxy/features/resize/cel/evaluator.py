@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from criproxy.core.recent import Recent
 from criproxy.core.text import format_seconds
 from criproxy.features.resize.cel.errors import EvaluationError
+from criproxy.features.resize.cel.variables import DRIFTING
 
 if TYPE_CHECKING:
     from criproxy.features.resize.cel.program import Bindings, Program
@@ -43,14 +44,24 @@ class Evaluator:
         values = {name: value for name, value in bindings.values.items() if name in program.reads}
         fields = {"source": program.source, "is_text": program.result is str, "seconds": seconds}
         request = json.dumps(fields | {"values": values}, sort_keys=True).encode()
-        key = hashlib.sha256(request).digest()
-        until, reply = self._replies.get(key, (0.0, {}))
-        if time.monotonic() >= until:
+        # A rule that had to be stopped would be again, though usage and the like have moved on.
+        steady = json.dumps(
+            fields | {name: values[name] for name in values.keys() - DRIFTING}, sort_keys=True
+        )
+        key, steady_key = hashlib.sha256(request).digest(), hashlib.sha256(steady.encode()).digest()
+        if not (reply := self._recall(key) or self._recall(steady_key)):
             reply = await self._ask_worker(request, seconds)
-            self._replies[key] = time.monotonic() + REMEMBER_SECONDS, reply
+            self._replies[steady_key if "stopped" in reply else key] = (
+                time.monotonic() + REMEMBER_SECONDS,
+                reply,
+            )
         if "error" in reply:
             raise EvaluationError(reply["error"], reply.get("unbound"))
         return cast(T, reply["value"])
+
+    def _recall(self, key: bytes) -> dict[str, Any]:
+        until, reply = self._replies.get(key, (0.0, {}))
+        return reply if time.monotonic() < until else {}
 
     async def _ask_worker(self, request: bytes, seconds: float) -> dict[str, Any]:
         command = sys.executable, "-P", "-m", "criproxy.features.resize.cel.worker"
@@ -74,8 +85,11 @@ class Evaluator:
             if not began:
                 raise EvaluationError("no process could be started to evaluate it") from None
             if isinstance(error, TimeoutError):
-                return {"error": f"it was stopped after {format_seconds(seconds)} on this pod"}
-            return {"error": "it ran out of memory on this pod, or crashed"}
+                return {
+                    "error": f"it was stopped after {format_seconds(seconds)} on this pod",
+                    "stopped": True,
+                }
+            return {"error": "it ran out of memory on this pod, or crashed", "stopped": True}
         finally:
             if process is not None:
                 # Unlike kill(), this closes the pipes too, even if a shutdown cancels the wait.

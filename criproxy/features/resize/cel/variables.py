@@ -16,4 +16,6 @@ DURATIONS = ("sinceLastResize",)
 TEXTS = ("pod.name", "pod.namespace", "pod.uid", "pod.qosClass", "container.name", "container.image")
 QOS_CLASSES = ("Guaranteed", "Burstable", "BestEffort")
 MAPS = ("pod.labels", "pod.annotations", "node.labels")
+#: These differ at each retry of one resize.
+DRIFTING = frozenset({"usage.cpu", "usage.memory", *PRESSURES, *DURATIONS})
 VARIABLES = (*AMOUNTS, *PRESSURES, *WHOLE_NUMBERS, *DURATIONS, *TEXTS, *MAPS)
