@@ -14,6 +14,20 @@ _DIGEST = r"sha(?:256:[0-9a-f]{64}|384:[0-9a-f]{96}|512:[0-9a-f]{128})"
 _IMAGE = (
     rf"{_DIGEST}|(?!sha256:)(?:[^/@]+/)?{_PATH_PART}(?:/{_PATH_PART})*(?::\w[\w.-]{{0,127}})?(?:@{_DIGEST})?"
 )
+#: An image reference from left to right: from each place, which characters lead to which next place.
+_IMAGE_STEPS = {
+    "start": {r"[A-Za-z0-9]": "host", r"\[": "address", r"[a-z0-9]": "name"},
+    "host": {r"[-.A-Za-z0-9]": "host", ":": "port", "/": "part"},
+    "address": {r"[0-9A-Fa-f:]": "address", r"\]": "host"},
+    "port": {r"\d": "port", "/": "part"},
+    "part": {r"[a-z0-9]": "name"},
+    "name": {r"[-._a-z0-9]": "name", "/": "part", ":": "colon", "@": "algorithm"},
+    "colon": {r"\w": "tag"},
+    "tag": {r"[-.\w]": "tag", "@": "algorithm"},
+    "algorithm": {r"[a-z0-9]": "algorithm", ":": "digest"},
+    "digest": {r"[0-9a-f]": "digest"},
+}
+_REGISTRY = r"(?:localhost|[^/:@]*\w\.[a-z]+)(?::\d{3,5})?"
 #: By the key in `match`: what it names, the form, the longest, and the punctuation allowed.
 _NAMES = {
     "namespaces": ("namespace", _DNS_LABEL, 63, "-"),
@@ -52,6 +66,24 @@ def check_image(pattern: str, at: FieldPath) -> Iterator[Caution]:
         yield Caution(message, "write the repository in lower case", at)
     elif head == pattern and not re.fullmatch(_IMAGE, pattern):
         yield Caution(message, "write [HOST/]NAME[:TAG][@DIGEST] with the whole digest, or end it in *", at)
+    elif not _may_fit_an_image(pattern):
+        yield Caution(message, "write [HOST[:PORT]/]NAME[:TAG][@DIGEST], with NAME in lower case", at)
+    elif re.fullmatch(_REGISTRY, pattern):
+        yield Caution("names a registry, but matches none of its images", f"write {pattern}/*", at)
+
+
+def _may_fit_an_image(pattern: str) -> bool:
+    def step(places: set[str], character: str) -> set[str]:
+        ways = (way for place in places for way in _IMAGE_STEPS[place].items())
+        return {place for form, place in ways if character in "*?" or re.fullmatch(form, character)}
+
+    places = {"start"}
+    for character in pattern:
+        if character != "*":
+            places = step(places, character)
+        while character == "*" and not (more := step(places, character)) <= places:
+            places |= more
+    return not places.isdisjoint({"name", "tag", "digest"})
 
 
 def check_label_key(key: str, at: FieldPath) -> Iterator[Caution]:
@@ -63,12 +95,14 @@ def check_label_key(key: str, at: FieldPath) -> Iterator[Caution]:
         slash and not (len(prefix) <= 253 and re.fullmatch(_DNS_NAME, prefix))
     ):
         cure = _label_cure(key, f"use {_LABEL_RULE}, after any lower-case prefix such as example.com/")
-        yield Caution("no pod can have this label key", cure, at)
+        yield Caution("no pod or node can have this label key", cure, at)
 
 
 def check_label_value(value: str, at: FieldPath) -> Iterator[Caution]:
     if value and not re.fullmatch(_LABEL_TEXT, value):
-        yield Caution("no pod can have this label value", _label_cure(value, f"use {_LABEL_RULE}"), at)
+        yield Caution(
+            "no pod or node can have this label value", _label_cure(value, f"use {_LABEL_RULE}"), at
+        )
 
 
 def _label_cure(text: str, otherwise: str) -> str:

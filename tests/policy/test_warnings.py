@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from criproxy.features.resize.policy import ResizePolicy, Validation
+from criproxy.policy.problems import PolicyError
 from tests.policy.samples import document, load, loaded, pull, resize
 
 ROOT = Path(__file__).parents[2]
@@ -52,6 +53,17 @@ def ruling(text):
             (f"images: ['{image}']", "whole digest")
             for image in ("a@sha256:0a", "sha256:0a", "a:1:2", "a:.1")
         ),
+        *(
+            (f"images: ['{image}']", "no image can have such a name")
+            for image in (
+                *("*/Team/app", "*.example.com/Team/*", "quay.io/*/App:1", "nginx::*", "nginx:.*"),
+                *("nginx@sha256:ZZ*", "quay.io:port/app", "*:1:2:3/a", "quay.io/app:?/*"),
+            )
+        ),
+        *(
+            (f"images: ['{host}']", f"write {host}/*")
+            for host in ("docker.io", "*.amazonaws.com", "localhost:5000", "registry.example:443")
+        ),
         ("images: ['Nginx:*']", "lower case"),
         ("images: ['quay.io/Team/*']", "lower case"),
         ("selector: {matchLabels: {app: web-*}}", "takes no patterns"),
@@ -89,6 +101,7 @@ def test_a_match_that_cannot_mean_what_it_says(text, words):
         "images: ['*', 'app:RC1', 'Host.example/app', 'Host.example:*', '*:V1', 'a/*RC', '[::1]:5000/a']",
         f"images: ['sha256:{'0' * 64}', 'a.example:5000/b__c/d--e:v1.2_3@sha256:{'f' * 64}']",
         "images: ['sha256:*', 'app@sha256:0a*', 'localhost:5000/*', 'Host*']",
+        "images: ['*.debug', 'my.app:1', '*/*/*', '*@*', '*:*@sha256:*', '?', '[*]:*/a', 'quay.io*', '*-A']",
         "selector: {matchLabels: {app.kubernetes.io/Name: My_App.1, empty: ''}, matchExpressions: []}",
         requiring("Exists", "NotIn, values: [x]"),
         requiring("DoesNotExist", "NotIn, values: [x]"),
@@ -125,6 +138,10 @@ RULE = "new.cpuLimit < 2.0 // don't grow\n&& new.cpuLimit > 1.0"
         "expression: >\npod.name != 'é//' // why\n// and why\n|| true",
         "expression: >\ntrue && // why\nfalse &&\n\ntrue",
         "expression: >\nnew.cpuLimit < 2.0 // less a margin\n- 0.5",
+        "expression: >\npod.namespace in ['prod', // live\n'payments'\n  ]",
+        "expression: >\npod.name // why\n.lowerAscii()\n  == 'a'",
+        "expression: >\nnew.cpuLimit < 2.0 // never checked, so it has a typo\n- old.cpulimit",
+        "expression: >\ntrue // a long comment,\nwrapped in the middle\n&& false",
         "{expression: 'true', messageExpression: \"'a' // why\n+ 'b'\"}",
     ],
 )
@@ -144,12 +161,20 @@ def test_a_comment_that_swallows_part_of_a_rule(text):
         "expression: >\ntrue\n&& true // the end (really)",
         "expression: >\ntrue // one\n// two && three",
         "expression: >\ntrue // a long comment,\nwrapped in the middle",
+        "expression: >\ntrue // a long comment that is\nwrapped (see the wiki)",
+        "expression: true && true // the same goes for\ncpu/memory limits",
         "expression: >\npod.name != 'http://a'\n&& pod.name != \"it's \\\" //\"\n&& true",
         "expression: >\npod.name != '''a'\n//'''\n&& true",
     ],
 )
 def test_a_harmless_comment_or_slashes_in_a_string_get_no_warning(text):
     assert ruling(text).warnings == ()
+
+
+@pytest.mark.parametrize("text", ["// why\ntrue", "true && // why\ntrue", "[1, // one\n2] == []"])
+def test_a_comment_that_leaves_no_whole_rule_is_named_in_the_error(text):
+    with pytest.raises(PolicyError, match="YAML keeps lines apart only after"):
+        ruling(f"expression: >\n{text}")
 
 
 def test_folded_text_reaches_a_plugin_as_plain_text():

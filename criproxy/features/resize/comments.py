@@ -13,17 +13,24 @@ _STRING_OR_COMMENT = re.compile(
 )
 
 
-def _operators(expression: str) -> int:
-    """How many there are outside strings and comments."""
-    return len(re.findall(r"[&|<>=!?+*/%(\[]|\s-|\sin [\w.]*\.\w", _STRING_OR_COMMENT.sub(" ", expression)))
+def _code(expression: str) -> str:
+    """With no comments, no spaces and nothing inside its strings."""
+    return "".join(
+        _STRING_OR_COMMENT.sub(lambda found: "" if found[0][0] == "/" else "''", expression).split()
+    )
+
+
+def _joins(code: str) -> int:
+    return code.count("&&") + code.count("||")
 
 
 def check_comments(written: object, key: str) -> Iterator[Caution]:
-    # Only the comment's own words are lost if it was wrapped. A piece of a rule brings an operator along.
-    if (
-        isinstance(written, Folded)
-        and "//" in written
-        and _operators(written.unfolded()) > _operators(written)
-    ):
+    if not (isinstance(written, Folded) and "//" in written):
+        return
+    from criproxy.features.resize.cel.program import parses  # the rule has loaded the library by now
+
+    # Only the comment's own words are lost if it was wrapped. Those aren't CEL, and join no conditions.
+    meant, kept = _code(written.unfolded()), _code(written)
+    if meant != kept and (_joins(meant) > _joins(kept) or parses(written.unfolded())):
         message = "YAML joins these lines, so the // comment swallows the part of the rule that follows it"
         yield Caution(message, f"write `{key}: |`, which keeps the lines apart", (key,))

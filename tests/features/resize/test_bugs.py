@@ -23,9 +23,9 @@ RULE = {
 ELSEWHERE = "|".join(
     (
         r"\.(cases|cases_cli|cli|client|comments|metrics|notices|service|worker|policy):|\.plugins\.",
-        r"\.(__init__|__iter__|configure|check|report|warnings|run|_hear_of_pod|_ask_worker)\b",
+        r"\.(__init__|__iter__|configure|check|report|warnings|run|_hear_of_pod|_ask_worker|_recall)\b",
         r"_decode|_environment|_function|_compil|_check_|_diagnose|:_field|_noun|round_arithmetic|:walk|:ordinary",
-        r"Fallback|after_bug|_report_bug|_Ordinary._copying|_acceptance|to_decimal|_counter|_needs_api",
+        r"Fallback|after_bug|_report_bug|_Ordinary._copying|_acceptance|to_decimal|_counter|_needs_api|:parses",
     )
 )
 BAD, GOOD = {"memory": 256, "cpu": 500}, {"memory": 256, "cpu": 300}
@@ -212,4 +212,5 @@ def test_a_bug_around_a_plugin_or_a_worker_falls_to_failure_policy(folder, monke
         "Plugins._tell",
         "RemotePlugin._call",
         "Evaluator._ask_worker",
+        "Evaluator._recall",
     }

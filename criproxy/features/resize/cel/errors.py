@@ -62,6 +62,8 @@ def _diagnose(source: str, offset: int, text: str) -> tuple[str, str]:
         if types == {"double", "string"}:
             return message, 'read an amount with quantity("4Gi"), or show one with formatMemory or formatCpu'
         return message, "convert with double(), int() or string()"
+    if re.search("<EOF>|expected '", text) and re.search(r"(?<!\S)//.*$", source):
+        return text, "a // comment runs to the end of its line, and YAML keeps lines apart only after `|`"
     if bare := _BARE_QUANTITY.search(source):
         return text, f'write quantity("{bare[0]}")'
     return text, ""
