@@ -169,7 +169,7 @@ class Daemon:
         """Load what a start loads, and say what is lacking. Configuring is left out: it starts plugins."""
         start = self._policies.start()
         problems = (problem for feature in self._features for problem in feature.check())
-        return start, [*self._policies.current.lacks(), *problems]
+        return start, [*self._policies.current.lacks(self._policies.loader.unused), *problems]
 
     async def run(self) -> None:
         """Serve until SIGTERM or SIGINT. The kubelet's socket appears last and goes first."""

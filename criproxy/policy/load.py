@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self, TypeVar
@@ -65,11 +65,12 @@ class PolicySet:
             warnings=(*self.warnings, *(f"{name} {_NO_LABELS}" for name in unsure[:MAX_PROBLEMS])),
         )
 
-    def lacks(self) -> list[str]:
-        """What these policies need, and this installation hasn't."""
+    def lacks(self, unused: Container[str] = ()) -> list[str]:
+        """What these policies need, and this installation hasn't. Kinds that are `unused` need nothing."""
         return [
             str(Problem(file=self.origin_of(document), message=caution.message, cure=caution.cure))
             for document in self
+            if document.kind not in unused
             for caution in document.lacks()
         ]
 

@@ -58,7 +58,7 @@ class PolicyStore:
         self.incomplete = False
         self._state = state
         self._notices = notices
-        self._loader = loader
+        self.loader = loader
         self._accepted = Inputs(os.path.abspath(path), external=external)
         self._refused: dict[_Origin, _Refusal] = {}
         self._listeners: list[tuple[str, _Listener]] = []
@@ -90,7 +90,7 @@ class PolicyStore:
             name, labels = self._state.load(NODE_STATE_NAME, NODE_STATE_VERSION, _decode_node) or ("", {})
             self._labels = labels if name == self._node_name else None
         last = self._state.load(STATE_NAME, STATE_VERSION, Inputs.decode)
-        start = choose_start(self.path, last, self._loader, external)
+        start = choose_start(self.path, last, self.loader, external)
         if failures := self._give(start.policies.on_node(self._labels), self._listeners):
             start = self._fall_back(replace(start, error=start.error or PolicyError(failures)), last)
         elif start.inputs != last:
@@ -110,7 +110,7 @@ class PolicyStore:
         if last is not None and last.files != start.inputs.files:
             inputs = replace(last, external=start.inputs.external, offered=start.inputs.offered)
             with suppress(PolicyError):
-                policies = inputs.parse(self._loader)
+                policies = inputs.parse(self.loader)
                 self._switch(start.policies.on_node(self._labels), policies.on_node(self._labels))
                 return replace(start, inputs=inputs, policies=policies)
         self.incomplete = True
@@ -195,7 +195,7 @@ class PolicyStore:
         inputs = replace(self._accepted, offered=changes.get("offered", self._accepted.offered))
         if "files" in changes:
             inputs = replace(inputs, path=os.path.abspath(self.path), files=changes["files"])
-        policies = await asyncio.to_thread(inputs.parse, self._loader)
+        policies = await asyncio.to_thread(inputs.parse, self.loader)
         self._switch(self.current, policies.on_node(self._labels))
         self.incomplete = False
         for changed in changes:

@@ -22,7 +22,7 @@ spec: {validations: [{expression: "new.memoryLimit < 1e9"}]}
 
 @pytest.fixture
 def check(folder):
-    def run():
+    def run(**more):
         settings = Settings(
             listen=folder / "criproxy.sock",
             runtime_endpoint=folder,
@@ -30,6 +30,7 @@ def check(folder):
             policies=folder / "policy.yaml",
             admin_socket=folder / "admin.sock",
             state_dir=folder / "state",
+            **more,
         )
         return check_start(settings, lambda state: Daemon(settings, Logs("error", "json"), state).rehearse())
 
@@ -77,6 +78,12 @@ def test_it_fails_on_files_that_a_start_would_get_past_with_the_last_good_set(ru
 async def test_it_makes_no_file(folder, check):
     assert check() == []
     assert contents(folder) == {}
+
+
+async def test_a_policy_of_a_feature_that_is_off_needs_nothing(folder, check):
+    (folder / "policy.yaml").write_text(POLICY.partition("spec")[0] + "spec: {plugin: {name: absent}}")
+    (warning,) = check(features=("starts",))
+    assert "has no effect" in warning
 
 
 async def test_a_document_of_another_version_of_criproxy_is_a_warning(folder, check):
