@@ -115,6 +115,8 @@ class StartFeature(Feature):
             lambda rows: choose([row for row in rows if is_wanted(Pod(row.namespace, row.name, ""))]),
             [tracker.as_it_stands(each) for each in tracker.followed.values()],
         )
+        if self._history.problem:
+            self._has_news.set()  # only a save that works clears it
         explanations = []
         for start in found:
             followed = tracker.followed.get(start.uid)
@@ -209,7 +211,7 @@ class StartFeature(Feature):
         starts = self._tracker.under_way()
         if any(self._tracker.now(each) < each.start.last_activity() + LIVELY_SECONDS for each in starts):
             return SETTLE_SECONDS / 2
-        return STUCK_SECONDS if starts or self._history.unsaved else IDLE_SECONDS
+        return STUCK_SECONDS if starts or self._history.unsaved or self._history.problem else IDLE_SECONDS
 
     async def _export(self) -> None:
         if self._traces.is_on:

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from criproxy.admin.service import Refusal
+from criproxy.admin.v1 import starts_pb2 as pb
 from criproxy.admin.v1.starts_pb2 import ExplainStartRequest
 from criproxy.features.starts import store
 from criproxy.features.starts.explanation import explain
@@ -128,5 +129,20 @@ def test_starts_wait_in_memory_until_the_folder_works(tmp_path):
             assert node.state.problems == node.crashes == []
         async with StartNode(folder) as node:
             assert (await node.explain()).until == "started"
+
+    play(scenario())
+
+
+def test_trouble_that_only_explain_met_clears_too(tmp_path):
+    (folder := tmp_path / "state").touch()
+
+    async def scenario():
+        async with StartNode(folder) as node:
+            await node.admin("ListStarts", pb.ListStartsRequest())
+            await sleep(60)
+            assert "can't use" in node.state.problems[0]
+            folder.unlink()
+            await sleep(60)
+            assert node.state.problems == node.crashes == []
 
     play(scenario())
