@@ -80,6 +80,8 @@ def test_a_folder_and_a_line_add_a_kind_a_metric_and_a_command(runtime, start_da
     assert metric(daemon, "criproxy_execs_refused_total") == 1
     assert wait_for(lambda: daemon.logs("exec.refused"))[0]["policy"] == "no"
     assert cli("execs", daemon=daemon).stdout == "1 refused\n"
+    pooled = EXEC_POLICY.replace("spec: {", "spec: {nodeSelector: {matchLabels: {pool: a}}, ")
+    cli("policy", "check", "--strict", "-", input=pooled)
     assert "Count the execs" in cli("--help").stdout
     assert (
         "did you mean pods?"
