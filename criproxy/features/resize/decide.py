@@ -16,7 +16,7 @@ from criproxy.features.resize.current import Sizes
 from criproxy.features.resize.forecast import Forecaster, NoPatch
 from criproxy.features.resize.history import MAX_REMARKS
 from criproxy.features.resize.inputs import Inputs, target_values
-from criproxy.features.resize.judge import Judge, undecidable
+from criproxy.features.resize.judge import TURN_SECONDS, Judge, undecidable
 from criproxy.features.resize.ledger import Ledger
 from criproxy.features.resize.lookups import Lookups
 from criproxy.features.resize.patch import Patch
@@ -124,7 +124,7 @@ class Decider:
         values["sinceLastResize"] = record.timing.seconds_since(case.step, case.arrived_at, is_new_patch=True)
         # Slow policies add up over a patch. Past the kubelet's deadline, no retry would ever get further.
         halfway = case.deadline and (time.monotonic() + case.deadline) / 2
-        remarks = {}
+        remarks, turn_ends = {}, time.monotonic() + TURN_SECONDS
         for step in sorted(patch.steps, key=lambda step: step != at_hand):
             if own and record.rollback.leads_back(step):
                 continue
@@ -137,6 +137,9 @@ class Decider:
             earlier.append(resize)
             try:
                 async with asyncio.timeout(halfway - time.monotonic() if own and halfway else None):
+                    if time.monotonic() > turn_ends:  # a pod may have hundreds of containers
+                        await asyncio.sleep(TURN_SECONDS)
+                        turn_ends = time.monotonic() + TURN_SECONDS
                     judged = Judged(policies, inputs, await self._judge.decide(policies, inputs))
             except TimeoutError:
                 assert own is not None

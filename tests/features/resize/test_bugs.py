@@ -25,7 +25,7 @@ ELSEWHERE = "|".join(
         r"\.(cases|cases_cli|cli|client|comments|metrics|notices|service|worker|policy):|\.plugins\.",
         r"\.(__init__|__iter__|configure|check|report|warnings|run|_hear_of_pod|_ask_worker|_recall)\b",
         r"_decode|_environment|_function|_compil|_check_|_diagnose|:_field|_noun|round_arithmetic|:walk|:ordinary",
-        r"Fallback|after_bug|_report_bug|_Ordinary._copying|_acceptance|to_decimal|_counter|_needs_api|:parses",
+        r"Fallback|after_bug|_report_bug|_Ordinary._copying|_acceptance|to_decimal|_counter|_needs_api|:parses|:_digest",
     )
 )
 BAD, GOOD = {"memory": 256, "cpu": 500}, {"memory": 256, "cpu": 300}

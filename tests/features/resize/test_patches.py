@@ -47,6 +47,23 @@ async def test_a_bad_call_of_one_container_declines_the_first_call_of_another(ob
         assert world.history == [("CPU limit 200m -> 500m", "Declined", "Patch")]
 
 
+@on_a_virtual_clock
+async def test_other_calls_are_served_while_a_large_patch_is_judged(monkeypatch):
+    async def slowly(*arguments):
+        loop._now += 0.05  # as a rule on a huge pod does: without a wait
+        loop.call_soon(served.append, len(judged))
+        judged.append(served.copy())
+        return await decide(*arguments)
+
+    loop, decide, judged, served = asyncio.get_running_loop(), Judge.decide, [], []
+    monkeypatch.setattr(Judge, "decide", slowly)
+    async with World(CPU) as world:
+        names = [f"c{number}" for number in range(5)]
+        pod = await world.run_pod(**{name: {} for name in names})
+        assert await pod.resize(**{name: {"cpu": 300} for name in names}) is None
+    assert judged[:5] == [list(range(count)) for count in range(5)]
+
+
 SIZES = st.fixed_dictionaries(
     {
         "request": st.sampled_from([1, 3, 100, 155]),

@@ -30,6 +30,10 @@ START_SECONDS = 20.0
 REMEMBER_SECONDS = 60.0
 
 
+def _digest(value: object) -> bytes:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()
+
+
 class Evaluator:
     def __init__(self) -> None:
         self._workers = asyncio.Semaphore(MAX_WORKERS)
@@ -43,18 +47,13 @@ class Evaluator:
         seconds = max(seconds, MIN_SECONDS)
         values = {name: value for name, value in bindings.values.items() if name in program.reads}
         fields = {"source": program.source, "is_text": program.result is str, "seconds": seconds}
-        request = json.dumps(fields | {"values": values}, sort_keys=True).encode()
         # A rule that had to be stopped would be again, though usage and the like have moved on.
-        steady = json.dumps(
-            fields | {name: values[name] for name in values.keys() - DRIFTING}, sort_keys=True
-        )
-        key, steady_key = hashlib.sha256(request).digest(), hashlib.sha256(steady.encode()).digest()
+        steady_key = _digest([fields, {name: values[name] for name in values.keys() - DRIFTING}])
+        key = steady_key + _digest({name: values[name] for name in values.keys() & DRIFTING})
         if not (reply := self._recall(key) or self._recall(steady_key)):
-            reply = await self._ask_worker(request, seconds)
-            self._replies[steady_key if "stopped" in reply else key] = (
-                time.monotonic() + REMEMBER_SECONDS,
-                reply,
-            )
+            reply = await self._ask_worker(json.dumps(fields | {"values": values}).encode(), seconds)
+            until = time.monotonic() + REMEMBER_SECONDS
+            self._replies[steady_key if "stopped" in reply else key] = until, reply
         if "error" in reply:
             raise EvaluationError(reply["error"], reply.get("unbound"))
         return cast(T, reply["value"])
