@@ -23,9 +23,8 @@ from criproxy.policy.watch import Watch
 
 LOOK_SECONDS = 0.5
 NODE_STATE_NAME, NODE_STATE_VERSION = "node", 1
-_LABELS = "the node's labels"
 
-_Origin = Literal["files", "offered"]
+_Origin = Literal["files", "offered", "labels"]
 _Listener = Callable[[PolicySet], None]
 
 
@@ -132,18 +131,18 @@ class PolicyStore:
     async def relabel(self, labels: Mapping[str, str]) -> None:
         """Follow this node's labels."""
         async with self._lock:
-            if labels == self._labels:
+            was_refused = self._refused.pop("labels", None)
+            if labels == self._labels and not was_refused:
                 return
-            before, self._labels = self._labels, labels
-            if (chosen := self._whole.on_node(labels)) != self.current or chosen.warnings != self.warnings:
+            self._labels, chosen = labels, self._whole.on_node(labels)
+            self._state.save(NODE_STATE_NAME, NODE_STATE_VERSION, {"name": self._node_name, "labels": labels})
+            if was_refused or chosen != self.current or chosen.warnings != self.warnings:
                 try:
                     self._switch(self.current, chosen)
-                except PolicyError as error:  # the next change to the node tries again
-                    self._labels = before
-                    self._notices.publish(PoliciesRejected(origin=_LABELS, error=str(error)))
-                    return
-                self._adopt(self._accepted, self._whole, _LABELS)
-            self._state.save(NODE_STATE_NAME, NODE_STATE_VERSION, {"name": self._node_name, "labels": labels})
+                except PolicyError as error:  # the next change to the node or the policies tries again
+                    self._refuse("labels", error, None)
+                else:
+                    self._adopt(self._accepted, self._whole, self._describe("labels"))
 
     async def run(self) -> None:
         """Reload when the files change, until cancelled."""
@@ -198,6 +197,7 @@ class PolicyStore:
         policies = await asyncio.to_thread(inputs.parse, self.loader)
         self._switch(self.current, policies.on_node(self._labels))
         self.incomplete = False
+        self._refused.pop("labels", None)
         for changed in changes:
             self._refused.pop(changed, None)
         self.from_last_good &= "files" not in changes
@@ -242,7 +242,8 @@ class PolicyStore:
             self._notices.publish(PolicyWarning(message=warning))
 
     def _describe(self, origin: _Origin) -> str:
-        return str(self.path) if origin == "files" else self._accepted.external or "external"
+        own = {"files": str(self.path), "labels": "the node's labels"}
+        return own.get(origin) or self._accepted.external or "external"
 
 
 def _decode_node(data: Any) -> tuple[str, dict[str, str]]:

@@ -80,6 +80,21 @@ async def test_the_labels_are_followed_and_remembered_for_that_node(folder):
     state.close()
 
 
+@pytest.mark.parametrize("cure", ["reload", "relabel"])
+async def test_a_set_that_new_labels_choose_and_a_feature_fails_on_shows_as_refused(folder, cure):
+    (folder / "p.json").write_text(json.dumps(document("Prepull", "p", "gpu")))
+    bugs, state = ["p"], StateFolder(folder / "state", print)
+    store = PolicyStore(folder / "p.json", state, Notices(), features.loader(), None, "n1")
+    store.subscribe(lambda policies: names(policies) == bugs and 1 / 0)
+    store.start()
+    await store.relabel({"pool": "gpu"})
+    assert (names(store.current), "ZeroDivisionError" in store.error) == ([], True)
+    bugs.append("gone")
+    await (store.reload() if cure == "reload" else store.relabel({"pool": "gpu"}))
+    assert (names(store.current), store.error) == (["p"], None)
+    state.close()
+
+
 def test_a_fault_that_is_applied_by_command_takes_no_selector(runtime, start_daemon, cli):
     daemon = start_daemon(runtime.endpoint, "--enable-faults")
     text = json.dumps(document("Fault", "f", "gpu"))
