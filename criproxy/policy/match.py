@@ -162,6 +162,7 @@ class Match(Model):
                     yield from names.check_name(kind, part, (key, index))
         for index, pattern in enumerate(self.images or ()):
             yield from names.check_image(pattern, ("images", index))
+            yield from names.check_not_registry(pattern, ("images", index))
 
     def matches(self, subject: Subject) -> bool:
         for test in self._tests.values():  # noqa: SIM110 (a generator would double the cost of each match)

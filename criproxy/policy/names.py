@@ -1,5 +1,6 @@
 """What Kubernetes allows in names and labels. Each check yields a warning for what no pod can have."""
 
+import functools
 import re
 from collections.abc import Iterator
 
@@ -11,8 +12,9 @@ _LABEL_TEXT = r"[A-Za-z0-9](?:[-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _LABEL_RULE = "up to 63 letters, digits, -, _ and ., with a letter or digit at each end"
 _PATH_PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _DIGEST = r"sha(?:256:[0-9a-f]{64}|384:[0-9a-f]{96}|512:[0-9a-f]{128})"
+_HOST = r"(?:[-.A-Za-z0-9]+|\[[0-9A-Fa-f:]+\])(?::\d+)?"
 _IMAGE = (
-    rf"{_DIGEST}|(?!sha256:)(?:[^/@]+/)?{_PATH_PART}(?:/{_PATH_PART})*(?::\w[\w.-]{{0,127}})?(?:@{_DIGEST})?"
+    rf"{_DIGEST}|(?!sha256:)(?:{_HOST}/)?{_PATH_PART}(?:/{_PATH_PART})*(?::\w[\w.-]{{0,127}})?(?:@{_DIGEST})?"
 )
 #: An image reference from left to right: from each place, which characters lead to which next place.
 _IMAGE_STEPS = {
@@ -27,7 +29,8 @@ _IMAGE_STEPS = {
     "algorithm": {r"[a-z0-9]": "algorithm", ":": "digest"},
     "digest": {r"[0-9a-f]": "digest"},
 }
-_REGISTRY = r"(?:localhost|[^/:@]*\w\.[a-z]+)(?::\d{3,5})?"
+#: An image could be called so, but hardly is.
+_REGISTRY = r"(?:localhost|(?:\*\.)?[-.a-z0-9]+\.(?:com|io|net|org|internal|example))(?::\d{3,5})?"
 #: By the key in `match`: what it names, the form, the longest, and the punctuation allowed.
 _NAMES = {
     "namespaces": ("namespace", _DNS_LABEL, 63, "-"),
@@ -66,24 +69,27 @@ def check_image(pattern: str, at: FieldPath) -> Iterator[Caution]:
         yield Caution(message, "write the repository in lower case", at)
     elif head == pattern and not re.fullmatch(_IMAGE, pattern):
         yield Caution(message, "write [HOST/]NAME[:TAG][@DIGEST] with the whole digest, or end it in *", at)
-    elif not _may_fit_an_image(pattern):
+    elif head != pattern and not _may_fit_an_image(pattern):
         yield Caution(message, "write [HOST[:PORT]/]NAME[:TAG][@DIGEST], with NAME in lower case", at)
-    elif re.fullmatch(_REGISTRY, pattern):
+
+
+def check_not_registry(pattern: str, at: FieldPath) -> Iterator[Caution]:
+    if re.fullmatch(_REGISTRY, pattern):
         yield Caution("names a registry, but matches none of its images", f"write {pattern}/*", at)
 
 
 def _may_fit_an_image(pattern: str) -> bool:
-    def step(places: set[str], character: str) -> set[str]:
-        ways = (way for place in places for way in _IMAGE_STEPS[place].items())
-        return {place for form, place in ways if character in "*?" or re.fullmatch(form, character)}
-
-    places = {"start"}
-    for character in pattern:
-        if character != "*":
-            places = step(places, character)
-        while character == "*" and not (more := step(places, character)) <= places:
-            places |= more
+    places = functools.reduce(_step, pattern, frozenset({"start"}))
     return not places.isdisjoint({"name", "tag", "digest"})
+
+
+@functools.lru_cache(4096)
+def _step(places: frozenset[str], character: str) -> frozenset[str]:
+    if character == "*":
+        more = places | _step(places, "?")
+        return more if more == places else _step(more, "*")
+    ways = (way for place in places for way in _IMAGE_STEPS[place].items())
+    return frozenset(place for form, place in ways if character == "?" or re.fullmatch(form, character))
 
 
 def check_label_key(key: str, at: FieldPath) -> Iterator[Caution]:

@@ -102,6 +102,7 @@ def test_a_match_that_cannot_mean_what_it_says(text, words):
         f"images: ['sha256:{'0' * 64}', 'a.example:5000/b__c/d--e:v1.2_3@sha256:{'f' * 64}']",
         "images: ['sha256:*', 'app@sha256:0a*', 'localhost:5000/*', 'Host*']",
         "images: ['*.debug', 'my.app:1', '*/*/*', '*@*', '*:*@sha256:*', '?', '[*]:*/a', 'quay.io*', '*-A']",
+        "images: ['*1.x', myco.api, '*0.rc', '*.io']",
         "selector: {matchLabels: {app.kubernetes.io/Name: My_App.1, empty: ''}, matchExpressions: []}",
         requiring("Exists", "NotIn, values: [x]"),
         requiring("DoesNotExist", "NotIn, values: [x]"),
@@ -142,6 +143,9 @@ RULE = "new.cpuLimit < 2.0 // don't grow\n&& new.cpuLimit > 1.0"
         "expression: >\npod.name // why\n.lowerAscii()\n  == 'a'",
         "expression: >\nnew.cpuLimit < 2.0 // never checked, so it has a typo\n- old.cpulimit",
         "expression: >\ntrue // a long comment,\nwrapped in the middle\n&& false",
+        "expression: >\n1.0 <= old.cpuLimit // at most\n+ 1.0 // one more core for\neach step",
+        "expression: >\ntrue // a comment,\nwrapped\n&& false",
+        "expression: >\ntrue // which\nin [false]",
         "{expression: 'true', messageExpression: \"'a' // why\n+ 'b'\"}",
     ],
 )
@@ -162,6 +166,8 @@ def test_a_comment_that_swallows_part_of_a_rule(text):
         "expression: >\ntrue // one\n// two && three",
         "expression: >\ntrue // a long comment,\nwrapped in the middle",
         "expression: >\ntrue // a long comment that is\nwrapped (see the wiki)",
+        "expression: >\nnew.cpuLimit <= 4.0 // cap for all pods\nin production",
+        "expression: >\ntrue // as it's\nbeen // and that's\nall",
         "expression: true && true // the same goes for\ncpu/memory limits",
         "expression: >\npod.name != 'http://a'\n&& pod.name != \"it's \\\" //\"\n&& true",
         "expression: >\npod.name != '''a'\n//'''\n&& true",
@@ -175,6 +181,10 @@ def test_a_harmless_comment_or_slashes_in_a_string_get_no_warning(text):
 def test_a_comment_that_leaves_no_whole_rule_is_named_in_the_error(text):
     with pytest.raises(PolicyError, match="YAML keeps lines apart only after"):
         ruling(f"expression: >\n{text}")
+
+
+def test_a_guess_refuses_no_prepull():
+    assert loaded(document("Prepull", "p", "images: [my.app, 'socket.io:2024']")).documents
 
 
 def test_folded_text_reaches_a_plugin_as_plain_text():

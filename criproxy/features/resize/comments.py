@@ -20,8 +20,14 @@ def _code(expression: str) -> str:
     )
 
 
-def _joins(code: str) -> int:
-    return code.count("&&") + code.count("||")
+def _is_prose(line: str) -> bool:
+    """In CEL no word follows another, but for the operator `in`."""
+    code = _STRING_OR_COMMENT.sub("''", line).strip()
+    return bool(re.search(r"\w\s+\w", re.sub(r"\bin\b", "=", code)) or re.fullmatch(r"in \w+", code))
+
+
+def _joins(expression: str) -> int:
+    return len(re.findall(r"&&|\|\|", _code(expression)))
 
 
 def check_comments(written: object, key: str) -> Iterator[Caution]:
@@ -30,7 +36,7 @@ def check_comments(written: object, key: str) -> Iterator[Caution]:
     from criproxy.features.resize.cel.program import parses  # the rule has loaded the library by now
 
     # Only the comment's own words are lost if it was wrapped. Those aren't CEL, and join no conditions.
-    meant, kept = _code(written.unfolded()), _code(written)
-    if meant != kept and (_joins(meant) > _joins(kept) or parses(written.unfolded())):
+    meant = "\n".join(line for line in written.unfolded().split("\n") if not _is_prose(line))
+    if _code(meant) != _code(written) and (_joins(meant) > _joins(written) or parses(meant)):
         message = "YAML joins these lines, so the // comment swallows the part of the rule that follows it"
         yield Caution(message, f"write `{key}: |`, which keeps the lines apart", (key,))
