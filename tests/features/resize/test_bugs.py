@@ -213,4 +213,5 @@ def test_a_bug_around_a_plugin_or_a_worker_falls_to_failure_policy(folder, monke
         "RemotePlugin._call",
         "Evaluator._ask_worker",
         "Evaluator._recall",
+        "_digest",
     }
