@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 
 from criproxy.admin.service import Refusal
-from criproxy.admin.v1 import starts_pb2 as pb
-from criproxy.admin.v1.starts_pb2 import ExplainStartRequest
+from criproxy.admin.v1.starts_pb2 import ExplainStartRequest, ListStartsRequest
 from criproxy.features.starts import store
 from criproxy.features.starts.explanation import explain
 from criproxy.features.starts.record import Start, Step, StoreError
@@ -138,7 +137,7 @@ def test_trouble_that_only_explain_met_clears_too(tmp_path):
 
     async def scenario():
         async with StartNode(folder) as node:
-            await node.admin("ListStarts", pb.ListStartsRequest())
+            await node.admin("ListStarts", ListStartsRequest())
             await sleep(60)
             assert "can't use" in node.state.problems[0]
             folder.unlink()
