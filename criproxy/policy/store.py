@@ -135,14 +135,20 @@ class PolicyStore:
             if labels == self._labels and not was_refused:
                 return
             self._labels, chosen = labels, self._whole.on_node(labels)
-            self._state.save(NODE_STATE_NAME, NODE_STATE_VERSION, {"name": self._node_name, "labels": labels})
             if was_refused or chosen != self.current or chosen.warnings != self.warnings:
                 try:
                     self._switch(self.current, chosen)
                 except PolicyError as error:  # the next change to the node or the policies tries again
                     self._refuse("labels", error, None)
-                else:
-                    self._adopt(self._accepted, self._whole, self._describe("labels"))
+                    return
+                self._adopt(self._accepted, self._whole, self._describe("labels"))
+            self._save_labels()
+
+    def _save_labels(self) -> None:
+        """Only once their set is in force, so that a restart chooses no refused one."""
+        self._state.save(
+            NODE_STATE_NAME, NODE_STATE_VERSION, {"name": self._node_name, "labels": self._labels}
+        )
 
     async def run(self) -> None:
         """Reload when the files change, until cancelled."""
@@ -197,7 +203,8 @@ class PolicyStore:
         policies = await asyncio.to_thread(inputs.parse, self.loader)
         self._switch(self.current, policies.on_node(self._labels))
         self.incomplete = False
-        self._refused.pop("labels", None)
+        if self._refused.pop("labels", None):
+            self._save_labels()
         for changed in changes:
             self._refused.pop(changed, None)
         self.from_last_good &= "files" not in changes

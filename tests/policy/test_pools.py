@@ -84,14 +84,22 @@ async def test_the_labels_are_followed_and_remembered_for_that_node(folder):
 async def test_a_set_that_new_labels_choose_and_a_feature_fails_on_shows_as_refused(folder, cure):
     (folder / "p.json").write_text(json.dumps(document("Prepull", "p", "gpu")))
     bugs, state = ["p"], StateFolder(folder / "state", print)
-    store = PolicyStore(folder / "p.json", state, Notices(), features.loader(), None, "n1")
-    store.subscribe(lambda policies: names(policies) == bugs and 1 / 0)
-    store.start()
+
+    def started():
+        state.close()  # which waits for its writes
+        store = PolicyStore(folder / "p.json", state, Notices(), features.loader(), None, "n1")
+        store.subscribe(lambda policies: names(policies) == bugs and 1 / 0)
+        store.start()
+        return store
+
+    store = started()
     await store.relabel({"pool": "gpu"})
     assert (names(store.current), "ZeroDivisionError" in store.error) == ([], True)
+    assert (names(started().current), started().error) == ([], None)  # a restart keeps the old set too
     bugs.append("gone")
     await (store.reload() if cure == "reload" else store.relabel({"pool": "gpu"}))
     assert (names(store.current), store.error) == (["p"], None)
+    assert names(started().current) == ["p"]
     state.close()
 
 
