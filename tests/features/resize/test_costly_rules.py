@@ -90,13 +90,15 @@ def test_a_rule_that_takes_too_long_is_stopped_and_not_run_again_at_each_retry(r
     assert "it was stopped after 300ms" in failed(rig.kubelet.resize, app, cpu_limit=1)
 
 
-async def test_a_stop_is_remembered_while_usage_drifts_and_an_answer_is_not():
+async def test_a_stop_is_remembered_for_its_pod_while_usage_drifts_and_an_answer_is_not():
     async def ask_worker(request, seconds):
         asked.append(request)
         return await real(request, 0) if b"9.0" in request else {"value": True}
 
-    async def evaluate(usage, limit):
-        bindings = Bindings({"pod.annotations": MANY, "usage.cpu": usage, "new.cpuLimit": limit})
+    async def evaluate(usage, limit, pod="a"):
+        bindings = Bindings(
+            {"pod.uid": pod, "pod.annotations": MANY, "usage.cpu": usage, "new.cpuLimit": limit}
+        )
         return await chosen.evaluate(Program(f"{FREEZE} && usage.cpu < new.cpuLimit", bool), bindings, 1)
 
     asked, chosen = [], evaluator.Evaluator()
@@ -107,6 +109,9 @@ async def test_a_stop_is_remembered_while_usage_drifts_and_an_answer_is_not():
     assert len(asked) == 1
     assert [await evaluate(usage, 2.0) for usage in (0.1, 0.2, 0.2)] == [True] * 3
     assert len(asked) == 3
+    with pytest.raises(EvaluationError, match="it was stopped"):
+        await evaluate(0.3, 9.0, "its twin")
+    assert len(asked) == 4
 
 
 async def test_a_worker_gives_what_the_event_loop_would():

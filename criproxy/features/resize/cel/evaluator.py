@@ -47,8 +47,9 @@ class Evaluator:
         seconds = max(seconds, MIN_SECONDS)
         values = {name: value for name, value in bindings.values.items() if name in program.reads}
         fields = {"source": program.source, "is_text": program.result is str, "seconds": seconds}
-        # A rule that had to be stopped would be again, though usage and the like have moved on.
-        steady_key = _digest([fields, {name: values[name] for name in values.keys() - DRIFTING}])
+        # A rule that had to be stopped would be again on that pod, though usage and the like have moved on.
+        steady = {name: values[name] for name in values.keys() - DRIFTING}
+        steady_key = _digest([fields, bindings.values.get("pod.uid"), steady])
         key = steady_key + _digest({name: values[name] for name in values.keys() & DRIFTING})
         if not (reply := self._recall(key) or self._recall(steady_key)):
             reply = await self._ask_worker(json.dumps(fields | {"values": values}).encode(), seconds)
