@@ -30,7 +30,8 @@ _IMAGE_STEPS = {
     "digest": {r"[0-9a-f]": "digest"},
 }
 #: An image could be called so, but hardly is.
-_REGISTRY = r"(?:localhost|(?:\*\.)?[-.a-z0-9]+\.(?:com|io|net|org|internal|example))(?::\d{3,5})?"
+_DOMAIN = r"[-.a-z0-9]+\.(?:com|io|net|org|internal|local|example)|[-.a-z0-9]*\b(?:pkg\.dev|ecr\.aws)"
+_REGISTRY = rf"(?:localhost|\d+(?:\.\d+){{3}}|(?:\*\.)?(?:{_DOMAIN}))(?::\d{{3,5}})?"
 #: By the key in `match`: what it names, the form, the longest, and the punctuation allowed.
 _NAMES = {
     "namespaces": ("namespace", _DNS_LABEL, 63, "-"),

@@ -62,7 +62,10 @@ def ruling(text):
         ),
         *(
             (f"images: ['{host}']", f"write {host}/*")
-            for host in ("docker.io", "*.amazonaws.com", "localhost:5000", "registry.example:443")
+            for host in (
+                *("docker.io", "*.amazonaws.com", "localhost:5000", "registry.example:443"),
+                *("public.ecr.aws", "us-docker.pkg.dev", "*.pkg.dev", "10.0.0.5:5000", "registry.local:5000"),
+            )
         ),
         ("images: ['Nginx:*']", "lower case"),
         ("images: ['quay.io/Team/*']", "lower case"),
@@ -146,6 +149,12 @@ RULE = "new.cpuLimit < 2.0 // don't grow\n&& new.cpuLimit > 1.0"
         "expression: >\n1.0 <= old.cpuLimit // at most\n+ 1.0 // one more core for\neach step",
         "expression: >\ntrue // a comment,\nwrapped\n&& false",
         "expression: >\ntrue // which\nin [false]",
+        "expression: >\ntrue // cap\n&& new.cpuLimit > 1.0 /* a comment that CEL lacks */",
+        "expression: >\ntrue // cap\n|| pod.namespace not in ['a']",
+        "expression: >\ntrue // cap\nand new.cpuLimit > 1.0",
+        "expression: >\n1.0 <= old.cpuLimit // plus one core of\nheadroom\n+ 1.0",
+        "expression: >\npod.name == 'a' // only in\nproduction\n? sinceLastResize > duration('1m')\n: true",
+        "expression: >\n1 < 2 // and one for each\n+ pod.labels.filter(key, key == 'a').size()",
         "{expression: 'true', messageExpression: \"'a' // why\n+ 'b'\"}",
     ],
 )
@@ -166,7 +175,11 @@ def test_a_comment_that_swallows_part_of_a_rule(text):
         "expression: >\ntrue // one\n// two && three",
         "expression: >\ntrue // a long comment,\nwrapped in the middle",
         "expression: >\ntrue // a long comment that is\nwrapped (see the wiki)",
-        "expression: >\nnew.cpuLimit <= 4.0 // cap for all pods\nin production",
+        *(
+            f"expression: >\nnew.cpuLimit <= old.cpuLimit // as agreed\n{rest}"
+            for rest in ("in production", "in prod-eu", "(OPS-123)", "[OPS-123]", "- ops", "and no more")
+        ),
+        "expression: >\ntrue // see\nhttps://wiki.example/x?a=b&&c",
         "expression: >\ntrue // as it's\nbeen // and that's\nall",
         "expression: true && true // the same goes for\ncpu/memory limits",
         "expression: >\npod.name != 'http://a'\n&& pod.name != \"it's \\\" //\"\n&& true",
