@@ -36,6 +36,14 @@ def provider_flags(node, repository):
     return [f"--image-credential-provider-config={path}", f"--image-credential-provider-bin-dir={folder}"]
 
 
+def pull_secret(node):
+    """`create_pull_secret`, once the proxy is sure of the kubelet's version, and so would use it."""
+    command = [sys.executable, "-m", "criproxy", "doctor", f"--admin-socket={node.proxies[-1].admin_socket}"]
+    is_safe = "can be fetched ahead safely"
+    wait_for(lambda: is_safe in node.run(command, check=False).stdout, "the kubelet's report")
+    return node.create_pull_secret()
+
+
 def create_waiting_pod(node, name, *images, spec=None):
     """Its init container runs until `let_start`, so until then the kubelet asks for none of the images."""
     command = ["sh", "-c", "trap 'exit 0' TERM; until [ -e /tmp/go ]; do sleep 0.1; done"]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.features.pulls.support import MIB, policy, prepull, wait_state
-from tests.real.ahead import CRAWL, ended, is_present
+from tests.real.ahead import CRAWL, ended, is_present, pull_secret
 from tests.real.harness import NODE_NAME, PRIVATE_REGISTRY, settings
 from tests.waiting import wait_for
 
@@ -105,7 +105,7 @@ def test_background_work_stops_short_of_where_collection_begins(node, proxy):
 
 def test_collection_makes_room_for_a_pull_and_spares_a_kept_image_until_its_policy_goes(node, proxy, cli):
     kept = node.push_image("kept", [10], registry=PRIVATE_REGISTRY)
-    node.run_pod("with-secret", spec=node.create_pull_secret())  # a node may read only its pods' Secrets
+    node.run_pod("with-secret", spec=pull_secret(node))  # a node may read only its pods' Secrets
     configure(proxy, prepull(kept, keep=True, pullSecrets=["default/registry"]))
     wait_for(lambda: prepulled(node).get("status") == "True", "the kept image")
     assert 'criproxy_prepull_images{policy="model",state="present"} 1' in node.proxy_get(proxy)

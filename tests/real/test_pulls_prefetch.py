@@ -3,7 +3,15 @@
 import pytest
 
 from tests.features.pulls.support import MIB, policy, wait_state
-from tests.real.ahead import CRAWL, create_waiting_pod, ended, is_present, let_start, provider_flags
+from tests.real.ahead import (
+    CRAWL,
+    create_waiting_pod,
+    ended,
+    is_present,
+    let_start,
+    provider_flags,
+    pull_secret,
+)
 from tests.real.harness import PASSWORD, PRIVATE_REGISTRY, THIRD_REGISTRY
 from tests.waiting import wait_for
 
@@ -36,7 +44,7 @@ def proxy(node):
 
 def test_private_images_come_in_order_while_the_init_container_runs(node, proxy):
     images = [node.push_image(name, [4], registry=PRIVATE_REGISTRY) for name in ("first", "second")]
-    create_waiting_pod(node, "private", *images, spec=node.create_pull_secret())
+    create_waiting_pod(node, "private", *images, spec=pull_secret(node))
     wait_for(lambda: ended(proxy, images[1]), "the second image")
     assert [each["image"] for each in proxy.logs("pull.finished") if "background" in each][-2:] == [
         *map(str, images)
