@@ -146,6 +146,7 @@ def test_a_node_that_it_set_up_upgrades_and_uninstalls(release, setup, upgraded,
 def test_a_start_of_the_kubelet_adds_nothing_to_what_it_chose(release, tmp_path, cli):
     """`upgrade` makes the same plan, and needs a running systemd."""
     restore(tmp_path, recorded(release, "installed")["kubeadm"]["after"])
+    chose_them = release.name != "0.1.0"  # later ones take the kubelet's kubeconfig and lift its limits
     (tmp_path / "etc/systemd/system/kubelet.service.d/10.conf").write_text(
         "[Service]\nEnvironment=KUBELET_EXTRA_ARGS=--kubeconfig=/k.conf\n"
     )
@@ -157,6 +158,6 @@ def test_a_start_of_the_kubelet_adds_nothing_to_what_it_chose(release, tmp_path,
     )
     assert ("follow kubelet.service" in written, "KUBECONFIG" in written, "registry-qps" in written) == (
         True,
-        False,
-        False,
+        chose_them,
+        chose_them,
     )

@@ -1,0 +1,12 @@
+# An image that is on the node is reported as absent. The kubelet pulls it again, or with
+# `imagePullPolicy: Never` refuses to start the container.
+apiVersion: criproxy/v1
+kind: Fault
+metadata:
+  name: image-absent
+spec:
+  match:
+    methods: [ImageStatus, ListImages]
+    images: ["*/hidden:*"]
+  reply:
+    omit: true

@@ -1,0 +1,9 @@
+# Calm an autoscaler that flaps. One patch is one resize of the pod, however many containers it changes.
+# The kubelet retries, so a patch that comes too soon goes through by itself when the time is up.
+apiVersion: criproxy/v1
+kind: ResizePolicy
+metadata: {name: five-minutes}
+spec:
+  validations:
+  - expression: sinceLastResize >= duration("5m")
+    message: a pod may be resized once in five minutes
