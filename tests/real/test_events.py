@@ -8,7 +8,7 @@ import pytest
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.testing import FakeKubelet
 from tests.features.events.support import ALL_STEPS, CREATED, DELETED, STARTED, STOPPED, Listener, facts
-from tests.real.harness import BUSYBOX, CRIO
+from tests.real.harness import BUSYBOX, CRIO, NEWEST_CONTAINERD
 from tests.waiting import wait_for
 
 
@@ -107,7 +107,7 @@ def test_an_exit_while_the_runtime_is_away_is_told_once(each_node, proxy, signum
 
 
 def test_our_events_match_those_of_containerd_2_1(make_node):
-    with make_node("2.1") as node:
+    with make_node(NEWEST_CONTAINERD) as node:
         proxy = node.start_proxy("--event-source=synthetic")
         with (
             Listener(node.runtime_endpoint, wait=False) as theirs,

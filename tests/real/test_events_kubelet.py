@@ -6,10 +6,12 @@ import pytest
 
 from tests.features.events.support import facts
 from tests.real.crashes import crash_and_wait
-from tests.real.harness import BUSYBOX, runtimes
+from tests.real.harness import BUSYBOX, DEFAULT_CONTAINERD, NEWEST_CONTAINERD, runtimes
 from tests.waiting import wait_for
 
-pytestmark = pytest.mark.parametrize("each_node", runtimes("1.6", "2.1"), indirect=True)
+pytestmark = pytest.mark.parametrize(
+    "each_node", runtimes(DEFAULT_CONTAINERD, NEWEST_CONTAINERD), indirect=True
+)
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +26,7 @@ def proxy(each_node):
 def assert_still_evented(node, proxy):
     """Its first and only stream is still open."""
     assert facts(proxy)["subscribers"] == 1
-    assert facts(proxy)["source"] == ("runtime" if node.runtime == "2.1" else "synthetic")
+    assert facts(proxy)["source"] == ("runtime" if node.runtime.startswith("2.") else "synthetic")
     assert [call.sequence for call in proxy.client.calls("GetContainerEvents")] == [proxy.first_stream]
     assert proxy.logs("events.failed") == []
 

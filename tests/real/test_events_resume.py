@@ -78,7 +78,7 @@ def test_exits_while_nobody_listens_are_told_once(each_node, proxy, cli):
         node.create_pod("done", command=["true"], spec=NEVER)
         job = wait_for(lambda: ending(node, "job"), "the job to end")
         done = wait_for(lambda: ending(node, "done"), "the other job to end")
-        for each in (job, done) if node.runtime in ("1.7", "2.1") else ():
+        for each in (job, done) if node.runtime.startswith(("1.7", "2.")) else ():
             other.wait_event(each["containerID"].rpartition("/")[2], STARTED)
     node.delete_pod("job")
     with FakeKubelet(proxy.endpoint) as collector:  # the kubelet may take a minute to get to it

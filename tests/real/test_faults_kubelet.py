@@ -6,6 +6,7 @@ from itertools import takewhile
 import pytest
 
 from tests.real.faults import PATIENCE_SECONDS, attached, scenario
+from tests.real.harness import NEWEST_CONTAINERD
 from tests.waiting import wait_for
 
 EVENTED = {"featureGates": {"EventedPLEG": True}}
@@ -13,7 +14,7 @@ EVENTED = {"featureGates": {"EventedPLEG": True}}
 
 @pytest.fixture(scope="module")
 def node(make_node):
-    with make_node("2.1") as node:  # it has an event stream of its own
+    with make_node(NEWEST_CONTAINERD) as node:  # it has an event stream of its own
         yield node
 
 

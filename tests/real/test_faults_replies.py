@@ -9,6 +9,7 @@ from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.testing import FakeKubelet
 from tests.features.faults.test_docs import blocks
 from tests.real.faults import PATIENCE_SECONDS, attached, scenario, wait_for_event
+from tests.real.harness import NEWEST_CONTAINERD
 from tests.real.harness.pods import BUSYBOX
 from tests.waiting import wait_for
 
@@ -23,7 +24,7 @@ def memory(amount):
 
 @pytest.fixture(scope="module")
 def node(make_node):
-    with make_node("2.1") as node:
+    with make_node(NEWEST_CONTAINERD) as node:
         yield node
 
 

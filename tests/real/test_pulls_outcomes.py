@@ -13,6 +13,8 @@ from criproxy.testing import FakeKubelet, FakePod
 from criproxy.testing.daemon import Daemon
 from tests.features.pulls.support import MIB, SECONDS, failure, find, policy, wait_state
 from tests.real.harness import (
+    DEFAULT_CONTAINERD,
+    NEWEST_CONTAINERD,
     OTHER_REGISTRY,
     PASSWORD,
     REGISTRY,
@@ -32,7 +34,7 @@ CRAWL = 0.05
 SYSTEM_CRITICAL = 2_000_000_000  # the priority from which Kubernetes calls a pod critical
 
 
-@pytest.fixture(scope="module", params=runtimes("1.6", "2.1"))
+@pytest.fixture(scope="module", params=runtimes(DEFAULT_CONTAINERD, NEWEST_CONTAINERD))
 def node(make_node, request):
     with make_node(request.param) as node:
         node.start_proxy()

@@ -12,7 +12,7 @@ from tests.real.ahead import (
     provider_flags,
     pull_secret,
 )
-from tests.real.harness import PASSWORD, PRIVATE_REGISTRY, THIRD_REGISTRY
+from tests.real.harness import NEWEST_CONTAINERD, PASSWORD, PRIVATE_REGISTRY, THIRD_REGISTRY
 from tests.waiting import wait_for
 
 pytestmark = pytest.mark.containerd("CRI-O gets no prefetch")
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.containerd("CRI-O gets no prefetch")
 
 @pytest.fixture(scope="module")
 def node(make_node):
-    with make_node("2.1") as node:
+    with make_node(NEWEST_CONTAINERD) as node:
         proxy = node.start_proxy(kube=True, policies=policy(progress={"podCondition": True}))
         node.start_kubelet(
             proxy.endpoint,

@@ -134,7 +134,7 @@ def test_small_pulls_pass_a_large_one_that_has_all_the_download_slots(node, prox
         pull.result(SECONDS)
     pull = wait_state(proxy, huge, "downloading")
     assert not any(layer.bytes_done == layer.bytes_total for layer in pull.layers[1:])
-    assert (pull.pauses > 0) == (node.runtime == "2.1")
+    assert (pull.pauses > 0) == (node.runtime.startswith("2."))
     release(node, call)
 
 

@@ -23,7 +23,7 @@ def shipped(name):
 @pytest.fixture(scope="module")
 def node(make_node):
     """This containerd forgets how a pod spelt its image."""
-    with make_node("1.6") as node:
+    with make_node() as node:
         yield node
 
 

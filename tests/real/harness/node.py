@@ -39,15 +39,24 @@ class Node(Pods):
     Paths under `node.dir` mean the same inside and outside. /run, /var/log and /var/lib are the node's
     own and in memory; `disk=True` puts /var/lib, and so the images, on disk. The registries keep their
     layers in memory too, or in the folder `image_cache`, where the next node finds them. With
-    `image_disk_mib`, containerd has a file system of that size to itself.
+    `image_disk_mib`, containerd has a file system of that size to itself, with `image_disk_inodes` if given.
+    `runtime_config` is TOML to add to containerd's.
     """
 
     running: ClassVar[list["Node"]] = []
 
     def __init__(
-        self, runtime=programs.DEFAULT_CONTAINERD, disk=False, image_cache=None, image_disk_mib=None
+        self,
+        runtime=programs.DEFAULT_CONTAINERD,
+        disk=False,
+        image_cache=None,
+        image_disk_mib=None,
+        image_disk_inodes=None,
+        runtime_config="",
     ):
-        if runtime not in (known := (*programs.CONTAINERD_VERSIONS, programs.CRIO)):
+        if runtime not in (
+            known := {*programs.INSTALLED_CONTAINERD, *programs.CONTAINERD_VERSIONS, programs.CRIO}
+        ):
             raise ValueError(f"the runtime is one of {known}, not {runtime!r}")
         self.runtime, self.is_crio = runtime, runtime == programs.CRIO
         self.runtime_flags = []
@@ -56,6 +65,7 @@ class Node(Pods):
         self.proxies = []
         self.api = None
         self._disk, self._image_cache, self._image_disk_mib = disk, image_cache, image_disk_mib
+        self._image_disk_inodes, self._runtime_config = image_disk_inodes, runtime_config
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self):
@@ -170,9 +180,11 @@ class Node(Pods):
     def _configure_containerd(self):
         if self._image_disk_mib:
             self.path(settings.CONTAINERD_ROOT).mkdir()
-            size = f"size={self._image_disk_mib}m"
+            size = f"size={self._image_disk_mib}m,nr_inodes={self._image_disk_inodes or '1m'}"
             self.run(["mount", "-n", "-t", "tmpfs", "-o", size, "tmpfs", settings.CONTAINERD_ROOT])
-        self._write("containerd.toml", settings.containerd(self.dir, self.runtime_socket))
+        self._write(
+            "containerd.toml", settings.containerd(self.dir, self.runtime_socket) + self._runtime_config
+        )
         for registry in REGISTRIES:
             self._write(
                 f"hosts/{registry}/hosts.toml", f'server = "http://{registry}"\n[host."http://{registry}"]\n'

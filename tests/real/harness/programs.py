@@ -1,13 +1,31 @@
-"""Where tools/install-node-programs puts things, and whether this machine can run a node."""
+"""Where the node's programs are, and whether this machine can run a node.
+
+tools/install-node-programs gets them. $CRIPROXY_CONTAINERD and $CRIPROXY_KUBERNETES each name a folder
+whose `bin` holds another version, which is then used wherever a test asks for no old one.
+"""
 
 import os
+import re
 import shutil
+import subprocess
 from pathlib import Path
 
 from tests.real.harness import cgroups
 
-CONTAINERD_VERSIONS = ("1.6", "1.7", "2.1")
-DEFAULT_CONTAINERD = "1.6"
+
+def _chosen(variable):
+    return [Path(folder).absolute() / "bin"] if (folder := os.environ.get(variable)) else []
+
+
+def _version_in(folder):
+    output = subprocess.check_output([folder / "containerd", "--version"], text=True)
+    return re.search(r" v?(\d+\.\d+)\.", output)[1]
+
+
+_CHOSEN_CONTAINERD = {_version_in(folder): folder for folder in _chosen("CRIPROXY_CONTAINERD")}
+INSTALLED_CONTAINERD = ("1.6", "1.7", "2.1")
+CONTAINERD_VERSIONS = tuple(_CHOSEN_CONTAINERD) or INSTALLED_CONTAINERD
+DEFAULT_CONTAINERD, NEWEST_CONTAINERD = CONTAINERD_VERSIONS[0], CONTAINERD_VERSIONS[-1]
 CRIO = "cri-o"
 SYSTEM_CONTAINERD = "1.6"  # Debian 12's own; the others are unpacked into the programs folder
 CNI_FOLDER = Path("/usr/lib/cni")
@@ -22,11 +40,13 @@ def programs_folder():
     return Path(os.environ.get("CRIPROXY_NODE_PROGRAMS") or Path(cache) / "criproxy")
 
 
+def _containerd_folder(version):
+    return _CHOSEN_CONTAINERD.get(version) or programs_folder() / f"containerd-{version}" / "bin"
+
+
 def search_path(containerd=DEFAULT_CONTAINERD):
-    own = [
-        programs_folder() / name / "bin"
-        for name in (f"containerd-{containerd}", "kubernetes", "prometheus", "helm")
-    ]
+    installed = (programs_folder() / name / "bin" for name in ("kubernetes", "prometheus", "helm"))
+    own = [_containerd_folder(containerd), *_chosen("CRIPROXY_KUBERNETES"), *installed]
     return os.pathsep.join([*map(str, own), os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])
 
 
@@ -37,7 +57,10 @@ def find_program(name):
 
 def runtimes(*containerd):
     """Those versions of containerd, and CRI-O if its programs are on PATH."""
-    return [*containerd, *([CRIO] if all(map(find_program, ("crio", "pinns", "conmon"))) else [])]
+    return [
+        *dict.fromkeys(containerd),
+        *([CRIO] if all(map(find_program, ("crio", "pinns", "conmon"))) else []),
+    ]
 
 
 def why_unavailable(containerd=DEFAULT_CONTAINERD):
@@ -47,7 +70,7 @@ def why_unavailable(containerd=DEFAULT_CONTAINERD):
     if not cgroups.usable():
         return "a real node needs writable cgroup v1 hierarchies under /sys/fs/cgroup"
     missing = [name for name in NEEDED if not find_program(name)]
-    unpacked = programs_folder() / f"containerd-{containerd}" / "bin" / "containerd"
+    unpacked = _containerd_folder(containerd) / "containerd"
     if not missing and containerd not in runtimes(SYSTEM_CONTAINERD) and not unpacked.exists():
         missing.append("crio and pinns" if containerd == CRIO else f"containerd {containerd}")
     if missing:
