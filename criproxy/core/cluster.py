@@ -8,13 +8,9 @@ _NO_LINK = "there is no link to the API server; serve with --kubeconfig"
 class Cluster:
     """Knows nothing. The API-server link replaces it when there is one. Each method raises UserError."""
 
-    async def pull_secret(self, namespace: str, name: str) -> bytes:
-        """The Docker configuration in it. Keep it no longer than a pull lasts."""
+    async def pull_secret(self, namespace: str, name: str) -> bytes | None:
+        """The Docker configuration in it, or None if there is none. Keep it no longer than a pull lasts."""
         raise UserError(_NO_LINK)
 
     async def runtime_handler(self, runtime_class: str) -> str:
-        raise UserError(_NO_LINK)
-
-    async def kubelet_version(self) -> tuple[str, float]:
-        """With the time at which the kubelet last reported its status, in epoch seconds."""
         raise UserError(_NO_LINK)

@@ -11,8 +11,6 @@ from criproxy.core.errors import UserError
 from criproxy.kube.api import Api, ApiError, Collection
 from criproxy.kube.client import HttpApi
 from criproxy.kube.credentials import load_credentials
-from criproxy.kube.objects import Objects
-from criproxy.node.images import Reported
 
 SOCKET_ANNOTATION = "kubeadm.alpha.kubernetes.io/cri-socket"
 
@@ -38,7 +36,6 @@ class Cluster:
     server_problem: str | None = None
     missing: list[Right] = field(default_factory=list)
     recorded_socket: str | None = None
-    kubelet: Reported = field(default_factory=Reported)
 
 
 class _Verdict(msgspec.Struct):
@@ -84,12 +81,11 @@ async def ask_cluster(kubeconfig: Path, node_name: str, configmap: tuple[str, st
         except ApiError as error:
             cluster.server_problem = str(error)
             return cluster
-        with suppress(ApiError, UserError):  # a missing right is reported already
+        with suppress(ApiError):  # a missing right is reported already
             sockets, _ = await api.fetch(
                 Collection("/api/v1/nodes", f"metadata.name={node_name}", _socket), "0"
             )
             cluster.recorded_socket = sockets[0] if sockets else None
-            cluster.kubelet = Reported(*await Objects(node_name, api).kubelet_version())
     return cluster
 
 

@@ -45,7 +45,7 @@ class KubeLink(Feature):
     def __init__(self, settings: Settings, notices: Notices, policies: PolicyStore) -> None:
         assert settings.kubeconfig
         self.pods = PodTable(notices)
-        self.objects = Objects(settings.node_name)
+        self.objects = Objects()
         self._kubeconfig = settings.kubeconfig.absolute()
         self._node_name = settings.node_name
         self._notices = notices

@@ -1,11 +1,10 @@
 """Reads single objects for features, over whichever connection the link has now."""
 
-from datetime import datetime
 from typing import TypeVar
 from urllib.parse import quote
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Struct
 
 from criproxy.core.cluster import Cluster
 from criproxy.core.errors import UserError
@@ -25,42 +24,23 @@ class _RuntimeClass(Struct):
     handler: str
 
 
-class _NodeInfo(Struct, rename="camel"):
-    kubelet_version: str = ""
-
-
-class _Condition(Struct, rename="camel"):
-    type: str
-    last_heartbeat_time: datetime | None = None
-
-
-class _NodeStatus(Struct, rename="camel"):
-    node_info: _NodeInfo = field(default_factory=_NodeInfo)
-    conditions: list[_Condition] = []
-
-
-class _Node(Struct):
-    status: _NodeStatus = field(default_factory=_NodeStatus)
+class _NotFound(UserError):
+    pass
 
 
 class Objects(Cluster):
-    def __init__(self, node_name: str, api: Api | None = None) -> None:
+    def __init__(self, api: Api | None = None) -> None:
         self.api = api
-        self._node_name = node_name
 
-    async def pull_secret(self, namespace: str, name: str) -> bytes:
-        secret = await self._get(_Secret, "api/v1/namespaces", namespace, "secrets", name)
-        if secret.type not in _KEYS:
-            raise UserError("its type isn't kubernetes.io/dockerconfigjson")
-        return secret.data.get(_KEYS[secret.type], b"")
+    async def pull_secret(self, namespace: str, name: str) -> bytes | None:
+        try:
+            secret = await self._get(_Secret, "api/v1/namespaces", namespace, "secrets", name)
+        except _NotFound:
+            return None
+        return secret.data.get(_KEYS[secret.type]) if secret.type in _KEYS else None
 
     async def runtime_handler(self, runtime_class: str) -> str:
         return (await self._get(_RuntimeClass, "apis/node.k8s.io/v1/runtimeclasses", runtime_class)).handler
-
-    async def kubelet_version(self) -> tuple[str, float]:
-        status = (await self._get(_Node, "api/v1/nodes", self._node_name)).status
-        beat = next((each.last_heartbeat_time for each in status.conditions if each.type == "Ready"), None)
-        return status.node_info.kubelet_version, beat.timestamp() if beat else 0.0
 
     async def _get(self, kind: type[T], prefix: str, *names: str) -> T:
         if self.api is None:
@@ -69,6 +49,6 @@ class Objects(Cluster):
         try:
             return msgspec.json.decode(await self.api.get(path), type=kind)
         except ApiError as error:
-            raise UserError(str(error)) from None
+            raise (_NotFound if error.status == 404 else UserError)(str(error)) from None
         except (msgspec.MsgspecError, UnicodeError):
             raise UserError(f"the API server's answer is no {kind.__name__.lstrip('_')}") from None

@@ -20,6 +20,13 @@ _EXTRA_FLAGS = (Path("/etc/default/kubelet"), Path("/etc/sysconfig/kubelet"))
 #: The kubelet recognises CRI-O by this end of its endpoint, and picks its source of statistics by it.
 CRIO_SUFFIX = "run/crio/crio.sock"
 _DEFAULT = "the kubelet's default"
+_EVICTION_HARD = {
+    "memory.available": "100Mi",
+    "nodefs.available": "10%",
+    "nodefs.inodesFree": "5%",
+    "imagefs.available": "15%",
+    "imagefs.inodesFree": "5%",
+}
 
 
 @dataclass(frozen=True)
@@ -35,14 +42,12 @@ FIELDS = {
         "container-runtime-endpoint", str, "unix:///run/containerd/containerd.sock"
     ),
     "imageServiceEndpoint": _Field("image-service-endpoint", str, ""),
-    "serializeImagePulls": _Field("serialize-image-pulls", bool),
+    "serializeImagePulls": _Field("serialize-image-pulls", bool, True),
     "maxParallelImagePulls": _Field(None, int),
     "registryPullQPS": _Field("registry-qps", int, 5),
-    "featureGates": _Field("feature-gates", dict, {}),
-    "imagePullCredentialsVerificationPolicy": _Field(None, str, "NeverVerifyPreloadedImages"),
-    "preloadedImagesVerificationAllowlist": _Field(None, list, ()),
     "imageGCHighThresholdPercent": _Field("image-gc-high-threshold", int, 85),
-    "evictionHard": _Field("eviction-hard", dict, {"imagefs.available": "15%"}),
+    "evictionHard": _Field("eviction-hard", dict, _EVICTION_HARD),
+    "mergeDefaultEvictionSettings": _Field(None, bool, False),
     "evictionSoft": _Field("eviction-soft", dict, {}),
 }
 
@@ -88,21 +93,10 @@ class Kubelet:
     def __getitem__(self, name: str) -> Setting:
         return self.settings.get(name) or Setting(name, FIELDS[name].default)
 
-    def change(self, setting: Setting) -> None:
-        """A mapping adds to the one before it."""
-        if isinstance(setting.value, dict) and (before := self.settings.get(setting.name)):
-            setting = replace(setting, value=before.value | setting.value)
-        self.settings[setting.name] = setting
-
     @property
     def image_endpoint(self) -> Setting:
         own = self["imageServiceEndpoint"]
         return own if own.value else self["containerRuntimeEndpoint"]
-
-    @property
-    def serializes_pulls(self) -> bool:
-        chosen = self["serializeImagePulls"].value
-        return (self["maxParallelImagePulls"].value or 0) < 2 if chosen is None else bool(chosen)
 
 
 def parse_flags(arguments: Sequence[str]) -> dict[str, str]:
@@ -149,11 +143,25 @@ def read_kubelet(
         _merge_file(kubelet, config, config)
     elif name := flags.get("config"):
         _merge_file(kubelet, start / name, root.locate(start / name))
+    # The default thresholds come with the main file alone, so a drop-in adds to them.
+    hard = kubelet["evictionHard"]
+    if (config or flags.get("config")) and (
+        hard.name not in kubelet.settings or kubelet["mergeDefaultEvictionSettings"].value
+    ):
+        kubelet.settings[hard.name] = replace(hard, value=_EVICTION_HARD | hard.value)
+    _set_defaults(kubelet)
     if name := flags.get("config-dir"):
         for path in _drop_ins(root, start / name, kubelet.problems.append):
             _merge_file(kubelet, path, root.locate(path))
+        _set_defaults(kubelet)
     _merge_flags(kubelet, flags)
     return kubelet
+
+
+def _set_defaults(kubelet: Kubelet) -> None:
+    is_serial = (kubelet["maxParallelImagePulls"].value or 0) < 2
+    for setting in (Setting("serializeImagePulls", is_serial), Setting("evictionHard", {})):
+        kubelet.settings.setdefault(setting.name, setting)
 
 
 def _drop_ins(root: Root, folder: Path, report: Callable[[str], None]) -> Iterator[Path]:
@@ -180,12 +188,15 @@ def _merge_file(kubelet: Kubelet, name: Path, path: Path) -> None:
         if kubelet.process and path.stat().st_mtime > kubelet.process.started_at + 2:
             kubelet.newer_files.append(name)
     for key in filter(content.__contains__, FIELDS):
-        if content[key] is None:
+        if (value := content[key]) is None:
             kubelet.settings.pop(key, None)
-        elif type(content[key]) is FIELDS[key].kind:
-            kubelet.change(Setting(key, content[key], str(name)))
-        else:
+        elif type(value) is not FIELDS[key].kind:
             kubelet.problems.append(f"{key} in {name} isn't of type {FIELDS[key].kind.__name__}")
+        else:
+            if isinstance(value, dict):  # it patches the one before it, and a null removes a key
+                before = kubelet[key].value if key in kubelet.settings else {}
+                value = {inner: each for inner, each in (before | value).items() if each is not None}
+            kubelet.settings[key] = Setting(key, value, str(name))
 
 
 def is_true(value: object) -> bool:
@@ -207,4 +218,4 @@ def _merge_flags(kubelet: Kubelet, flags: Mapping[str, str]) -> None:
         except ValueError:
             kubelet.problems.append(f"the flag --{known.flag} isn't a number")
         else:
-            kubelet.change(Setting(key, value, f"the flag --{known.flag}", known.flag))
+            kubelet.settings[key] = Setting(key, value, f"the flag --{known.flag}", known.flag)

@@ -12,7 +12,6 @@ _CHECKS = (
     kubelet.configuration,
     kubelet.endpoint,
     kubelet.pull_limits,
-    kubelet.private_images,
     kubelet.crio_suffix,
     kubelet.kubeadm,
     api.rights,

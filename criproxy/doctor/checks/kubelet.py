@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from criproxy.doctor.cluster import SOCKET_ANNOTATION
 from criproxy.doctor.findings import Finding
 from criproxy.doctor.survey import Survey
-from criproxy.node.images import POLICY, Reported, why_secrets_are_unsafe
 from criproxy.node.kubelet import CRIO_SUFFIX, KUBEADM_FLAGS
 
 #: Three times the longest that a kubelet goes without a call.
@@ -74,7 +73,7 @@ def pull_limits(survey: Survey) -> Iterator[Finding]:
     )
     if not kubelet.knows(serial.name):
         yield _unknown("serialize-image-pulls", serial.name)
-    elif kubelet.serializes_pulls:
+    elif serial.value:
         message = f"serializeImagePulls is true (from {serial.origin}), so the proxy sees one pull at a time"
         yield Finding("serialize-image-pulls", "warning", message, f"{_INSTALL} {serial.cure('false')}")
     if not (is_sound := kubelet.knows(cap.name)):
@@ -94,22 +93,12 @@ def pull_limits(survey: Survey) -> Iterator[Finding]:
             "before the proxy can queue them"
         )
         yield Finding("registry-pull-qps", "warning", message, f"{_INSTALL} {rate.cure('0')}")
-    if is_sound and not (kubelet.serializes_pulls or cap.value or rate.value > 0):
+    if is_sound and not (serial.value or cap.value or rate.value > 0):
         yield Finding("kubelet-pulls", "ok", "the kubelet hands over every pull at once")
 
 
 def _unknown(check: str, what: str) -> Finding:
     return Finding(check, "skipped", f"{what} is unknown", "the finding `kubelet` says what couldn't be read")
-
-
-def private_images(survey: Survey) -> Iterator[Finding]:
-    if (kubelet := survey.kubelet) is None:
-        return
-    if why := why_secrets_are_unsafe(kubelet, survey.cluster.kubelet if survey.cluster else Reported()):
-        message = f"no image that needs a pull secret is fetched ahead, because {why}"
-        yield Finding("private-images", "note", message, kubelet[POLICY].cure("AlwaysVerify"))
-    else:
-        yield Finding("private-images", "ok", "images that need a pull secret can be fetched ahead safely")
 
 
 def crio_suffix(survey: Survey) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from criproxy.core.cluster import Cluster
 from criproxy.core.errors import UserError
 from criproxy.cri.containerd.v1 import snapshots_pb2
 from criproxy.cri.v1 import cri_pb2 as cri
-from criproxy.features.pulls.ahead import access
+from criproxy.node import running
 from criproxy.notices.cluster import NodeCondition
 from criproxy.testing.simulator.routes import Unary, containerd
 from criproxy.testing.simulator.routes import cri as cri_routes
@@ -27,20 +27,15 @@ def docker_config(host="r.example", account=ACCOUNT):
 
 class Objects(Cluster):
     def __init__(self):
-        self.secrets, self.version = {("default", "registry"): docker_config()}, "v1.34.1"
+        self.secrets = {("default", "registry"): docker_config()}
 
     async def pull_secret(self, namespace, name):
-        if (namespace, name) not in self.secrets:
-            raise UserError("404 not found")
-        return self.secrets[namespace, name]
+        return self.secrets.get((namespace, name))
 
     async def runtime_handler(self, runtime_class):
         if runtime_class == "missing":
             raise UserError("404 not found")
         return f"{runtime_class}-handler"
-
-    async def kubelet_version(self):
-        return self.version, 2**40
 
 
 class AheadNode(PullNode):
@@ -71,7 +66,7 @@ class AheadNode(PullNode):
     async def __aenter__(self):
         self._patches = ExitStack()
         self._patches.enter_context(mock.patch("shutil.disk_usage", self.disk_usage))
-        self._patches.enter_context(mock.patch.object(access, "PROC", self.folder / "proc"))
+        self._patches.enter_context(mock.patch.object(running, "PROC", self.folder / "proc"))
         return await super().__aenter__()
 
     async def __aexit__(self, *_):

@@ -17,8 +17,8 @@ from criproxy.cri.methods import METHODS
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.base import Context
 from criproxy.features.pulls import transfer
-from criproxy.features.pulls.ahead import access
 from criproxy.features.pulls.feature import PullFeature
+from criproxy.node import running
 from criproxy.notices.bus import FeatureCrashed, Notice, Notices
 from criproxy.policy.load import Source
 from criproxy.relay.call import Call, CallError
@@ -154,7 +154,7 @@ class Rig:
 @pytest.fixture(autouse=True)
 def no_kubelet(monkeypatch):
     """The machine may have one of its own, with credential providers that a prefetch would run."""
-    monkeypatch.setattr(access, "PROC", Path("/dev/null"))
+    monkeypatch.setattr(running, "PROC", Path("/dev/null"))
 
 
 @pytest.fixture

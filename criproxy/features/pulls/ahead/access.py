@@ -1,16 +1,11 @@
-"""The credentials with which an image may be fetched ahead, without opening it to pods that lack them.
-
-A kubelet may let every pod use an image that it has no record of pulling. The node's own credentials serve
-every pod anyway. A Secret doesn't, so one is used only where the kubelet's settings are known to be safe.
-"""
+"""The credentials that the kubelet would try for an image: pull secrets, and then the node's own."""
 
 import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from criproxy.core.errors import UserError
 from criproxy.core.text import safe
@@ -22,16 +17,24 @@ from criproxy.features.pulls.notices import CredentialsSkipped
 if TYPE_CHECKING:
     from criproxy.node.kubelet import Kubelet
 
-PROC = Path("/proc")
 MAX_SECRETS = 16
 MAX_CREDENTIALS = 8
 
 
-class Credentials(NamedTuple):
+@dataclass
+class Credentials:
     #: In the order in which the kubelet would try them.
-    found: list[cri.AuthConfig]
+    found: list[cri.AuthConfig] = field(default_factory=list)
     #: Why there aren't more. Each is safe to show.
-    problems: list[str]
+    problems: list[str] = field(default_factory=list)
+    #: Whether a pull secret gave one.
+    has_secret: bool = False
+    #: False if the kubelet may have one that we couldn't get.
+    is_complete: bool = True
+
+    def skip(self, problem: str, *, kubelet_too: bool = False) -> None:
+        self.problems.append(safe(problem))
+        self.is_complete &= kubelet_too
 
 
 class Access:
@@ -51,67 +54,48 @@ class Access:
 
     async def credentials(self, image: str, secrets: Sequence[tuple[str, str]] = ()) -> Credentials:
         """Each secret is a namespace and a name."""
-        result, repository = Credentials([], []), repository_of(image)
+        result, repository = Credentials(), repository_of(image)
+        for namespace, name in secrets[:MAX_SECRETS]:
+            await self._add_secret(result, repository, namespace, name)
+        result.has_secret = bool(result.found)
+        if len(secrets) > MAX_SECRETS:
+            result.skip(f"only the first {MAX_SECRETS} pull secrets were read")
         in_thread = partial(asyncio.get_running_loop().run_in_executor, self._threads)
-        self._kubelet = kubelet = await in_thread(_read_kubelet)
-        if secrets:
-            await self._add_secrets(result, kubelet, repository, secrets[:MAX_SECRETS])
-        if kubelet and kubelet.process:
-            await in_thread(_add_node_wide, result, kubelet.process.arguments, repository)
-        problems = [safe(problem) for problem in result.problems]
-        for problem in problems:
+        self._kubelet = await in_thread(_add_node_wide, result, repository)
+        if len(result.found) > MAX_CREDENTIALS:
+            del result.found[MAX_CREDENTIALS:]
+            result.skip(f"only the first {MAX_CREDENTIALS} credentials are tried")
+        for problem in result.problems:
             self._context.notices.publish(CredentialsSkipped(problem=problem))
-        return Credentials(result.found[:MAX_CREDENTIALS], problems)
+        return result
 
-    async def _add_secrets(
-        self,
-        result: Credentials,
-        kubelet: "Kubelet | None",
-        repository: str,
-        secrets: Sequence[tuple[str, str]],
-    ) -> None:
+    async def _add_secret(self, result: Credentials, repository: str, namespace: str, name: str) -> None:
         from criproxy.features.pulls.ahead.keyring import credentials_for, entries_in
-        from criproxy.node.images import Reported, why_secrets_are_unsafe
 
-        cluster, reported = self._context.cluster, Reported()
-        if kubelet and why_secrets_are_unsafe(kubelet, reported, repository):
-            with suppress(UserError):
-                reported = Reported(*await cluster.kubelet_version())
-        if why := why_secrets_are_unsafe(kubelet, reported, repository):
-            return result.problems.append(
-                f"no pull secret was used, because {why}; `criproxy doctor` has the cure"
-            )
-        for namespace, name in secrets:
-            try:
-                result.found.extend(
-                    credentials_for(repository, entries_in(await cluster.pull_secret(namespace, name)))
-                )
-            except UserError as error:
-                result.problems.append(f"can't use the Secret {namespace}/{name}: {error}")
+        is_read = False
+        try:
+            config, is_read = await self._context.cluster.pull_secret(namespace, name), True
+            if config is None:
+                raise UserError("it wasn't found, or its type isn't kubernetes.io/dockerconfigjson")
+            result.found.extend(credentials_for(repository, entries_in(config)))
+        except UserError as error:
+            result.skip(f"can't use the Secret {namespace}/{name}: {error}", kubelet_too=is_read)
 
 
-def _read_kubelet() -> "Kubelet | None":
-    """Afresh each time, since it may have been restarted with other settings."""
-    from criproxy.node.kubelet import read_kubelet
-    from criproxy.node.processes import find_kubelet
-    from criproxy.node.root import Root
-
-    with suppress(UserError):
-        if process := find_kubelet(PROC, to_obey=True):
-            return read_kubelet(Root(process.root), process)
-    return None
-
-
-def _add_node_wide(result: Credentials, arguments: Sequence[str], repository: str) -> None:
+def _add_node_wide(result: Credentials, repository: str) -> "Kubelet | None":
     from criproxy.features.pulls.ahead.keyring import credentials_for
     from criproxy.features.pulls.ahead.providers import sources
     from criproxy.node.kubelet import parse_flags
+    from criproxy.node.running import running_kubelet
 
+    if not ((kubelet := running_kubelet()) and kubelet.process):
+        return None
     try:
-        for name, ask in sources(parse_flags(arguments), repository):
+        for name, ask in sources(parse_flags(kubelet.process.arguments), repository):
             try:
                 result.found.extend(credentials_for(repository, ask()))
             except UserError as error:
-                result.problems.append(f"can't use {name}: {error}")
+                result.skip(f"can't use {name}: {error}")
     except UserError as error:
-        result.problems.append(str(error))
+        result.skip(str(error))
+    return kubelet

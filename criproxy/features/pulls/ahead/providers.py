@@ -57,7 +57,7 @@ def sources(flags: Mapping[str, str], repository: str) -> Iterator[Source]:
         except (ValueError, msgspec.MsgspecError) as error:
             raise UserError(f"can't read {path}: {error}") from None
         for each in providers:
-            if each.token_attributes is None and any(matches(one, repository) for one in each.match_images):
+            if any(matches(one, repository) for one in each.match_images):
                 yield f"the credential provider {each.name}", partial(_ask, programs, each, repository)
 
 
@@ -69,6 +69,8 @@ def _read(path: Path) -> Mapping[str, Entry]:
 
 
 def _ask(programs: Path, provider: _Provider, repository: str) -> Mapping[str, Entry]:
+    if provider.token_attributes is not None:
+        raise UserError("it needs the token of a pod's service account")
     request = {"apiVersion": provider.api_version, "kind": "CredentialProviderRequest", "image": repository}
     command: list[str | Path] = [programs / provider.name, *(provider.args or ())]
     variables = {variable.name: variable.value for variable in provider.env or ()}
