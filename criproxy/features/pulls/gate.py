@@ -137,7 +137,9 @@ class Gate:
         for other in self._background:
             is_later = other.ticket.need > pull.ticket.need and not other.is_ending
             is_same = is_later and normalise(other.request.image) == normalise(pull.request.image)
-            if is_same and not (other.ticket.is_unpacking and other.ticket.at_runtime):
+            if is_same and other.ticket.is_unpacking and other.ticket.at_runtime:
+                other.ticket.is_awaited = True
+            elif is_same:
                 other.abort(Result.TAKEN_OVER, verdicts.taken_over())
                 pull.took_over = other
 

@@ -33,7 +33,7 @@ OPAQUE_STALL_FACTOR = 12
 
 _RANK = attrgetter("rank")
 #: These waits are our own choice, so they never time out.
-_CHOSEN = (None, Wait.LINK, Wait.SAME_TAG, Wait.SOONER)
+_CHOSEN = (None, Wait.LINK, Wait.SAME_TAG, Wait.SOONER, Wait.KUBELET_SLOT)
 
 
 class Scheduler:
@@ -42,6 +42,10 @@ class Scheduler:
         self.registries = Registries()
         self.link = Link(self.registries)
         self.disk_is_busy = False
+        #: The kubelet's own limit on parallel pulls. It keeps to that itself, so only background work is cut.
+        self.kubelet_limit: int | None = None
+        #: The runtime may be pulling a sandbox's image, which no PullImage call shows.
+        self.sandbox_may_pull = False
         #: As of the last step.
         self.running: list[Ticket] = []
         self.waiting: list[Ticket] = []
@@ -67,7 +71,7 @@ class Scheduler:
         self.running = [ticket for ticket in tickets if ticket.at_runtime]
         self.waiting = [ticket for ticket in tickets if not (ticket.at_runtime or ticket.timeout)]
         self._time_out(now, late_seconds)
-        for ticket in background.must_yield(tickets):
+        for ticket in background.must_yield(tickets, self.kubelet_limit, self.sandbox_may_pull):
             self._pause(ticket, Wait.SOONER, now)
         if spec.max_parallel_large:
             self._fit_large(spec.max_parallel_large, now)
@@ -152,7 +156,7 @@ class Scheduler:
         slots = (spec.max_parallel or CEILING) - sum(
             bool(spec.max_parallel) or _is_at_work(ticket, now) for ticket in self.running
         )
-        least_need = background.least_need(live, now)
+        least_need = Need.NOW if self.sandbox_may_pull else background.least_need(live, now)
 
         def waits_for(ticket: Ticket) -> Wait | None:
             if (first := ticket.follows) and first in live and self._is_worth_following(ticket, first, now):
@@ -162,6 +166,8 @@ class Scheduler:
                 return Wait.COOL_DOWN
             if ticket.need > least_need:
                 return Wait.SOONER
+            if background.fills_limit(self.running, ticket, self.kubelet_limit):
+                return Wait.KUBELET_SLOT
             if loads[ticket.registry] >= caps.get(ticket.registry, math.inf):
                 return Wait.REGISTRY_SLOT
             if ticket.needs_large_slot and large_slots <= 0:

@@ -32,6 +32,7 @@ class Wait(enum.StrEnum):
     SLOT = "a free slot"
     LARGE_SLOT = "a slot for large pulls"
     REGISTRY_SLOT = "a slot for its registry"
+    KUBELET_SLOT = "a slot within the kubelet's limit"
     COOL_DOWN = "its registry's rate limit to pass"
     DISK = "disk pressure to fall"
     LINK = "its turn on the link"
@@ -78,6 +79,8 @@ class Ticket:
     large: bool = False
     #: The runtime tells nothing about it, and couldn't resume it.
     opaque: bool = False
+    #: Background work that unpacks an image for which a sooner pull has come. The two count as one.
+    is_awaited: bool = False
     pauses: int = 0
     read_at: float = 0.0
     #: When it last got a byte or was sized; and when it last did, or had an excuse not to.

@@ -15,10 +15,11 @@ class VirtualNode:
     def __getitem__(self, name):
         return self.tickets[name]
 
-    def submit(self, name, size=None, *, priority=0, registry="r", account=0, **fields):
+    def submit(self, name, size=None, *, priority=0, registry="r", account=0, step=True, **fields):
         self.tickets[name] = Ticket(registry, account, priority, self.now, self.now, **fields)
         self.live.append(self[name])
-        self.step()
+        if step:
+            self.step()
         if size is not None:
             self.measure(name, size)
         return self[name]
