@@ -2,6 +2,7 @@
 
 tools/install-node-programs gets them. $CRIPROXY_CONTAINERD and $CRIPROXY_KUBERNETES each name a folder
 whose `bin` holds another version, which is then used wherever a test asks for no old one.
+$CRIPROXY_KUBELET_GATES has feature gates for every kubelet, such as `CRIListStreaming=true`.
 """
 
 import os
@@ -22,6 +23,14 @@ def _version_in(folder):
     return re.search(r" v?(\d+\.\d+)\.", output)[1]
 
 
+def _gates(text):
+    items = [item.strip() for item in text.split(",") if item.strip()]
+    if bad := [item for item in items if not re.fullmatch(r"\w+=(true|false)", item)]:
+        raise ValueError(f"$CRIPROXY_KUBELET_GATES has {bad[0]!r}; write NAME=true or NAME=false")
+    return {item.partition("=")[0]: item.endswith("=true") for item in items}
+
+
+KUBELET_GATES = _gates(os.environ.get("CRIPROXY_KUBELET_GATES", ""))
 _CHOSEN_CONTAINERD = {_version_in(folder): folder for folder in _chosen("CRIPROXY_CONTAINERD")}
 INSTALLED_CONTAINERD = ("1.6", "1.7", "2.1")
 CONTAINERD_VERSIONS = tuple(_CHOSEN_CONTAINERD) or INSTALLED_CONTAINERD

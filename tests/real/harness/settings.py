@@ -2,7 +2,7 @@
 
 from tests.real.harness import api
 from tests.real.harness.link import REGISTRY
-from tests.real.harness.programs import CNI_FOLDER
+from tests.real.harness.programs import CNI_FOLDER, KUBELET_GATES
 
 NODE_ADDRESS = "10.213.0.1"
 KUBELET_HEALTH_PORT = 10248
@@ -110,7 +110,7 @@ def apiserver(authority, serving_pem):
 
 
 def kubelet(serving_pem, overrides):
-    """An override of None leaves that setting at the kubelet's own default."""
+    """An override of None leaves that setting at the kubelet's own default. Its gates win over the run's."""
     settings = {
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
@@ -132,4 +132,5 @@ def kubelet(serving_pem, overrides):
         "evictionHard": {"memory.available": "1Mi"},
         "imageGCHighThresholdPercent": 100,
     } | overrides
+    settings["featureGates"] = KUBELET_GATES | (overrides.get("featureGates") or {}) or None
     return {key: value for key, value in settings.items() if value is not None}
