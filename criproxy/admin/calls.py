@@ -12,7 +12,7 @@ from criproxy.admin.v1 import daemon_pb2 as pb
 from criproxy.core.errors import UserError
 from criproxy.core.patterns import Globs, checked, pod_filter
 from criproxy.core.text import format_seconds, safe
-from criproxy.cri.methods import check_method_name
+from criproxy.cri.methods import check_method_name, with_streams
 from criproxy.cri.misses import Misses
 from criproxy.policy.match import image_test
 from criproxy.policy.problems import suggest
@@ -29,7 +29,7 @@ class CallFilter:
             self.methods = list(dict.fromkeys(map(check_method_name, checked(request.methods))))
         except ValueError as error:
             raise UserError(safe(str(error))) from None
-        self._after = request.after
+        self._names, self._after = with_streams(self.methods), request.after
         pods, is_in = checked([request.pod, *request.pods]), pod_filter(namespaces=request.namespace)
         is_pod, has_image = pod_filter(pods), image_test(checked(request.image))
         containers = Globs(checked(request.container), sets=True)
@@ -55,7 +55,7 @@ class CallFilter:
         self._tests = {key: test for key, test in tests.items() if test[0]}
 
     def concerns(self, entry: Entry) -> bool:
-        return entry.sequence > self._after and (not self.methods or entry.method in self.methods)
+        return entry.sequence > self._after and (not self.methods or entry.method in self._names)
 
     def unmet(self, entry: Entry) -> dict[str, Sequence[str]]:
         """The keys that keep it out, with their patterns."""

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from criproxy.cri.methods import METHODS, is_image_call
+from criproxy.cri.methods import METHODS, STREAM_OF, is_image_call
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.relay.call import Call, CallError, Code, Metadata, Method, Shape
 from criproxy.relay.upstream import Upstream
@@ -62,10 +62,19 @@ class RuntimeClient:
         """`method` is a CRI method's name, or any `/service/Method` path."""
         call = _call(method, Shape.UNARY, request, metadata, timeout_seconds)
         try:
-            answer = await self.route(call.method).unary(call)
+            body = (await self.route(call.method).unary(call)).body
         except CallError as error:
-            raise LookupFailed(error.code, error.message) from None
-        if (message := decode(reply, answer.body)) is None:
+            if error.code is not Code.RESOURCE_EXHAUSTED or method not in STREAM_OF:
+                raise LookupFailed(error.code, error.message) from None
+            parts: list[bytes] = []  # the list is too long for one message, which is what its stream is for
+            try:
+                await self.follow(
+                    STREAM_OF[method], request, parts.append, timeout_seconds=call.seconds_left()
+                )
+            except LookupFailed:
+                raise LookupFailed(error.code, error.message) from None
+            body = b"".join(parts)
+        if (message := decode(reply, body)) is None:
             raise LookupFailed(Code.INTERNAL, f"the reply to {method} can't be decoded")
         return message
 

@@ -18,7 +18,7 @@ LARGE_BYTES = 4096
 MAX_LARGE_BYTES = 8 * 2**20
 _BYTES_PER_LABEL = 150
 
-_CREATING = ("RunPodSandbox", "CreateContainer")
+_CREATING = ("RunPodSandbox", "RestorePod", "CreateContainer")
 _REMOVING = ("RemovePodSandbox", "RemoveContainer")
 
 

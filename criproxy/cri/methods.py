@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections.abc import Iterable
 
 from criproxy.relay.call import Method, Shape
 
@@ -13,7 +14,8 @@ _NAMES = {
         Version Status RuntimeConfig UpdateRuntimeConfig
         RunPodSandbox StopPodSandbox RemovePodSandbox PodSandboxStatus ListPodSandbox
         CreateContainer StartContainer StopContainer RemoveContainer ContainerStatus ListContainers
-        UpdateContainerResources UpdatePodSandboxResources ReopenContainerLog CheckpointContainer
+        UpdateContainerResources UpdatePodSandboxResources ReopenContainerLog
+        CheckpointContainer CheckpointPod RestorePod
         ExecSync Exec Attach PortForward
         ContainerStats ListContainerStats PodSandboxStats ListPodSandboxStats
         ListMetricDescriptors ListPodSandboxMetrics""",
@@ -30,6 +32,23 @@ METHODS: dict[str, Method] = {
     for (service, shape), names in _NAMES.items()
     for name in names.split()
 }
+
+#: Each list's stream, which takes the same request and sends the same items in parts. A kubelet uses one
+#: form or the other, so a list's name stands for both. A stream's name stands for the stream alone.
+STREAM_OF = {
+    "ListPodSandbox": "StreamPodSandboxes",
+    "ListContainers": "StreamContainers",
+    "ListContainerStats": "StreamContainerStats",
+    "ListPodSandboxStats": "StreamPodSandboxStats",
+    "ListPodSandboxMetrics": "StreamPodSandboxMetrics",
+    "ListImages": "StreamImages",
+}
+LIST_OF = {stream: name for name, stream in STREAM_OF.items()}
+
+
+def with_streams(names: Iterable[str]) -> frozenset[str]:
+    """The methods that these names stand for."""
+    return frozenset(each for name in names for each in (name, STREAM_OF.get(name, name)))
 
 
 def is_image_call(path: str) -> bool:

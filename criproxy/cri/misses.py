@@ -5,6 +5,7 @@ from difflib import SequenceMatcher
 
 from criproxy.core.subject import Subject
 from criproxy.core.text import safe
+from criproxy.cri.methods import with_streams
 
 MAX_SHOWN = 3
 _MAX_COMPARED = 4
@@ -55,7 +56,7 @@ class Misses:
         sentences = []
         if closest := sorted(self._closest.items(), key=lambda item: item[1]):
             sentences.append("Closest: " + "; ".join(f"{call} {why}" for call, (_, why) in closest))
-        if uncalled := [name for name in dict.fromkeys(methods) if name not in self.called]:
+        if uncalled := [name for name in dict.fromkeys(methods) if not with_streams([name]) & self.called]:
             verb = "was" if len(uncalled) == 1 else "were"
             sentences.append(f"{safe(', '.join(uncalled))} {verb} never called {since}")
         elif not (self.called or closest or any_matched):

@@ -10,7 +10,7 @@ from criproxy.relay.call import Call
 
 SANDBOX_ID_METHODS = frozenset(
     {"StopPodSandbox", "RemovePodSandbox", "PodSandboxStatus", "PodSandboxStats"}
-    | {"UpdatePodSandboxResources", "PortForward"}
+    | {"UpdatePodSandboxResources", "PortForward", "CheckpointPod"}
 )
 CONTAINER_ID_METHODS = frozenset(
     {"StartContainer", "StopContainer", "RemoveContainer", "ContainerStatus", "ContainerStats"}
@@ -20,6 +20,7 @@ _ID_METHODS = SANDBOX_ID_METHODS | CONTAINER_ID_METHODS
 _MAX_ID_LENGTH = 256
 _NAMING: dict[str, type[Message]] = {
     "RunPodSandbox": cri.RunPodSandboxRequest,
+    "RestorePod": cri.RestorePodRequest,
     "CreateContainer": cri.CreateContainerRequest,
     "PullImage": cri.PullImageRequest,
     "ImageStatus": cri.ImageStatusRequest,
@@ -69,7 +70,7 @@ def subject_in(call: Call, *, labels: bool = True) -> Subject:
     if (kind := _NAMING.get(call.method.name)) is None:
         return NOBODY
     match request := decode(kind, call.request):
-        case cri.RunPodSandboxRequest():
+        case cri.RunPodSandboxRequest() | cri.RestorePodRequest():
             return Subject(pod_of(request.config, labels=labels))
         case cri.CreateContainerRequest():
             name, image = request.config.metadata.name, request.config.image

@@ -18,6 +18,7 @@ from typing import TypeVar
 from criproxy.core.subject import NOBODY, Subject
 from criproxy.cri.client import LookupFailed
 from criproxy.cri.directory import Directory
+from criproxy.cri.methods import LIST_OF
 from criproxy.cri.requests import numbers_in
 from criproxy.cri.subjects import SANDBOX_ID_METHODS, id_in, subject_in
 from criproxy.notices.bus import Notice, Notices
@@ -84,7 +85,8 @@ class CallFinished(Notice):
 
 @lru_cache(maxsize=128)
 def _is_poll(name: str) -> bool:
-    return name.startswith("List") or name.endswith(("Status", "Stats", "Version", "FsInfo", "ExecSync"))
+    is_list = LIST_OF.get(name, name).startswith("List")
+    return is_list or name.endswith(("Status", "Stats", "Version", "FsInfo", "ExecSync"))
 
 
 class Journal(Interceptor):

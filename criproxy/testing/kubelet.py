@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 
 from criproxy.core.endpoints import grpc_target, socket_path
 from criproxy.core.errors import UserError
-from criproxy.cri.methods import METHODS
+from criproxy.cri.methods import LIST_OF, METHODS
 from criproxy.cri.v1 import cri_pb2 as pb
 from criproxy.relay.call import Shape
 
@@ -141,7 +141,13 @@ class FakeKubelet:
     def call(
         self, method: str, request: Message | None = None, *, timeout: float | None = DEFAULT_TIMEOUT_SECONDS
     ) -> Any:
-        """Make a unary call by its short name, such as `ListContainers`, and return the decoded reply."""
+        """Make a call by its short name, such as `ListContainers`, and return the decoded reply.
+
+        A list's stream, such as `StreamContainers`, takes the list's request and returns the list's reply.
+        """
+        if method in LIST_OF:
+            whole = b"".join(self._stream(method)(_encode(request), timeout=timeout))
+            return getattr(pb, f"{LIST_OF[method]}Response", pb.Empty).FromString(whole)
         return self._method(method)(_encode(request), timeout=timeout)
 
     def start_call(
@@ -266,9 +272,10 @@ class FakeKubelet:
 
     def events(self, *, timeout: float | None = None) -> EventStream:
         """Subscribe. This returns before the other side has the call; `timeout` is for the whole stream."""
-        path = METHODS["GetContainerEvents"].path
-        subscribe: grpc.UnaryStreamMultiCallable[bytes, bytes] = self._channel.unary_stream(path)
-        return EventStream(subscribe(b"", timeout=timeout))
+        return EventStream(self._stream("GetContainerEvents")(b"", timeout=timeout))
+
+    def _stream(self, name: str) -> "grpc.UnaryStreamMultiCallable[bytes, bytes]":
+        return self._channel.unary_stream(METHODS[name].path)
 
     def _method(self, name: str) -> "grpc.UnaryUnaryMultiCallable[bytes, Any]":
         if name not in METHODS or METHODS[name].shape is not Shape.UNARY:

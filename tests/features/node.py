@@ -16,7 +16,7 @@ from criproxy.core.state import StateFolder
 from criproxy.core.supervision import keep_running
 from criproxy.cri.client import RuntimeClient
 from criproxy.cri.directory import Directory
-from criproxy.cri.methods import METHODS
+from criproxy.cri.methods import LIST_OF, METHODS
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.daemon import metrics_registry
 from criproxy.notices.bus import FeatureCrashed, Notice, Notices
@@ -163,6 +163,9 @@ class Node:
     async def call(self, name, request=None, *, direct=False):
         """The reply's bytes. `direct` goes behind the proxy's back."""
         call = Call(METHODS[name], (request or cri.Empty()).SerializeToString())
+        if name in LIST_OF:
+            await self.chain.stream(call.method)(call, sink := Recorder(False))
+            return b"".join(sink.bodies)
         return (await (self.runtime.unary if direct else self.chain.unary(call.method))(call)).body
 
     async def run_pod(self, name="web", labels=None, annotations=None, image=None, **options):

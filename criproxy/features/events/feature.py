@@ -73,7 +73,7 @@ class EventFeature(Feature):
     async def unary(self, call: Call, forward: Forward) -> Reply:
         self._adjust_source()  # a runtime that was away may be back
         if call.method.name in CREATING:
-            notice = SandboxCreating if call.method.name == "RunPodSandbox" else ContainerCreating
+            notice = ContainerCreating if call.method.name == "CreateContainer" else SandboxCreating
             self._context.notices.publish(notice(subject=subject_in(call, labels=False)))
         if self._source is None or self._fuse.blown:
             return await forward(call)

@@ -15,7 +15,7 @@ from criproxy.notices.bus import Notices
 from criproxy.relay.call import Call, Forward, Reply
 from criproxy.runtimes.base import TaskEvent
 
-CREATING = frozenset({"RunPodSandbox", "CreateContainer"})
+CREATING = frozenset({"RunPodSandbox", "RestorePod", "CreateContainer"})
 REMOVING = frozenset({"RemovePodSandbox", "RemoveContainer"})
 LIFECYCLE = CREATING | REMOVING | {"StartContainer", "StopContainer", "StopPodSandbox"}
 
@@ -72,6 +72,8 @@ class Triggers:
         if call.method.name == "RunPodSandbox":
             if run := decode(cri.RunPodSandboxRequest, call.request):
                 self._ledger.add_sandbox(created.id, run.config)
+        elif call.method.name == "RestorePod":
+            return ""  # a list will show its sandbox and its containers
         elif create := decode(cri.CreateContainerRequest, call.request):
             self._ledger.add_container(created.id, create.pod_sandbox_id, create.config)
         return created.id

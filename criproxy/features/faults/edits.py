@@ -90,7 +90,8 @@ def edit_of(view: View, path: str, value: Any) -> Edit:
     parts = _parts(path)
     message: Any = view.kind.DESCRIPTOR
     if view.is_list:
-        parts = parts[1:] if len(parts) > 1 and _plain(parts[0]) == _plain(view.head) else parts
+        heads = map(_plain, (view.head, view.stream_head or view.head))
+        parts = parts[1:] if len(parts) > 1 and _plain(parts[0]) in heads else parts
     elif (
         view.head and not _find(message, parts[0]) and _find(_find(message, view.head).message_type, parts[0])
     ):

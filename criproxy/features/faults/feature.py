@@ -9,10 +9,11 @@ from functools import partial
 from criproxy.admin.service import Refusal
 from criproxy.admin.v1 import faults_pb2 as pb
 from criproxy.core.subject import Subject
-from criproxy.cri.methods import METHODS
+from criproxy.cri.methods import LIST_OF, METHODS
 from criproxy.cri.subjects import id_in, subject_in
 from criproxy.features.base import Context, Feature, Report
 from criproxy.features.faults.injector import Injector
+from criproxy.features.faults.lists import forward_whole
 from criproxy.features.faults.notices import ArmedMethods
 from criproxy.features.faults.registry import MAX_RULES
 from criproxy.features.faults.replies import Rewriter, Snapshots
@@ -30,7 +31,6 @@ from criproxy.relay.call import (
     Metadata,
     Method,
     Reply,
-    RewritingSink,
     Shape,
     Sink,
 )
@@ -129,15 +129,16 @@ class FaultFeature(Feature):
     async def stream(self, call: Call, sink: Sink, forward: ForwardStream) -> Metadata:
         subject, rules = await self._matching(call)
         await self._act([rule for rule in rules if not rule.spec.is_after], call, subject)
-        if rewriting := [rule for rule in rules if rule.spec.reply]:
-            sink = RewritingSink(sink, partial(self._act, rewriting, call, subject))
+        after = [rule for rule in rules if rule.spec.is_after]
+        if after and call.method.name in LIST_OF:
+            forward, after = partial(forward_whole, forward, partial(self._act, after, call, subject)), []
         tap = Tap(self._injector, call, sink, self._message_subjects)
         self._taps[tap] = None
         try:
             trailers = await tap.run(forward)
         finally:
             del self._taps[tap]
-        await self._act([rule for rule in rules if rule.spec.is_after and not rule.spec.reply], call, subject)
+        await self._act(after, call, subject)
         return trailers
 
     async def _matching(self, call: Call) -> tuple[Subject, list[Rule]]:

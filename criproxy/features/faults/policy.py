@@ -8,7 +8,15 @@ from pydantic import AfterValidator, Field, WithJsonSchema, model_validator
 
 from criproxy.core.patterns import Globs
 from criproxy.core.subject import NOBODY
-from criproxy.cri.methods import IMAGE_SERVICE, METHODS, RUNTIME_SERVICE, check_method_name
+from criproxy.cri.methods import (
+    IMAGE_SERVICE,
+    LIST_OF,
+    METHODS,
+    RUNTIME_SERVICE,
+    STREAM_OF,
+    check_method_name,
+    with_streams,
+)
 from criproxy.features.faults.edits import MAX_EDITS, Edit, edit_of, entries
 from criproxy.features.faults.views import CALL_KEYS, MESSAGE_KEYS, VIEWS
 from criproxy.policy.match import MAX_PATTERN, Match, Spec
@@ -22,9 +30,7 @@ MAX_MESSAGE = 16_384
 MAX_COUNT = 2**53
 
 #: The node turns NotReady while these fail, so only their own name selects them.
-VITAL_METHODS = frozenset(
-    {"Version", "Status", "ListPodSandbox", "ListContainers", "StreamPodSandboxes", "StreamContainers"}
-)
+VITAL_METHODS = with_streams(["Version", "Status", "ListPodSandbox", "ListContainers"])
 
 
 def parse_code(text: str) -> Code:
@@ -49,6 +55,8 @@ class _Wildcards:
         self._names = Globs(pattern for pattern in patterns if not pattern.startswith("/"))
 
     def cover(self, method: Method) -> bool:
+        if method.name in LIST_OF and self.cover(METHODS[LIST_OF[method.name]]):
+            return True
         name = method.path.rpartition("/")[2]
         return name not in VITAL_METHODS and (self._names.matches(name) or self._paths.matches(method.path))
 
@@ -81,7 +89,7 @@ class FaultMatch(Match):
         default=("*",),
         min_length=1,
         description="CRI methods such as `PullImage`, `/service/Method` paths, or patterns. A pattern spares "
-        "`Version`, `Status` and the lists of sandboxes and containers.",
+        "`Version`, `Status` and the lists of sandboxes and containers. A list's name covers its stream too.",
     )
 
     @property
@@ -100,7 +108,11 @@ class FaultMatch(Match):
                 )
 
     def covers(self, method: Method) -> bool:
-        return method.name in self.methods or self._wildcards.cover(method)
+        return method.name in self._named or self._wildcards.cover(method)
+
+    @cached_property
+    def _named(self) -> frozenset[str]:
+        return with_streams(self.named_methods)
 
     @cached_property
     def _wildcards(self) -> _Wildcards:
@@ -162,8 +174,6 @@ class ReplyFault(Model):
             )
         if self.omit and not (view.is_list or method.name == "ImageStatus"):
             return "`omit` is for lists and ImageStatus", "use `error: {code: NotFound}` for this method"
-        if self.freeze and method.shape is Shape.STREAM:
-            return "a list that is streamed can't be frozen", "use `set` or `omit`"
         return None
 
 
@@ -272,7 +282,8 @@ class FaultSpec(Spec):
 
     def _why_never_selected(self, pattern: str) -> tuple[str, str] | None:
         wild = _Wildcards([pattern]) if _is_wild(pattern) else None
-        selected = [each for each in METHODS.values() if (wild.cover(each) if wild else each.name == pattern)]
+        named = with_streams([pattern])
+        selected = [each for each in METHODS.values() if (wild.cover(each) if wild else each.name in named)]
         if not selected and pattern.startswith((f"/{RUNTIME_SERVICE}/", f"/{IMAGE_SERVICE}/")):
             nearest = suggest(pattern.rpartition("/")[2], METHODS)
             cure = nearest if "mean" in nearest else "check its spelling, unless it is newer than criproxy"
@@ -334,7 +345,7 @@ class FaultSpec(Spec):
         if self.stream is None:
             return self
         for index, name in enumerate(self.match.methods):
-            if name in METHODS and METHODS[name].shape is Shape.UNARY:
+            if name in METHODS and METHODS[name].shape is Shape.UNARY and name not in STREAM_OF:
                 cure = "remove `stream`, or name a stream such as GetContainerEvents"
                 raise Invalid("this method doesn't stream", cure, at=("match", "methods", index))
         if self.when == "After":

@@ -5,6 +5,7 @@ import hashlib
 from criproxy.core.subject import NOBODY, Subject
 from criproxy.cri.client import decode
 from criproxy.cri.images import normalise
+from criproxy.cri.methods import LIST_OF
 from criproxy.cri.subjects import id_in
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.faults.injector import Injector
@@ -120,7 +121,7 @@ def _edited(rule: Rule, method: str, data: bytes) -> bytes:
 
 def _key(call: Call) -> bytes:
     """What a call asks about. Its bytes vary with `verbose`, a pod's annotations and the order of a map."""
-    name, about = call.method.name, call.request
+    name, about = LIST_OF.get(call.method.name, call.method.name), call.request
     if name in ("ImageStatus", "PullImage"):
         about = normalise(
             (decode(cri.ImageStatusRequest, about) or cri.ImageStatusRequest()).image.image

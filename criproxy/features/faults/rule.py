@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from criproxy.core.subject import Subject
 from criproxy.core.text import format_seconds, safe
+from criproxy.cri.methods import STREAM_OF
 from criproxy.cri.misses import Misses
 from criproxy.features.faults.edits import entries
 from criproxy.features.faults.policy import Fault, FaultError, FaultSpec, parse_code
@@ -88,6 +89,8 @@ class Rule:
         if self.spec.stream and self.misses.called and not (self.matched or self.misses):
             return "A stream was open, but had too few messages"
         methods = self.spec.match.named_methods
+        if self.spec.stream:
+            methods = [STREAM_OF.get(name, name) for name in methods]
         return self.misses.explain(methods, "since the fault was armed", any_matched=bool(self.matched))
 
     def offer(self, now: float) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from google.protobuf.message import Message
 
+from criproxy.cri.methods import LIST_OF
 from criproxy.cri.subjects import CONTAINER_ID_METHODS, SANDBOX_ID_METHODS
 from criproxy.cri.v1 import cri_pb2 as cri
 
@@ -13,7 +14,7 @@ _CONTAINER = (*_POD, "containers", *_IMAGE)
 
 #: The keys of `match` that a call can answer. Other methods answer none.
 CALL_KEYS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys((*SANDBOX_ID_METHODS, "RunPodSandbox"), _POD),
+    **dict.fromkeys((*SANDBOX_ID_METHODS, "RunPodSandbox", "RestorePod"), _POD),
     **dict.fromkeys((*CONTAINER_ID_METHODS, "CreateContainer"), _CONTAINER),
     **dict.fromkeys(("ImageStatus", "RemoveImage"), _IMAGE),
     "PullImage": (*_POD, *_IMAGE),
@@ -30,6 +31,8 @@ class View:
     head: str = ""
     #: For a list, the keys of `match` that its items can answer.
     item_keys: tuple[str, ...] = ()
+    #: What a list's stream calls `head`, if that differs.
+    stream_head: str = ""
 
     @property
     def is_list(self) -> bool:
@@ -42,6 +45,7 @@ VIEWS: dict[str, View] = {
     "Status": View(cri.StatusResponse, "status"),
     "RuntimeConfig": View(cri.RuntimeConfigResponse),
     "RunPodSandbox": View(cri.RunPodSandboxResponse),
+    "RestorePod": View(cri.RestorePodResponse),
     "CreateContainer": View(cri.CreateContainerResponse),
     "ContainerStatus": View(cri.ContainerStatusResponse, "status"),
     "PodSandboxStatus": View(cri.PodSandboxStatusResponse, "status"),
@@ -53,15 +57,10 @@ VIEWS: dict[str, View] = {
     "PullImage": View(cri.PullImageResponse),
     "ImageFsInfo": View(cri.ImageFsInfoResponse),
     "ListContainers": View(cri.Container, "containers", _CONTAINER),
-    "StreamContainers": View(cri.Container, "containers", _CONTAINER),
-    "ListPodSandbox": View(cri.PodSandbox, "items", _POD),
-    "StreamPodSandboxes": View(cri.PodSandbox, "podSandboxes", _POD),
-    "ListContainerStats": View(cri.ContainerStats, "stats", _CONTAINER),
-    "StreamContainerStats": View(cri.ContainerStats, "containerStats", _CONTAINER),
-    "ListPodSandboxStats": View(cri.PodSandboxStats, "stats", _POD),
-    "StreamPodSandboxStats": View(cri.PodSandboxStats, "podSandboxStats", _POD),
-    "ListPodSandboxMetrics": View(cri.PodSandboxMetrics, "podMetrics", _POD),
-    "StreamPodSandboxMetrics": View(cri.PodSandboxMetrics, "podSandboxMetrics", _POD),
+    "ListPodSandbox": View(cri.PodSandbox, "items", _POD, "podSandboxes"),
+    "ListContainerStats": View(cri.ContainerStats, "stats", _CONTAINER, "containerStats"),
+    "ListPodSandboxStats": View(cri.PodSandboxStats, "stats", _POD, "podSandboxStats"),
+    "ListPodSandboxMetrics": View(cri.PodSandboxMetrics, "podMetrics", _POD, "podSandboxMetrics"),
     "ListImages": View(cri.Image, "images", _IMAGE),
-    "StreamImages": View(cri.Image, "images", _IMAGE),
 }
+VIEWS |= {stream: VIEWS[name] for stream, name in LIST_OF.items()}

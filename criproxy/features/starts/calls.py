@@ -3,17 +3,19 @@
 from criproxy.core.subject import MAX_NAME, Pod
 from criproxy.core.text import safe
 from criproxy.cri.client import decode
+from criproxy.cri.methods import with_streams
 from criproxy.cri.subjects import id_in, subject_in
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.starts.pulls import PullStates
 from criproxy.features.starts.record import Step
-from criproxy.features.starts.tracker import Followed, Tracker
+from criproxy.features.starts.tracker import MAX_CONTAINERS, Followed, Tracker
 from criproxy.relay.call import Call, CallError, Code, Forward, Reply
 from criproxy.runtimes.base import is_rate_limit
 
-#: The kubelet makes this call every second or two, which shows that it goes through us.
-POLL = "ListPodSandbox"
-METHODS = {POLL, "RunPodSandbox", "PullImage", "CreateContainer", "StartContainer", "StopPodSandbox"}
+#: The kubelet makes one of these every second or two, which shows that it goes through us.
+_POLLS = with_streams(["ListPodSandbox"])
+_SANDBOX_METHODS = {"RunPodSandbox", "RestorePod"}
+METHODS = _POLLS | _SANDBOX_METHODS | {"PullImage", "CreateContainer", "StartContainer", "StopPodSandbox"}
 MAX_ID_LENGTH = 256
 
 
@@ -26,7 +28,7 @@ class Calls:
     async def unary(self, call: Call, forward: Forward) -> Reply:
         if call.method.name != "PullImage":  # a pull may be our own, or the only kind of call that we get
             self._tracker.heard()
-        if call.method.name == POLL:
+        if call.method.name in _POLLS:
             return await forward(call)
         if call.method.name == "ContainerStatus":
             reply = await forward(call)
@@ -52,6 +54,8 @@ class Calls:
                 step.id = (decode(cri.IdRequest, reply.body) or cri.IdRequest()).id[:MAX_ID_LENGTH]
             self._pulls.fill_in(step, call.notes.get("pull", ""), followed.offset)
             self._tracker.end(followed, step)
+        if call.method.name == "RestorePod":
+            self._add_restored(followed, reply)
         return reply
 
     def refresh(self) -> list[Followed]:
@@ -78,7 +82,7 @@ class Calls:
         pod = Pod(
             subject.pod.namespace, subject.pod.name, safe(subject.pod.uid or str(subject.pod), MAX_NAME)
         )
-        if method == "RunPodSandbox":
+        if method in _SANDBOX_METHODS:
             return tracker.begin_sandbox(pod)
         step = Step("pull" if method == "PullImage" else "create", 0)
         step.container, step.image = (
@@ -86,6 +90,15 @@ class Calls:
             safe(subject.image or "", MAX_NAME),
         )
         return tracker.begin(tracker.followed.get(pod.uid), step)
+
+    def _add_restored(self, followed: Followed, reply: Reply) -> None:
+        """The containers that come with the sandbox count as created in no time."""
+        restored = decode(cri.RestorePodResponse, reply.body) or cri.RestorePodResponse()
+        for each in restored.restored_containers[:MAX_CONTAINERS]:
+            name, container_id = safe(each.name, MAX_NAME), each.container_id[:MAX_ID_LENGTH]
+            step = Step("create", 0, container=name, id=container_id)
+            if begun := self._tracker.begin(self._tracker.followed.get(followed.start.uid), step):
+                self._tracker.end(*begun)
 
     def _read_exit(self, call: Call, reply: Reply) -> None:
         if (container_id := id_in(call) or "") not in self._tracker.ids:

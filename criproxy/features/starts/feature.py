@@ -22,7 +22,7 @@ from criproxy.features.starts.record import Row
 from criproxy.features.starts.tracker import SETTLE_SECONDS, Followed, Tracker
 from criproxy.notices.cluster import ClusterEvent
 from criproxy.notices.daemon import Degraded
-from criproxy.relay.call import Call, Forward, Method, Reply
+from criproxy.relay.call import Call, Forward, ForwardStream, Metadata, Method, Reply, Sink
 
 #: Changes are gathered for this long, so a kill loses no more.
 REST_SECONDS = 0.1
@@ -57,6 +57,10 @@ class StartFeature(Feature):
 
     async def unary(self, call: Call, forward: Forward) -> Reply:
         return await self._calls.unary(call, forward)
+
+    async def stream(self, call: Call, sink: Sink, forward: ForwardStream) -> Metadata:
+        self._tracker.heard()
+        return await forward(call, sink)
 
     def check(self) -> list[str]:
         problems = self._history.check()

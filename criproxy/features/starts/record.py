@@ -161,6 +161,8 @@ class Start:
         latest = {step.subject: step for step in self.steps}
         images = {step.image for step in self.steps if step.kind == "create" and step.container in started}
         return bool(started) and all(
-            step.container in started or step.image in images or (step.succeeded and step.kind != "create")
+            step.container in started
+            or step.image in images - {""}
+            or (step.succeeded and step.kind != "create")
             for step in latest.values()
         )

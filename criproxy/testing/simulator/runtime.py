@@ -20,6 +20,7 @@ from criproxy.testing.simulator.pods import Pods
 from criproxy.testing.simulator.queries import Queries
 from criproxy.testing.simulator.records import Container
 from criproxy.testing.simulator.registry import DEFAULT_LAYER_BYTES, Blob, Image, Link, Offer
+from criproxy.testing.simulator.routes import streamed_lists
 from criproxy.testing.simulator.server import ReceivedCall, Server
 
 _Result = TypeVar("_Result")
@@ -32,6 +33,7 @@ class SimulatedRuntime:
     one subscriber), "none" (1.6: Unimplemented) or "ends" (CRI-O: the stream ends at once).
     `containerd_api` adds containerd's leases, content and task events, and its name.
     `sandbox_resize` implements UpdatePodSandboxResources.
+    `list_streams` implements StreamContainers and the other lists' streams, as containerd 2.4 does.
     `max_downloads` caps the node's downloads, manifests included; containerd 2 has 3.
     `crio` gives it CRI-O's manner in place of containerd's API: its name, bare image IDs, short names from
     registry.example, no DELETED when a sandbox is removed, and after a restart each container's size at
@@ -45,6 +47,7 @@ class SimulatedRuntime:
         events: EventMode = "broadcast",
         containerd_api: bool = True,
         sandbox_resize: bool = True,
+        list_streams: bool = True,
         max_downloads: int | None = None,
         crio: bool = False,
         download_dir: str | os.PathLike[str] | None = None,
@@ -69,6 +72,8 @@ class SimulatedRuntime:
         routes = self._images.routes() | self._events.routes() | self._pods.routes() | queries.routes()
         if containerd_api and not crio:
             routes |= self._store.routes() | tasks.routes()
+        if list_streams:
+            routes |= streamed_lists(routes)
         self._server = Server(self.path, routes)
         self._thread: LoopThread | None = None
 

@@ -111,6 +111,7 @@ async def stream(node, bug):
 
 async def replies(node, bug):
     async def parts(call, sink):
+        await sink.start(())
         await sink.send(await node.call("ListContainers", direct=True))
         return ()
 

@@ -28,7 +28,7 @@ def test_codes_in_every_spelling(code):
 def test_wildcards_spare_the_vital_methods_unless_they_are_named():
     assert covered() == covered("*") == METHODS.keys() - VITAL_METHODS
     assert covered("*", "Status") == METHODS.keys() - VITAL_METHODS | {"Status"}
-    assert covered("ListContainer*") == {"ListContainerStats"}
+    assert covered("ListContainer*") == {"ListContainerStats", "StreamContainerStats"}
 
 
 def test_a_pattern_is_for_the_short_name_unless_it_is_a_path():

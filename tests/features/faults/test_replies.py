@@ -12,7 +12,6 @@ from criproxy.features.faults import replies
 from criproxy.policy.load import PolicyError
 from criproxy.relay.call import Call, CallError, Code, Reply
 from criproxy.testing import FakeKubelet
-from tests.features.events.rig import Recorder
 from tests.features.faults.documents import document, fault, text
 from tests.features.node import Node
 from tests.waiting import until
@@ -108,7 +107,6 @@ def container(pod, **fields):
         ("/acme.v1.Runtime/Freeze", {"freeze": True}, "no field that criproxy knows"),
         ("Stop*", {"freeze": True}, "selects no method"),
         ("GetContainerEvents", {"omit": True}, "use `stream`"),
-        ("StreamContainers", {"freeze": True}, "can't be frozen"),
         ("", {"freeze": True}, "match.methods"),
     ],
 )
@@ -371,22 +369,6 @@ async def test_a_held_reply_is_changed_when_released_and_true_when_its_fault_goe
     await node.admin("ReleaseFault", pb.ReleaseFaultRequest(name="lie", count=1))
     await node.admin("DeleteFault", pb.DeleteFaultRequest(name="lie"))
     assert sorted(reply.runtime_name == "liar" for reply in await asyncio.gather(*calls)) == [False, True]
-
-
-async def test_a_streamed_list_is_changed_part_by_part(node):
-    async def answer(call, sink):
-        for pods in (["web"], ["web", "other"]):
-            await sink.send(cri.AnyList(items=map(container, pods)).SerializeToString())
-        return ()
-
-    arm(node, "StreamContainers", match=WEB, reply={"omit": True})
-    await node.features["faults"].stream(
-        Call(METHODS["StreamContainers"], b""), sink := Recorder(False), answer
-    )
-    (body,) = sink.bodies
-    assert cri.ListContainersResponse.FromString(body).containers == [
-        cri.Container.FromString(container("other"))
-    ]
 
 
 def test_without_the_flag_the_runtime_tells_the_truth(runtime, start_daemon):

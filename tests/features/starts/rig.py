@@ -5,10 +5,12 @@ import json
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from unittest import mock
 
 from criproxy.admin.v1 import starts_pb2 as pb
 from criproxy.core.state import StateFolder
+from criproxy.cri.methods import METHODS
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.starts.notices import StartFinished
 from criproxy.kube.pods import PodTable
@@ -16,6 +18,7 @@ from criproxy.kube.wire import read_pod
 from criproxy.notices.bus import Notices
 from criproxy.notices.cluster import ClusterEvent
 from criproxy.relay.call import CallError
+from criproxy.testing.simulator.routes import Unary
 from tests.features.node import Node
 from tests.kube.apiserver import pod_json
 from tests.sweep import VirtualLoop
@@ -45,6 +48,8 @@ def play(scenario, clock=None):
 
 
 class StartNode(Node):
+    poll = "ListPodSandbox"
+
     def __init__(self, folder, *names, **options):
         self.pods, self.problems = PodTable(Notices()), []
         self.state = StateFolder(folder, self.problems.append)
@@ -65,7 +70,7 @@ class StartNode(Node):
     async def _poll(self):
         while True:
             await asyncio.sleep(9)
-            await self.call("ListPodSandbox")
+            await self.call(self.poll)
 
     def show(self, name="web", *, listed=False, bound=None, ready=None, inits=(), phase="", **metadata):
         """As the API server would. `bound` and `ready` are stamps."""
@@ -84,6 +89,26 @@ class StartNode(Node):
         request = cri.RunPodSandboxRequest(config=self.config(name))
         request.config.metadata.attempt = attempt
         return cri.IdRequest.FromString(await self.call("RunPodSandbox", request)).id
+
+    async def restore(self, *containers, name="web", seconds=0):
+        """The containers' IDs. The simulator has no checkpoints, so it makes them anew."""
+
+        async def answer(request):
+            await asyncio.sleep(seconds)
+            direct = partial(self.call, direct=True)
+            made = await direct("RunPodSandbox", cri.RunPodSandboxRequest(config=request.config))
+            reply = cri.RestorePodResponse.FromString(made)
+            for each in containers:
+                config = cri.ContainerConfig(metadata={"name": each}, image={"image": IMAGE})
+                create = cri.CreateContainerRequest(pod_sandbox_id=reply.pod_sandbox_id, config=config)
+                made = cri.IdRequest.FromString(await direct("CreateContainer", create))
+                reply.restored_containers.add(name=each, container_id=made.id)
+            return reply
+
+        self.simulator.define_image(IMAGE, present=True)
+        self.runtime._routes[METHODS["RestorePod"].path] = Unary(cri.RestorePodRequest, answer)
+        body = await self.call("RestorePod", cri.RestorePodRequest(config=self.config(name)))
+        return [each.container_id for each in cri.RestorePodResponse.FromString(body).restored_containers]
 
     async def pull(self, image=IMAGE, name="web"):
         """Whether it worked."""

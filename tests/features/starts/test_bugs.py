@@ -35,13 +35,15 @@ async def starting(node):
     unwatched, _ = await node.run_pod("unwatched")
     await node.explain("unwatched")
     await node.call("StopPodSandbox", cri.IdRequest(id=unwatched))
+    await node.call("StreamPodSandboxes")
+    await node.restore("app", name="restored")
     await node.explain()
     await node.explain("absent")
     await node.admin("ListStarts", pb.ListStartsRequest())
     with node.guard("starts", "status"):
         node.feature.report()
         node.feature.check()
-    assert len(node.simulator._pods.containers) == 3
+    assert len(node.simulator._pods.containers) == 4
 
 
 def test_a_bug_costs_no_call(tmp_path, monkeypatch):

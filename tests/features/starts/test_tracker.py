@@ -312,3 +312,33 @@ def test_only_so_many_starts_are_followed(on_node, monkeypatch):
         assert (len(node.feature._tracker.ids), (await node.explain("p0")).until) == (5, "started")
 
     on_node(scenario)
+
+
+def test_a_kubelet_that_streams_its_lists_is_not_taken_for_silent(on_node):
+    async def scenario(node):
+        node.poll = "StreamPodSandboxes"
+        node.show()
+        await sleep(40)
+        assert await node.story() == ("binding", "now", {"beforeSandbox": 40})
+
+    on_node(scenario)
+
+
+@pytest.mark.parametrize("is_watched", [True, False])
+def test_a_restored_pod_starts_like_any_other(on_node, is_watched):
+    async def scenario(node):
+        node.show() if is_watched else None
+        for container in await node.restore("log", "app", seconds=7):
+            await sleep(4)
+            assert (await node.explain()).until == "now"
+            await node.call("StartContainer", cri.IdRequest(id=container))
+        await sleep(3)
+        node.show(ready=stamp()) if is_watched else None
+        ends, last = (("binding", "ready"), {"readiness": 3}) if is_watched else (("sandbox", "started"), {})
+        assert await node.story() == (*ends, {"sandbox": 7, "kubelet": 8, **last})
+        entries = [each for each in await node.journal.entries() if not each.method.startswith("List")]
+        assert [(each.subject.pod.name, each.subject.container) for each in entries] == [
+            ("web", name) for name in (None, "log", "app")
+        ]
+
+    on_node(scenario, "events")
