@@ -21,6 +21,7 @@ from criproxy.runtimes.progress import Progress
 _RATE_LIMIT = re.compile(
     r"429 \(?too many requests|toomanyrequests|too many requests to registry|statuscode: 429\b"
 )
+_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*+"')
 
 
 class TaskEvent(NamedTuple):
@@ -163,7 +164,9 @@ def is_unimplemented(code: Code, message: str) -> bool:
     return code is Code.UNIMPLEMENTED or (code is Code.UNKNOWN and "not implemented yet" in message)
 
 
-def is_rate_limit(error: str, image: str) -> bool:
-    """In any runtime's words, since a runtime also quotes the registry's."""
-    # Errors quote the image, whole or in parts, and its name mustn't be able to cool its registry down.
-    return any(words not in image.lower() for words in _RATE_LIMIT.findall(error.lower()))
+def is_rate_limit(error: str, asked: str) -> bool:
+    """In any runtime's words, since a runtime also quotes the registry's.
+
+    An error may repeat what was `asked`, which a pod controls: bare, or in quotes and with escapes.
+    """
+    return any(words not in asked.lower() for words in _RATE_LIMIT.findall(_QUOTED.sub('""', error).lower()))

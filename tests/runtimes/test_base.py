@@ -30,7 +30,11 @@ def test_a_rate_limit_is_told_in_each_runtimes_words(message, expected):
         ("reading manifest TooManyRequests in docker.io/library/a: unknown", "a:TooManyRequests", False),
         ("failed with status code [manifests toomanyrequests]: 403 Forbidden", "a:toomanyrequests", False),
         ("status code [manifests toomanyrequests]: 429 Too Many Requests", "a:toomanyrequests", True),
+        ('no runtime for "429 Too Many Requests" is configured', "a:1", False),
+        (r'no runtime for "\"\toomanyrequests" is configured', "a:1", False),
+        ("unknown label: 429 Too Many Requests", "a:1 label 429 too many requests", False),
+        ('failed to resolve "a:1": 429 Too Many Requests: see "the docs"', "a:1", True),
     ],
 )
-def test_an_images_name_is_no_rate_limit(message, image, expected):
+def test_text_from_a_pod_is_no_rate_limit(message, image, expected):
     assert is_rate_limit(message, image) is expected

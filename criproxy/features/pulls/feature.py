@@ -127,7 +127,7 @@ class PullFeature(Feature):
         warnings = [
             *self._prepuller.warnings(),
             *(
-                f"{each} is rate-limiting pulls, so new ones with those credentials wait; "
+                f"{each} is rate-limiting pulls, so prefetches and Prepulls from it wait; "
                 "log in to it, or use a mirror"
                 for each in registries.cooling(now)
             ),

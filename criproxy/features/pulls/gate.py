@@ -25,7 +25,7 @@ from criproxy.features.pulls.policy import PullSpec
 from criproxy.features.pulls.pull import Caller, Pull
 from criproxy.features.pulls.request import UNKNOWN_REGISTRY, PullRequest
 from criproxy.features.pulls.sampler import Services
-from criproxy.features.pulls.scheduling.registries import SPARED_SECONDS
+from criproxy.features.pulls.scheduling.registries import COOL_DOWN_SECONDS
 from criproxy.features.pulls.scheduling.scheduler import Scheduler
 from criproxy.features.pulls.scheduling.ticket import Need, Ticket
 from criproxy.features.pulls.transfer import Transfer
@@ -155,12 +155,13 @@ class Gate:
     def _finish(self, pull: Pull, result: Result) -> None:
         ticket, registries, now = pull.ticket, self.scheduler.registries, time.monotonic()
         if result is Result.SUCCESS:
-            registries.served(ticket.registry, ticket.account)
             self._take_over(pull)
         elif result is Result.RATE_LIMITED and ticket.registry != UNKNOWN_REGISTRY:
-            registries[ticket.registry].spared_until = now + SPARED_SECONDS
-            if not ticket.need and (seconds := registries.cool_down(ticket.registry, ticket.account, now)):
-                self._notices.publish(RegistryCoolingDown(registry=ticket.registry, seconds=seconds))
+            if not (ticket.need or ticket.registry in registries.cooling(now)):
+                self._notices.publish(
+                    RegistryCoolingDown(registry=ticket.registry, seconds=COOL_DOWN_SECONDS)
+                )
+            registries.note_rate_limit(ticket.registry, ticket.account, now)
         view = replace(pull.view(now), callers=0)
         self.recent.append(view)
         self._notices.publish(

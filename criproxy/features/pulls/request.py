@@ -33,6 +33,8 @@ class PullRequest:
     identity: Hashable = field(repr=False)
     #: What to conceal in the runtime's error.
     secrets: tuple[str, ...] = field(default=(), repr=False)
+    #: As it arrived, so with credentials and with all the text that its pod controls.
+    body: bytes = field(default=b"", repr=False)
 
     @property
     def is_by_digest(self) -> bool:
@@ -71,4 +73,5 @@ def read_request(call: Call, runtime: Runtime) -> PullRequest | None:
         account=hash(auth),
         identity=identity,
         secrets=secrets_in(request.auth),
+        body=call.request,
     )

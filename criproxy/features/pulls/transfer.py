@@ -191,7 +191,7 @@ class Transfer:
         if isinstance(pull.outcome, Reply):
             pull.result = Result.SUCCESS
         elif pull.outcome:
-            is_limited = is_rate_limit(pull.outcome.message, pull.request.image)
+            is_limited = is_rate_limit(pull.outcome.message, pull.request.body.decode(errors="replace"))
             pull.result = Result.RATE_LIMITED if is_limited else Result.ERROR
         elif pull.verdict:
             pull.result, pull.outcome = pull.verdict

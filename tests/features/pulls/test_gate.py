@@ -8,7 +8,6 @@ from criproxy.core.pods import PodFacts
 from criproxy.cri.methods import METHODS
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.pulls import gate, notices, transfer
-from criproxy.features.pulls.scheduling import registries
 from criproxy.node import pressure
 from criproxy.relay.call import Call, Code, Reply
 from tests.waiting import until
@@ -189,19 +188,22 @@ async def test_a_timeout_frees_the_slot_and_says_why(rig, setting, image, words)
     await all_succeed(rig, [rig.pull("third")])
 
 
-async def test_a_rate_limited_registry_cools_down_while_others_proceed(rig, monkeypatch):
-    monkeypatch.setattr(registries, "COOL_DOWNS", (150,))
+async def test_a_rate_limit_is_reported_once_and_delays_no_pods_pull(rig):
     rig.runtime.define_image("busy.example/a", error="unexpected status: 429 Too Many Requests")
-    await rig.pull("busy.example/a")
-    held, other = rig.pull("busy.example/b"), rig.pull("calm.example/c")
-    view = await rig.state_of("busy.example/b", "queued", lambda view: view.wait_seconds)
-    assert view.describe().startswith(
-        "queued at position 1, waiting for its registry's rate limit to pass, about 2m"
-    )
+    await rig.pull("busy.example/a"), await rig.pull("busy.example/a")
+    await all_succeed(rig, [rig.pull("busy.example/b")])
+    assert [notice.waiting_for for notice in rig.heard(notices.PullQueued)] == [None] * 3
     assert "busy.example is rate-limiting" in rig.feature.report().warnings[0]
-    await all_succeed(rig, [other])
-    assert not held.done()
-    assert rig.view("busy.example/a").result == "rate_limited"
+    assert (rig.view("busy.example/a").result, len(rig.heard(notices.RegistryCoolingDown))) == (
+        "rate_limited",
+        1,
+    )
+
+
+async def test_an_error_that_repeats_the_request_is_no_rate_limit(rig):
+    rig.runtime.define_image("app", error="unknown handler: 429 Too Many Requests")
+    await rig.pull("app", handler="429 Too Many Requests")
+    assert (rig.view("app").result, rig.feature.report().warnings) == ("error", [])
 
 
 async def test_under_disk_pressure_pulls_go_one_at_a_time(rig, folder, monkeypatch):

@@ -16,7 +16,7 @@ from criproxy.features.pulls.scheduling import background
 from criproxy.features.pulls.scheduling.allowance import ALLOWED_SECONDS
 from criproxy.features.pulls.scheduling.jam import SILENT_SECONDS, Jam
 from criproxy.features.pulls.scheduling.link import Hold, Link
-from criproxy.features.pulls.scheduling.registries import Registries
+from criproxy.features.pulls.scheduling.registries import COOL_DOWN_SECONDS, SPARED_SECONDS, Registries
 from criproxy.features.pulls.scheduling.ticket import Need, Phase, Reading, Ticket, Timeout, Wait
 
 #: With no `maxParallel`, the most pulls that are at work at once. A kubelet's 110 pods pull one image each.
@@ -33,7 +33,7 @@ OPAQUE_STALL_FACTOR = 12
 
 _RANK = attrgetter("rank")
 #: These waits are our own choice, so they never time out.
-_CHOSEN = (None, Wait.LINK, Wait.SAME_TAG, Wait.SOONER, Wait.KUBELET_SLOT)
+_CHOSEN = (None, Wait.LINK, Wait.SAME_TAG, Wait.SOONER, Wait.KUBELET_SLOT, Wait.COOL_DOWN)
 
 
 class Scheduler:
@@ -84,11 +84,11 @@ class Scheduler:
         self._admit(set(tickets), now)
 
     def cooling_seconds(self, ticket: Ticket, now: float) -> float:
-        """A prefetch is a luxury, so it stays away from a registry that has limited any account."""
-        seconds = self.registries.cooling_seconds(ticket.registry, ticket.account, now)
+        """Only background work waits out a rate limit. The kubelet has a back-off of its own."""
         if ticket.need is Need.PREFETCH:
-            return max(seconds, self.registries[ticket.registry].spared_until - now)
-        return seconds
+            return max(self.registries[ticket.registry].spared_until - now, 0)
+        since = self.registries.seconds_since_limit(ticket.registry, ticket.account, now)
+        return max(COOL_DOWN_SECONDS - since, 0) if ticket.need else 0
 
     def _share_link(self, now: float) -> None:
         """No wait of our choosing outlasts `queueTimeout`: the pull is resumed."""
@@ -124,7 +124,7 @@ class Scheduler:
         if (
             len(active) == len(self.running) > 0
             and all(ticket.opaque and 0 < jammed_seconds <= now - ticket.advanced_at for ticket in active)
-            and any(ticket.held_for not in (*_CHOSEN, Wait.COOL_DOWN) for ticket in self.waiting)
+            and any(ticket.held_for not in _CHOSEN for ticket in self.waiting)
         ):
             min(active, key=attrgetter("advanced_at")).timeout = Timeout.STALL
         for ticket in active:
@@ -224,7 +224,7 @@ class Scheduler:
             and ticket.reading.opened
             and not ticket.opaque
             and ticket.pauses < MAX_PAUSES
-            and not self.registries.cooling_seconds(ticket.registry, ticket.account, now)
+            and self.registries.seconds_since_limit(ticket.registry, ticket.account, now) > SPARED_SECONDS
             and now >= self.registries[ticket.registry].lossy_until
         ]
 

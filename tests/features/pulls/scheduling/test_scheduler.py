@@ -2,6 +2,7 @@ import pytest
 
 from criproxy.features.pulls.policy import PullSpec
 from criproxy.features.pulls.scheduling.jam import SAME_REGISTRY_FACTOR, SILENT_SECONDS
+from criproxy.features.pulls.scheduling.registries import COOL_DOWN_SECONDS, SPARED_SECONDS
 from criproxy.features.pulls.scheduling.scheduler import (
     CEILING,
     MAX_PAUSES,
@@ -9,7 +10,7 @@ from criproxy.features.pulls.scheduling.scheduler import (
     OVERDUE_SECONDS,
     UNPACK_SECONDS,
 )
-from criproxy.features.pulls.scheduling.ticket import Phase, Reading, Timeout, Wait
+from criproxy.features.pulls.scheduling.ticket import Need, Phase, Reading, Timeout, Wait
 from tests.features.pulls.scheduling.virtual import VirtualNode
 
 
@@ -135,13 +136,24 @@ def test_a_registrys_cap_holds_up_only_its_own_pulls():
     assert node.waits_for("b") is Wait.REGISTRY_SLOT
 
 
-def test_a_cool_down_holds_up_only_its_registry_and_account_and_ends():
+def test_a_rate_limit_holds_up_only_background_work():
     node = VirtualNode()
-    seconds = node.scheduler.registries.cool_down("busy", 0, node.now)
-    node.submit("a", registry="busy"), node.submit("b"), node.submit("c", registry="busy", account=1)
-    assert (node.running, node.waits_for("a")) == (["b", "c"], Wait.COOL_DOWN)
-    node.advance(seconds)
-    assert node.running == ["a", "b", "c"]
+    node.scheduler.registries.note_rate_limit("r", 0, node.now)
+    node.submit("prefetch", need=Need.PREFETCH, account=1), node.submit("prepull", need=Need.PREPULL)
+    node.submit("other account", 0, need=Need.PREPULL, account=1), node.submit("pod", 0)
+    assert (node.running, node.waits_for("prepull")) == (["other account", "pod"], Wait.COOL_DOWN)
+    node.advance(COOL_DOWN_SECONDS)
+    assert ("prepull" in node.running, node.waits_for("prefetch")) == (True, Wait.COOL_DOWN)
+    node.advance(SPARED_SECONDS)
+    assert "prefetch" in node.running
+
+
+def test_a_pull_whose_resume_might_meet_a_rate_limit_is_not_paused():
+    node = VirtualNode(max_parallel_large=1)
+    node.submit("a", 900)
+    node.scheduler.registries.note_rate_limit("r", 0, node.now)
+    node.submit("b", 100, account=1)
+    assert node.running == ["a"]
 
 
 def test_time_for_which_the_daemon_was_frozen_is_no_stall():

@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from criproxy.features.pulls.policy import PullSpec
 from criproxy.features.pulls.scheduling.scheduler import MAX_PAUSES, Scheduler
-from criproxy.features.pulls.scheduling.ticket import Phase, Reading, Ticket, Wait
+from criproxy.features.pulls.scheduling.ticket import Phase, Reading, Ticket
 
 MIB = 2**20
 REGISTRIES = st.sampled_from(["a", "b"])
@@ -53,13 +53,12 @@ class Pulls(RuleBasedStateMachine):
                 assert ticket.registry not in self.scheduler.registries.lossy(self.now)
         reasons = {t.held_for for t in self.tickets if t.phase is Phase.WAITING and not t.timeout}
         assert None not in reasons
-        assert self.at_runtime() or reasons <= {Wait.COOL_DOWN}
+        assert self.at_runtime() or not reasons
 
     def check_start(self, ticket):
         spec, at_runtime = self.scheduler.spec, self.at_runtime()
         large = [t for t in at_runtime if t.phase is Phase.RUNNING and t.needs_large_slot]
         assert len(at_runtime) <= (1 if self.scheduler.disk_is_busy else spec.max_parallel or math.inf)
-        assert not self.scheduler.registries.cooling_seconds(ticket.registry, 0, self.now)
         assert ticket not in large or len(large) <= (spec.max_parallel_large or math.inf)
         for limit in spec.registries:
             same = sum(other.registry == limit.host for other in at_runtime)
@@ -133,7 +132,7 @@ class Pulls(RuleBasedStateMachine):
         if lossy:
             self.scheduler.registries[registry].lossy_until = math.inf
         else:
-            self.scheduler.registries.cool_down(registry, 0, self.now)
+            self.scheduler.registries.note_rate_limit(registry, 0, self.now)
 
     @rule(
         seconds=st.sampled_from([0.5, 0.5, 3, 130]),
