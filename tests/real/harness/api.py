@@ -1,5 +1,6 @@
 """A small client of the node's API server, as its administrator. A poll costs a request, not a kubectl."""
 
+import contextlib
 import http.client
 import json
 import ssl
@@ -58,6 +59,19 @@ class Api:
         if reply.status >= 400:
             raise ApiError(reply.status, f"{method} {path}: {text}")
         return json.loads(text) if reply.headers.get_content_type() == "application/json" else text
+
+    def watch(self, path):
+        """Yields each change's type and object, those that exist first, until the server goes."""
+        with contextlib.closing(self._connection()) as connection:
+            connection.sock.settimeout(None)
+            connection.request("GET", f"{path}?watch=1")
+            with connection.getresponse() as reply, contextlib.suppress(OSError, http.client.HTTPException):
+                if reply.status >= 400:
+                    raise ApiError(reply.status, f"watching {path}: {reply.read().decode()}")
+                for line in reply:
+                    if line.endswith(b"\n"):
+                        change = json.loads(line)
+                        yield change["type"], change["object"]
 
     def close(self):
         while self._idle:

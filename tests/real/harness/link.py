@@ -36,6 +36,9 @@ class Weather:
     auth: str | None = None  # "basic" or "bearer"
     password: str = PASSWORD  # change it, and the old one and its tokens have expired
     anonymous: int = 401  # with "bearer", the status for a caller without an account: 200, 401 or 429
+    accounts: dict[str, str] = field(default_factory=dict)  # the passwords of others than USERNAME
+    #: How many more manifests an account, or None for callers without one, may GET. A HEAD is free.
+    quotas: dict[str | None, int] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -49,6 +52,9 @@ class Request:
     account: str | None = None  # once its password or token was accepted
     status: int = 0
     bytes_sent: int = 0
+    offset: int = 0  # in the blob, of the first byte sent
+    claimed: str | None = None  # the account that it named, with the right password or a wrong one
+    scope: str = ""  # of a token: the repository that it is for
 
 
 def hung_up(connection, wait_seconds=0.0):
@@ -90,7 +96,7 @@ class Link:
 
     __slots__ = (
         *("_lock", "_pumping", "_transfers"),
-        *("held", "peak", "peak_repositories", "rate", "rate_limited", "requests", "weather"),
+        *("held", "peak", "peak_repositories", "rate", "rate_limited", "requests", "stops", "weather"),
     )
 
     def __init__(self):
@@ -103,6 +109,7 @@ class Link:
         """Put the switches back and zero the counters."""
         self.rate = None  # MiB/s over all registries; 0 freezes layers; None is unlimited
         self.held = set()  # repositories, and digests of layers, that are frozen
+        self.stops = {}  # by a layer's digest, the offset at which it freezes
         self.rate_limited = set()  # registries and repositories that answer 429
         self.weather = {
             name: Weather(auth="basic" if name == PRIVATE_REGISTRY else None) for name in REGISTRIES
@@ -205,6 +212,8 @@ class Link:
         if self.held & {request.repository, request.reference}:
             return 0
         left = transfer.size - request.bytes_sent
+        if (stop := self.stops.get(request.reference)) is not None:
+            return max(0, min(left, stop - transfer.offset - request.bytes_sent))
         if self.weather[request.registry].hang == "layer":
             return max(0, left - (transfer.offset + transfer.size) // 2)
         return left

@@ -1,6 +1,7 @@
 """A throwaway node: registry, a runtime and, on request, etcd, the API server, the kubelet and criproxy."""
 
 import contextlib
+import functools
 import http.client
 import json
 import signal
@@ -337,14 +338,19 @@ class Node(Pods):
 
     # criproxy
 
-    def start_proxy(self, *flags, policies=None, kube=False):
-        """Start `criproxy serve` inside, before containerd. `kube` gives it the node's own identity."""
+    def start_proxy(self, *flags, policies=None, kube=False, checkout=None):
+        """Start `criproxy serve` inside, before containerd. `kube` gives it the node's own identity.
+
+        With `checkout`, it runs the code in that folder.
+        """
         if kube:
             self.start_control_plane()
             flags = ("--kubeconfig", str(self.node_kubeconfig), "--node-name", NODE_NAME, *flags)
         folder = self.dir / f"proxy-{len(self.proxies)}"
         folder.mkdir()
-        proxy = Daemon(folder, self.runtime_endpoint, *flags, policies=policies, spawn=self.namespaces.spawn)
+        env = checkout and {"PYTHONPATH": str(checkout), "PYTHONSAFEPATH": "1"}
+        spawn = functools.partial(self.namespaces.spawn, env=env)
+        proxy = Daemon(folder, self.runtime_endpoint, *flags, policies=policies, spawn=spawn)
         self.proxies.append(proxy)
         self._cleanup.callback(proxy.kill)
         return proxy.start()

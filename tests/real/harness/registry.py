@@ -7,10 +7,12 @@ import json
 import re
 import socket
 import threading
+from urllib.parse import unquote
 
 from tests.real.harness.link import USERNAME, Request, hung_up
 
 PATH = re.compile(r"/v2/(.+)/(manifests|blobs)/([^/?]+)")
+SCOPE = re.compile(r"scope=repository:([^:]+):")
 RANGE = re.compile(r"bytes=(\d+)-(\d*)")
 ERROR_CODES = {401: "UNAUTHORIZED", 404: "NOT_FOUND", 416: "RANGE_INVALID", 429: "TOOMANYREQUESTS"}
 ANONYMOUS_TOKEN = "anonymous"
@@ -21,6 +23,7 @@ SEND_BUFFER_BYTES = 256 * 1024  # small, so that what counts as sent has all but
 class Registry:
     def __init__(self, name, listener, link, images):
         self.name, self.link, self.images = name, link, images
+        self.quota_lock = threading.Lock()
         self._listener = listener
         host, _, port = name.partition(":")
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
@@ -62,6 +65,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         found = PATH.match(self.path)
         repository, kind, reference = found.groups() if found else ("", "", "")
         request = Request(registry.name, self.command, repository, kind, reference, self.headers["Range"])
+        request.claimed = self._claimed()
         link.requests.append(request)
         self._wait(self.weather.latency_seconds)
         self._hang_at("request")
@@ -72,7 +76,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         elif link.rate_limited & {registry.name, repository}:
             self._refuse(request, 429)
         elif blob := registry.images.find(repository, reference):
-            self._send(request, blob)
+            if self._charge(request):
+                self._send(request, blob)
+            else:
+                self._refuse(request, 429)
         elif self.path == "/v2/":
             self._send_json(request, 200, {})
         else:
@@ -88,24 +95,42 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         while self.weather.hang == stage:
             self._wait(0.05)
 
-    @property
-    def _secret(self):
+    def _claimed(self):
+        with contextlib.suppress(ValueError):
+            proof = base64.b64decode(self.headers.get("Authorization", "").partition(" ")[2]).decode()
+            return proof.partition(":")[0] or None
+        return None
+
+    def _secret(self, account):
         """What proves the account, both as its basic credentials and as its token."""
-        return base64.b64encode(f"{USERNAME}:{self.weather.password}".encode()).decode()
+        password = ({USERNAME: self.weather.password} | self.weather.accounts).get(account)
+        return None if password is None else base64.b64encode(f"{account}:{password}".encode()).decode()
+
+    def _charge(self, request):
+        """False if the account's quota is spent."""
+        quotas = self.weather.quotas
+        with self.server.quota_lock:
+            if (request.method, request.kind) != ("GET", "manifests") or request.account not in quotas:
+                return True
+            if not quotas[request.account]:
+                return False
+            quotas[request.account] -= 1
+            return True
 
     def _admit(self, request):
         if not self.weather.auth:
             return 200
         shown = self.headers["Authorization"]
-        if shown == f"{self.weather.auth.title()} {self._secret}":
-            request.account = USERNAME
+        if shown == f"{self.weather.auth.title()} {self._secret(request.claimed)}":
+            request.account = request.claimed
             return 200
         return self.weather.anonymous if shown == f"Bearer {ANONYMOUS_TOKEN}" else 401
 
     def _give_token(self, request):
-        token = {None: ANONYMOUS_TOKEN, f"Basic {self._secret}": self._secret}.get(
-            self.headers["Authorization"]
-        )
+        secret = self._secret(request.claimed)
+        token = {None: ANONYMOUS_TOKEN, f"Basic {secret}": secret}.get(self.headers["Authorization"])
+        if scope := SCOPE.search(unquote(self.path)):
+            request.scope = scope[1]
         if self.command == "POST":
             self._refuse(request, 404)  # no OAuth here: the runtime then asks with GET
         elif token:
@@ -126,6 +151,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if (size := last + 1 - first) <= 0:
             self._refuse(request, 416)
             return
+        request.offset = first
         self._begin(request, status, headers | {"Content-Length": size})
         if self.command == "HEAD":
             return
