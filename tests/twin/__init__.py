@@ -1,0 +1,1 @@
+"""Plays one scene on a real node with criproxy and on one without. Only the timing may differ."""
