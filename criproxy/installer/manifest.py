@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -13,10 +13,12 @@ from criproxy.core.state import UnreadableState, read_document
 from criproxy.installer import files
 from criproxy.installer.files import Entry, File
 from criproxy.installer.setup import Setup
+from criproxy.node.proxies import PROXY_FILE
 from criproxy.node.root import Root
 
 PATH = Path("/etc/criproxy/install.json")
 VERSION = 1
+_HIDDEN = File(b"(the kubelet's proxy variables, which may hold a password)")
 
 
 @dataclass(frozen=True)
@@ -111,11 +113,16 @@ class Changes:
             Change(PATH, present[PATH], record.as_file() if record else None),
             *writes,
         ]
-        self.steps = [step for step in steps if step.old != step.new]
+        self._steps = [step for step in steps if step.old != step.new]
+        #: To show: they hold no secret.
+        self.steps = [
+            replace(step, new=_HIDDEN) if step.new and step.path.name.startswith(PROXY_FILE.name) else step
+            for step in self._steps
+        ]
 
     def apply(self) -> None:
         """All, or as far as possible nothing."""
-        for done, step in enumerate(self.steps):
+        for done, step in enumerate(self._steps):
             try:
                 files.write(self._root, step.path, step.new)
             except UserError:
@@ -125,7 +132,7 @@ class Changes:
         self._prune()
 
     def undo(self, steps: int | None = None) -> None:
-        for step in reversed(self.steps[:steps]):
+        for step in reversed(self._steps[:steps]):
             files.write(self._root, step.path, step.old)
         self._prune()
 

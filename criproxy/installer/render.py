@@ -12,6 +12,7 @@ from criproxy.core.endpoints import DEFAULT_LISTEN, RUNTIME_SOCKETS
 from criproxy.installer.files import Entry, File, Link
 from criproxy.installer.kubelet import OwnKubelet
 from criproxy.installer.setup import Setup, separate_image_service
+from criproxy.node import proxies
 from criproxy.node.launch import KUBELET_UNIT, OURS, UNITS, Launch
 from criproxy.node.root import Root
 from criproxy.node.units import quote, read_service
@@ -68,6 +69,8 @@ def render(root: Root, setup: Setup, kubelet: OwnKubelet, python: Path) -> Plan:
     if has_two_bypasses:
         swaps[_BYPASS[0]] = f"{_BYPASS[0]} {_IMAGES_BYPASS[0]}"
     plan.files[SCRIPT] = File(_shipped(SCRIPT.name).encode())
+    if variables := proxies.encode(kubelet.launch.variables):
+        plan.files[proxies.PROXY_FILE] = File(variables, 0o600)
     for name in (SERVICE,) if setup.fail_closed else (*_FAIL_OPEN, _FAIL_OPEN_DROP_IN, SERVICE):
         plan.files[UNITS / name] = _unit(_swap(_shipped(name), swaps))
     if images and has_two_bypasses:

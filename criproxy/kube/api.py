@@ -26,6 +26,24 @@ class ApiError(Exception):
         return self.status is None or self.status in (401, 408, 429) or self.status >= 500
 
 
+class Garbled(ApiError):
+    """A watch sent what is no event, and would send it again from the same version."""
+
+
+class Stalled(ApiError):
+    """A watch was accepted, and then neither went on nor ended."""
+
+
+@dataclass(frozen=True, slots=True)
+class Unreadable:
+    """An object that is too large or makes no sense."""
+
+    #: Empty if even that can't be read.
+    uid: str
+    #: With its name. It is safe to show.
+    problem: str
+
+
 @dataclass(frozen=True)
 class Collection(Generic[T]):
     """The objects at `path` that have one value in one field."""
@@ -33,11 +51,13 @@ class Collection(Generic[T]):
     path: str
     field_selector: str
     decode: Callable[[bytes], T]
+    #: Makes an item of what `decode` can't. Without it, that fails the request.
+    stand_in: Callable[[Unreadable], T] | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Change(Generic[T]):
-    #: Where to resume the watch.
+    #: Where to resume the watch. Empty if that can't be read.
     version: str
     #: None if nothing but the version has moved.
     item: T | None = None

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import os
 import random
+import re
 import ssl
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
@@ -14,8 +15,10 @@ import httpx2
 import msgspec
 
 from criproxy import __version__
-from criproxy.kube.api import ApiError, Change, Collection, Json
+from criproxy.core.text import safe
+from criproxy.kube.api import ApiError, Change, Collection, Garbled, Json, Stalled, Unreadable
 from criproxy.kube.credentials import Credentials
+from criproxy.kube.framing import Items, Lines
 
 T = TypeVar("T")
 
@@ -28,8 +31,11 @@ LATE_SECONDS = 5.0
 MAX_REST_SECONDS = 300
 #: Shorter than the idle limits of load balancers, which drop connections without a word.
 IDLE_SECONDS = 20.0
-MAX_OBJECT_BYTES = 8 << 20
-MAX_LIST_BYTES = 64 << 20
+#: The API server takes objects of 3 MiB, and a character may take six bytes in its JSON.
+MAX_OBJECT_BYTES = 32 << 20
+#: The API server writes an event's type, and an object's name, UID and version, before all that can be long.
+_HEAD_BYTES = 4096
+_UNDECODABLE = (msgspec.MsgspecError, ValueError, ArithmeticError, RecursionError)
 
 
 class _Version(msgspec.Struct, rename="camel"):
@@ -42,6 +48,17 @@ class _Versioned(msgspec.Struct):
 
 class _List(_Versioned):
     items: list[msgspec.Raw] | None = None
+
+
+class _Identity(msgspec.Struct, rename="camel"):
+    namespace: str = ""
+    name: str = ""
+    uid: str = ""
+    resource_version: str = ""
+
+
+class _Identified(msgspec.Struct):
+    metadata: _Identity
 
 
 class _WatchLine(msgspec.Struct):
@@ -64,11 +81,14 @@ class HttpApi:
         headers["Accept-Encoding"] = "identity"  # the limits on size count what is in memory
         if credentials.token:
             headers["Authorization"] = f"Bearer {credentials.token}"
+        proxy = httpx2.Proxy(credentials.proxy_url) if credentials.proxy_url else None
+        if proxy and proxy.url.scheme == "https":  # Go trusts the cluster's authorities for it too
+            proxy.ssl_context = credentials.tls
         self._http = httpx2.AsyncClient(
             base_url=credentials.server,
             headers=headers,
             verify=credentials.tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),  # plain HTTP needs no trust
-            proxy=credentials.proxy_url,
+            proxy=proxy,
             trust_env=False,
             timeout=None,
             limits=httpx2.Limits(keepalive_expiry=IDLE_SECONDS),
@@ -90,10 +110,14 @@ class HttpApi:
         query = {"fieldSelector": collection.field_selector}
         if not_older_than is not None:
             query |= {"resourceVersion": not_older_than, "resourceVersionMatch": "NotOlderThan"}
+        items, pieces = list[T](), Items(MAX_OBJECT_BYTES)
         async with self._answer("GET", collection.path, query, LIST_SECONDS) as answer:
             async with asyncio.timeout(LIST_SECONDS):
-                found = msgspec.json.decode(await _read(answer, MAX_LIST_BYTES), type=_List)
-            items = [collection.decode(bytes(item)) for item in found.items or ()]
+                async for chunk in answer.aiter_raw():
+                    items += (_item(piece, collection) for piece in pieces.feed(chunk))
+                    _check_size(pieces.outline)
+            found = msgspec.json.decode(pieces.outline, type=_List)
+            items += (_item(each, collection) for each in map(bytes, found.items or ()) if each != b"{}")
         return items, found.metadata.resource_version
 
     async def watch(self, collection: Collection[T], version: str) -> AsyncGenerator[Change[T]]:
@@ -106,24 +130,25 @@ class HttpApi:
             "timeoutSeconds": str(seconds),
         }
         async with self._answer("GET", collection.path, query, REQUEST_SECONDS) as answer:
-            rest, chunks, ends_at = b"", answer.aiter_raw(), time.monotonic() + seconds
+            lines, chunks, ends_at = Lines(MAX_OBJECT_BYTES), answer.aiter_raw(), time.monotonic() + seconds
             yield Change(version)
             while True:
-                async with asyncio.timeout(max(ends_at - time.monotonic(), 0) + LATE_SECONDS):
-                    chunk = await anext(chunks, None)
+                try:
+                    async with asyncio.timeout(max(ends_at - time.monotonic(), 0) + LATE_SECONDS):
+                        chunk = await anext(chunks, None)
+                except TimeoutError:
+                    raise Stalled(None, f"{self._credentials.route} didn't answer in time") from None
                 if chunk is None:
                     return
-                *lines, rest = (rest + chunk).split(b"\n")
-                _check_size(rest, MAX_OBJECT_BYTES)
-                for line in filter(None, lines):
-                    yield _change(line, collection)
+                for change in (_change(line, collection) for line in lines.feed(chunk)):
+                    yield change
 
     async def _ask(self, method: str, path: str, body: Json | None = None) -> bytes:
         async with (
             self._answer(method, path, None, REQUEST_SECONDS, body) as answer,
             asyncio.timeout(REQUEST_SECONDS),
         ):
-            return bytes(await _read(answer, MAX_OBJECT_BYTES))
+            return bytes(await _read(answer))
 
     @asynccontextmanager
     async def _answer(
@@ -168,20 +193,20 @@ class HttpApi:
         message = "no reason given"
         with suppress(msgspec.MsgspecError, UnicodeError):
             async with asyncio.timeout(REQUEST_SECONDS):
-                reason = await _read(answer, MAX_OBJECT_BYTES)
+                reason = await _read(answer)
             message = msgspec.json.decode(reason, type=_Status).message or message
         return ApiError(answer.status_code, f"{answer.status_code} {message}")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
-        server = self._credentials.server
+        server = self._credentials.route
         try:
             yield
         except TimeoutError:
             raise ApiError(None, f"{server} didn't answer in time") from None
         except (httpx2.HTTPError, OSError) as error:
             raise ApiError(None, _explain(error, server)) from None
-        except (msgspec.MsgspecError, UnicodeError) as error:
+        except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
             raise ApiError(None, f"{server} doesn't answer like an API server: {error}") from None
 
 
@@ -197,30 +222,64 @@ def _explain(error: BaseException, server: str) -> str:
         return f"can't reach {server}: {os.strerror(cause.errno) if cause.errno > 0 else cause.strerror}"
     if isinstance(error, httpx2.RemoteProtocolError):
         return f"{server} broke off, or doesn't speak HTTP"
-    return (
-        f"can't reach {server}: the connection{' to its proxy' * isinstance(error, httpx2.ProxyError)} failed"
-    )
+    if isinstance(error, httpx2.ProxyError):
+        status = re.match(r"\d{3}\b", str(error))
+        return f"can't reach {server}: the proxy refused" + (f", with status {status[0]}" if status else "")
+    return f"can't reach {server}: the connection failed"
 
 
 def _change(line: bytes, collection: Collection[T]) -> Change[T]:
-    event = msgspec.json.decode(line, type=_WatchLine)
-    if event.type == "ERROR":
-        status = msgspec.json.decode(event.object, type=_Status)
-        raise ApiError(status.code, f"{status.code} {status.message}")
-    version = msgspec.json.decode(event.object, type=_Versioned).metadata.resource_version
-    if event.type == "BOOKMARK":
-        return Change(version)
-    return Change(version, collection.decode(bytes(event.object)), event.type == "DELETED")
+    try:
+        event = msgspec.json.decode(line, type=_WatchLine)
+        kind, data = event.type, line if len(line) > MAX_OBJECT_BYTES else bytes(event.object)
+        if kind == "ERROR":
+            status = msgspec.json.decode(data, type=_Status)
+            raise ApiError(status.code, f"{status.code} {status.message}")
+    except _UNDECODABLE:
+        kind, data = _field("type", line), line
+    identity = _identity(data)
+    if kind == "BOOKMARK":
+        return Change(identity.resource_version)
+    if kind not in ("ADDED", "MODIFIED", "DELETED"):
+        raise Garbled(None, "the API server sent a line that is no event")
+    return Change(identity.resource_version, _item(data, collection), kind == "DELETED")
 
 
-async def _read(answer: httpx2.Response, limit: int) -> bytearray:
+def _item(data: bytes, collection: Collection[T]) -> T:
+    cause = f"it is longer than {MAX_OBJECT_BYTES >> 20} MiB"
+    try:
+        if len(data) <= MAX_OBJECT_BYTES:
+            return collection.decode(data)
+    except _UNDECODABLE as error:
+        cause = str(error) if isinstance(error, msgspec.ValidationError) else "it is malformed"
+    found = _identity(data)
+    name = "/".join(filter(None, (found.namespace, found.name))) or "with no name"
+    if collection.stand_in is None:
+        raise ApiError(None, f"can't read the object {name}: {cause}")
+    return collection.stand_in(Unreadable(found.uid, safe(f"{name}: {cause}")))
+
+
+def _identity(data: bytes) -> _Identity:
+    try:
+        return msgspec.json.decode(data, type=_Identified).metadata
+    except _UNDECODABLE:
+        return _Identity(*(_field(name, data) for name in _Identity.__struct_encode_fields__))
+
+
+def _field(name: str, data: bytes) -> str:
+    """From the start of JSON that can't be parsed."""
+    found = re.search(rf'"{name}":\s*"([\w.:-]*)"', data[:_HEAD_BYTES].decode(errors="replace"))
+    return found[1] if found else ""
+
+
+async def _read(answer: httpx2.Response) -> bytearray:
     data = bytearray()
     async for chunk in answer.aiter_raw():
         data += chunk
-        _check_size(data, limit)
+        _check_size(data)
     return data
 
 
-def _check_size(data: bytes | bytearray, limit: int) -> None:
-    if len(data) > limit:
-        raise ApiError(None, f"the API server's answer is longer than {limit >> 20} MiB")
+def _check_size(data: bytearray) -> None:
+    if len(data) > MAX_OBJECT_BYTES:  # it has a status, since it is no outage and other requests may go on
+        raise ApiError(413, f"the API server's answer is longer than {MAX_OBJECT_BYTES >> 20} MiB")

@@ -7,6 +7,7 @@ force, because a slip of `kubectl delete` must not switch off a fleet's rules; a
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from criproxy.kube.api import Unreadable
 from criproxy.kube.events import Events, Target
 from criproxy.kube.notices import ConfigMapMissing, ConfigMapRead
 from criproxy.notices.bus import Notices
@@ -49,13 +50,13 @@ class PolicyConfigMap:
             return [self._missing_warning]
         return [self._ignored_warning] if self._ignored else []
 
-    async def listed(self, found: Sequence[SeenConfigMap]) -> None:
-        if found:
-            await self._read(found[0])
-        else:
+    async def listed(self, found: Sequence[SeenConfigMap | Unreadable]) -> None:
+        if not found:
             self._miss()
+        elif isinstance(found[0], SeenConfigMap):
+            await self._read(found[0])
 
-    async def changed(self, seen: SeenConfigMap, deleted: bool) -> None:
+    async def changed(self, seen: SeenConfigMap | Unreadable, deleted: bool) -> None:
         await self.listed([] if deleted else [seen])
 
     async def _read(self, seen: SeenConfigMap) -> None:

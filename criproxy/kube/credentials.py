@@ -6,7 +6,7 @@ import re
 import ssl
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -17,11 +17,15 @@ import msgspec
 from criproxy.core.errors import UserError
 from criproxy.core.programs import ProgramFailed, output_of
 from criproxy.core.text import safe
-from criproxy.kube.kubeconfig import Cluster, Plugin, Unusable, User, read_kubeconfig
+from criproxy.kube.kubeconfig import PROXY_SCHEMES, Cluster, Plugin, Unusable, User, is_url, read_kubeconfig
+from criproxy.node.proxies import PROXY_FILE, proxy_for, proxy_variables
+from criproxy.node.root import Root
 
 PLUGIN_SECONDS = 30.0
 #: A plugin's credentials are renewed this long before they expire, and never more often than this.
 RENEWAL_SECONDS = 30.0
+
+ROOT = Root(Path("/"))
 
 _FOR_PLUGINS = "client.authentication.k8s.io/exec"
 _Stamp = tuple[tuple[int, ...] | None, ...]
@@ -45,6 +49,13 @@ class Credentials:
     renew_at: float = math.inf
     earliest_renewal: float = math.inf
 
+    @property
+    def route(self) -> str:
+        """The server, and the proxy without its password."""
+        if not self.proxy_url:
+            return self.server
+        return f"{self.server} through the proxy {httpx2.URL(self.proxy_url).netloc.decode()}"
+
     def are_current(self) -> bool:
         return time.time() < max(self.renew_at, self.earliest_renewal) and _stamp(self.files) == self.stamp
 
@@ -63,10 +74,10 @@ class _ExecCredential(msgspec.Struct):
     status: _Issued
 
 
-def load_credentials(path: Path) -> Credentials:
+def load_credentials(path: Path, *, is_daemon: bool = False) -> Credentials:
     """Raises UserError."""
     try:
-        return _load(path)
+        return _load(path, is_daemon)
     except ssl.SSLError as error:
         cause = f"a certificate or key is damaged ({error.reason or 'not PEM'})"
     except OSError as error:
@@ -78,8 +89,9 @@ def load_credentials(path: Path) -> Credentials:
     raise UserError(safe(f"can't use the kubeconfig {path}: {cause}"))
 
 
-def _load(path: Path) -> Credentials:
-    own_stamp = _stamp([path])
+def _load(path: Path, is_daemon: bool) -> Credentials:
+    own_stamp = _stamp(own_files := [path, ROOT.locate(PROXY_FILE)])
+    variables = proxy_variables(ROOT, is_daemon=is_daemon)
     cluster, user = read_kubeconfig(path)
     names = (cluster.certificate_authority, user.client_certificate, user.client_key, user.token_file)
     files = [path.parent / name for name in names if name]
@@ -91,14 +103,16 @@ def _load(path: Path) -> Credentials:
         server=cluster.server,
         tls=None,
         tls_server_name=cluster.tls_server_name or None,
-        proxy_url=cluster.proxy_url or None,
+        proxy_url=cluster.proxy_url or proxy_for(cluster.server, variables),
         token="",
-        files=(path, *files),
+        files=(*own_files, *files),
         stamp=own_stamp + stamp,
     )
+    if credentials.proxy_url and not is_url(credentials.proxy_url, PROXY_SCHEMES, " "):
+        raise Unusable("the proxy for its server has no valid host; check HTTPS_PROXY and NO_PROXY")
     if cluster.server.startswith("https:"):  # like kubectl, we send no secret in the clear
         credentials.tls = _trust(cluster, path.parent)
-        _identify(credentials, credentials.tls, cluster, user, path.parent)
+        _identify(credentials, credentials.tls, cluster, user, path.parent, variables)
     return credentials
 
 
@@ -115,13 +129,18 @@ def _trust(cluster: Cluster, folder: Path) -> ssl.SSLContext:
 
 
 def _identify(
-    credentials: Credentials, tls: ssl.SSLContext, cluster: Cluster, user: User, folder: Path
+    credentials: Credentials,
+    tls: ssl.SSLContext,
+    cluster: Cluster,
+    user: User,
+    folder: Path,
+    proxies: Mapping[str, str],
 ) -> None:
     certificate = user.client_certificate_data or _read(folder, user.client_certificate)
     key = user.client_key_data or _read(folder, user.client_key)
     token = _read(folder, user.token_file).decode().strip() or user.token
     if user.exec and not (token or certificate):
-        issued = _run_plugin(user.exec, cluster, folder)
+        issued = _run_plugin(user.exec, cluster, folder, proxies)
         certificate, key = issued.client_certificate_data.encode(), issued.client_key_data.encode()
         token = issued.token
         credentials.earliest_renewal = time.time() + RENEWAL_SECONDS
@@ -137,13 +156,13 @@ def _identify(
             tls.load_cert_chain(f"/proc/self/fd/{pem.fileno()}", password="")
 
 
-def _run_plugin(plugin: Plugin, cluster: Cluster, folder: Path) -> _Issued:
+def _run_plugin(plugin: Plugin, cluster: Cluster, folder: Path, proxies: Mapping[str, str]) -> _Issued:
     command = str(folder / plugin.command) if "/" in plugin.command else plugin.command
     spec: dict[str, object] = {"interactive": False}
     if plugin.provide_cluster_info:
         spec["cluster"] = _cluster_info(cluster, folder)
     request = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
-    variables = {variable.name: variable.value for variable in plugin.env}
+    variables = {**proxies, **{variable.name: variable.value for variable in plugin.env}}
     variables["KUBERNETES_EXEC_INFO"] = msgspec.json.encode(request).decode()
     try:
         output = output_of([command, *plugin.args], variables, PLUGIN_SECONDS)

@@ -10,6 +10,8 @@ from msgspec import Struct
 
 from criproxy.core.configs import read_yaml
 
+PROXY_SCHEMES = ("https", "http", "socks5", "socks5h")
+
 
 class Unusable(Exception):
     """The text gives the cause and never quotes the file, which may hold a key."""
@@ -90,9 +92,9 @@ def read_kubeconfig(path: Path) -> tuple[Cluster, User]:
     context = _find("context", config.current_context, config.contexts).context or _Context()
     cluster = _find("cluster", context.cluster, config.clusters).cluster or Cluster()
     user = (_find("user", context.user, config.users).user if context.user else None) or User()
-    if not _is_url(cluster.server, ("https", "http"), " @?#"):
+    if not is_url(cluster.server, ("https", "http"), " @?#"):
         raise Unusable("its cluster has no valid server; write server: https://HOST:PORT")
-    if cluster.proxy_url and not _is_url(cluster.proxy_url, ("https", "http", "socks5"), " "):
+    if cluster.proxy_url and not is_url(cluster.proxy_url, PROXY_SCHEMES, " "):
         raise Unusable("its proxy-url isn't an http, https or socks5 URL")
     unsupported = {
         "auth-provider": user.auth_provider,
@@ -126,7 +128,7 @@ def _find(kind: str, name: str, entries: list[_Entry]) -> _Entry:
     raise Unusable(f"it has no {kind} named {name!r}")
 
 
-def _is_url(text: str, schemes: tuple[str, ...], forbidden: str) -> bool:
+def is_url(text: str, schemes: tuple[str, ...], forbidden: str) -> bool:
     try:
         url = httpx2.URL(text)
     except (httpx2.InvalidURL, ValueError):

@@ -13,7 +13,7 @@ from criproxy.core.errors import UserError
 from criproxy.core.settings import Settings
 from criproxy.core.text import counted
 from criproxy.features.base import Feature, Report
-from criproxy.kube.api import Api
+from criproxy.kube.api import Api, Unreadable
 from criproxy.kube.conditions import Conditions
 from criproxy.kube.configmap import PolicyConfigMap, SeenConfigMap
 from criproxy.kube.events import Events
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 LOOK_SECONDS = 2.0
 #: How long a stopping daemon goes on sending what is due.
 FLUSH_SECONDS = 0.25
+MAX_UNREADABLE_SHOWN = 5
 
 
 class KubeLink(Feature):
@@ -50,6 +51,7 @@ class KubeLink(Feature):
         self._node_name = settings.node_name
         self._notices = notices
         self._server: str | None = None
+        self._route = ""
         self._problem: str | None = None
         self._serving = asyncio.Event()
         self._events = Events(settings.node_name, notices)
@@ -61,7 +63,12 @@ class KubeLink(Feature):
             "the Node's label and conditions": self._marks.outbox,
         }
         self._pod_watch = Follower[SeenPod](
-            "pods", notices, self._pods_listed, self._pod_changed, may_start_stale=True
+            "pods",
+            notices,
+            self._pods_listed,
+            self._pod_changed,
+            lambda pod: pod.api_uid,
+            may_start_stale=True,
         )
         self._node_watch = Follower[SeenNode](
             "nodes", notices, self._node_listed, self._node_changed, may_start_stale=True
@@ -71,7 +78,9 @@ class KubeLink(Feature):
         if settings.policy_configmap:
             source = PolicyConfigMap(*settings.policy_configmap, policies, self._events, notices)
             # A stale start could put older policies in place of the kept copy.
-            watch = Follower("configmaps", notices, source.listed, source.changed, may_start_stale=False)
+            watch = Follower[SeenConfigMap](
+                "configmaps", notices, source.listed, source.changed, may_start_stale=False
+            )
             self._configmap = source, watch
         notices.subscribe(Serving, lambda _: self._serving.set())
         notices.subscribe(ClusterEvent, self._events.hear)
@@ -101,6 +110,7 @@ class KubeLink(Feature):
             "node": self._node_name,
             "watchingPods": self._pod_watch.is_up,
             "pods": len(self.pods),
+            "unreadablePods": len(self._pod_watch.unreadable),
             "eventsQueued": len(self._events.outbox),
             "conditionsQueued": len(self._conditions.outbox),
         }
@@ -108,16 +118,21 @@ class KubeLink(Feature):
         problems |= {f"write {what}": outbox.problem for what, outbox in self._outboxes.items()}
         problems["watch this node's labels"] = self._node_watch.problem
         warnings = [f"{self._problem}; check the kubeconfig"] if self._problem else []
+        watches: dict[str, Follower[Any]] = {"pod": self._pod_watch, "Node": self._node_watch}
         if self._configmap:
             source, watch = self._configmap
+            watches["ConfigMap"] = watch
             facts["configMap"] = {"name": str(source), "watching": watch.is_up, "version": source.version}
             problems[f"watch the ConfigMap {source}, so its last good copy is in force"] = watch.problem
             warnings += source.warnings
+        for kind, each in watches.items():
+            shown = sorted(each.unreadable.values())[:MAX_UNREADABLE_SHOWN]
+            warnings += [f"can't read the {kind} {problem}; check that object" for problem in shown]
         cure = "check the API server, and the node's rights"
         warnings += [f"can't {what}: {problem}; {cure}" for what, problem in problems.items() if problem]
         summary = f"not watching the pods of node {self._node_name}"
         if self._pod_watch.is_up:
-            summary = f"watching {counted(len(self.pods), 'pod')} of node {self._node_name} at {self._server}"
+            summary = f"watching {counted(len(self.pods), 'pod')} of node {self._node_name} at {self._route}"
         if queued := sum(map(len, self._outboxes.values())):
             summary += f"; {counted(queued, 'write')} to send"
         return Report(facts, warnings, summary)
@@ -155,7 +170,7 @@ class KubeLink(Feature):
             wait_seconds = LOOK_SECONDS
             if current is None or not await asyncio.to_thread(current.are_current):
                 try:
-                    credentials = await asyncio.to_thread(load_credentials, self._kubeconfig)
+                    credentials = await asyncio.to_thread(load_credentials, self._kubeconfig, is_daemon=True)
                     break
                 except UserError as error:
                     wait_seconds += plugin.miss() if isinstance(error, PluginFailed) else 0
@@ -165,7 +180,7 @@ class KubeLink(Feature):
             else:
                 self._problem = None
             await asyncio.sleep(wait_seconds)
-        self._server, self._problem = credentials.server, None
+        self._server, self._route, self._problem = credentials.server, credentials.route, None
         self._notices.publish(CredentialsLoaded(kubeconfig=str(self._kubeconfig), server=credentials.server))
         return credentials
 
@@ -186,21 +201,26 @@ class KubeLink(Feature):
     def _policies_changed(self, _: Notice) -> None:
         self._marks.hear(serving(self._policies.current, is_stale=bool(self._policies.error)))
 
-    async def _node_listed(self, nodes: list[SeenNode]) -> None:
+    async def _node_listed(self, nodes: list[SeenNode | Unreadable]) -> None:
         await self._node_changed(nodes[0] if nodes else SeenNode(), deleted=not nodes)
 
-    async def _node_changed(self, node: SeenNode, deleted: bool) -> None:
+    async def _node_changed(self, node: SeenNode | Unreadable, deleted: bool) -> None:
         """A node that is gone keeps its policies. It may only be about to register again."""
-        self.pods.node = None if deleted else node.labels
-        if not deleted:
-            await self._policies.relabel(node.labels)
-        self._marks.see(None if deleted else node)
-
-    async def _pods_listed(self, pods: list[SeenPod]) -> None:
-        self.pods.replace(pods)
-
-    async def _pod_changed(self, pod: SeenPod, deleted: bool) -> None:
         if deleted:
+            self.pods.node = None
+            self._marks.see(None)
+        elif isinstance(node, SeenNode):
+            self.pods.node = node.labels
+            await self._policies.relabel(node.labels)
+            self._marks.see(node)
+
+    async def _pods_listed(self, pods: list[SeenPod | Unreadable]) -> None:
+        self.pods.replace((pod for pod in pods if isinstance(pod, SeenPod)), self._pod_watch.unreadable)
+
+    async def _pod_changed(self, pod: SeenPod | Unreadable, deleted: bool) -> None:
+        if isinstance(pod, Unreadable):
+            self.pods.forget(pod.uid, deleted=deleted)
+        elif deleted:
             self.pods.remove(pod)
         else:
             self.pods.update(pod)

@@ -47,6 +47,16 @@ class WatchDown(Notice):
     problem: str
 
 
+class ObjectUnreadable(Notice):
+    """The watch goes on without it."""
+
+    name = "kube.object_unreadable"
+    level = "warning"
+
+    resource: str
+    problem: str
+
+
 class PodsCounted(Notice):
     name = "kube.pods"
     level = None

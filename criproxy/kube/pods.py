@@ -6,7 +6,7 @@ nothing from an old one of the same name.
 
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from criproxy.core.pods import PodFacts, PodNeeds, PodProgress, PodSpec, PodWatch
@@ -156,11 +156,14 @@ class PodTable(PodWatch):
     def on_any_change(self, observer: Callable[[str], object]) -> None:
         self._observers.append(observer)
 
-    def replace(self, pods: Iterable[SeenPod]) -> None:
-        """Take a list that is no older than anything seen so far: what it lacks was deleted."""
+    def replace(self, pods: Iterable[SeenPod], unreadable: Container[str] = ()) -> None:
+        """Take a list that is no older than anything seen so far: what it lacks was deleted.
+
+        `unreadable` has the UIDs of the list's other pods. An empty one may be any pod's.
+        """
         listed = {pod.uid: pod for pod in pods}
         for missing in [pod for uid, pod in self._pods.items() if uid not in listed]:
-            self.remove(missing)
+            self.forget(missing.api_uid, deleted=not (missing.api_uid in unreadable or "" in unreadable))
         self._is_listing = True
         try:
             for pod in listed.values():
@@ -184,6 +187,18 @@ class PodTable(PodWatch):
         self._pods.pop(pod.uid, None)
         self._note_deletion(pod)
         self._announce(pod.uid, is_news=True)
+
+    def forget(self, api_uid: str, *, deleted: bool = False) -> None:
+        """Of a pod that can't be read we know nothing, since what we knew may be outdated."""
+        known = next((pod for pod in self._pods.values() if pod.api_uid == api_uid), None)
+        if deleted and known:
+            self.remove(known)
+        elif deleted:
+            self._deleted[api_uid] = None
+            self._announce(api_uid, is_news=True)
+        elif known:
+            del self._pods[known.uid]
+            self._announce(known.uid, is_news=True)
 
     def _note_deletion(self, pod: SeenPod) -> None:
         if not pod.is_mirror:  # a static pod outlives its mirror

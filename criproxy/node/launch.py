@@ -1,14 +1,23 @@
 """How a node starts its kubelet, as its files say."""
 
 import os
+import pwd
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from criproxy.node import rancher
 from criproxy.node.root import Root
-from criproxy.node.units import Line, environment, environment_in, expand_command, in_force, read_service
+from criproxy.node.units import (
+    Line,
+    default_environment,
+    environment,
+    environment_in,
+    expand_command,
+    in_force,
+    read_service,
+)
 
 KUBELET_UNIT = "kubelet.service"
 UNITS = Path("/etc/systemd/system")
@@ -31,6 +40,8 @@ class Launch:
     #: False if a program that runs the kubelet inside itself gives it settings that no file shows.
     is_whole: bool = True
     working_folder: Path = Path("/")
+    #: What systemd gives the unit's command. It may hold secrets.
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     #: As the unit spells it, if flags at its end reach the kubelet.
     command: str | None = None
     #: All that the unit's command says, understood or not.
@@ -65,23 +76,41 @@ def read_launch(root: Root, *, with_ours: bool = False) -> Launch:
     lines = services[unit]
     start = next(reversed(in_force(lines, "ExecStart")), None)
     words = expand_command(root, lines, start.value) if start else []
+    user, folder = (_last(lines, key) for key in ("User", "WorkingDirectory"))
+    # systemd sets HOME only for a unit that names its user.
+    home = pwd.getpwuid(0).pw_dir
+    login = {"HOME": home} if user in ("root", "0") else {}
+    variables = environment(root, lines, default_environment(root) | login)
+    working_folder = Path("/", home if folder == "~" else folder)
+    launch = Launch(unit=unit, working_folder=working_folder, variables=variables)
     if unit in rancher.UNITS:
-        found = rancher.read(root, unit, words, environment(root, lines), OURS, with_ours=with_ours)
-        return Launch(unit=unit, **found._asdict())
+        return replace(
+            launch, **rancher.read(root, unit, words, variables, OURS, with_ours=with_ours)._asdict()
+        )
     if start is None:
         return Launch()
     if (arguments := _kubelets_own(words)) is None:
         obstacle = f"{unit} runs {Path([*words, '?'][0]).name}, not the kubelet itself"
-        return Launch(unit=unit, spelling=" ".join(words), obstacle=obstacle)
-    folder = next((line.value.lstrip("-") for line in in_force(lines, "WorkingDirectory")[-1:]), "")
-    launch = Launch(
-        arguments=arguments, working_folder=Path("/", folder), command=start.value, spelling=" ".join(words)
+        return replace(launch, spelling=" ".join(words), obstacle=obstacle)
+    wrapping = (word.partition("=") for word in words[: len(words) - len(arguments)])
+    launch = replace(
+        launch,
+        unit=KUBELET_UNIT,
+        arguments=arguments,
+        command=start.value,
+        spelling=" ".join(words),
+        variables=variables
+        | {name: value for name, equals, value in wrapping if equals and name.isidentifier()},
     )
     if len(in_force(lines, "ExecStart")) + words.count(";") > 1:
         return replace(launch, command=None, obstacle=f"{unit} runs several commands")
     if late := _overriding(lines, launch.drop_in.name):
         return replace(launch, command=None, obstacle=f"{late} sets the kubelet's command after ours would")
     return launch
+
+
+def _last(lines: Sequence[Line], key: str) -> str:
+    return next((line.value.lstrip("-") for line in in_force(lines, key)[-1:]), "")
 
 
 def _drop_in(unit: str) -> Path:

@@ -106,12 +106,35 @@ def environment_in(root: Root, path: Path) -> dict[str, str]:
     return {}
 
 
-def environment(root: Root, lines: Sequence[Line]) -> dict[str, str]:
+def environment(
+    root: Root, lines: Sequence[Line], inherited: Mapping[str, str] | None = None
+) -> dict[str, str]:
     """Files win over Environment=, whatever their order."""
-    pairs = [pair for line in in_force(lines, "Environment") for pair in _split(line.value)]
+    variables = {**(inherited or {}), **_assigned(in_force(lines, "Environment"))}
     for line in in_force(lines, "EnvironmentFile"):
-        pairs += map("=".join, environment_in(root, Path(line.value.removeprefix("-"))).items())
-    return {name.strip(): value for name, _, value in (pair.partition("=") for pair in pairs)}
+        variables |= environment_in(root, Path(line.value.removeprefix("-")))
+    unset = {word for line in in_force(lines, "UnsetEnvironment") for word in _split(line.value)}
+    return {name: value for name, value in variables.items() if not {name, f"{name}={value}"} & unset}
+
+
+def default_environment(root: Root) -> dict[str, str]:
+    """What systemd's own settings give every unit."""
+    folders = [Path(top, "systemd") for top in ("/usr/lib", "/usr/local/lib", "/run", "/etc")]
+    drop_ins = {
+        path.name: folder / "system.conf.d" / path.name
+        for folder in folders
+        for path in root.locate(folder / "system.conf.d").glob("[!.]*.conf")
+    }
+    lines: list[Line] = []
+    for path in (folders[-1] / "system.conf", *(drop_ins[name] for name in sorted(drop_ins))):
+        with suppress(OSError):
+            lines += _service_lines(root.read(path), path, "[Manager]")
+    return _assigned(in_force(lines, "DefaultEnvironment"))
+
+
+def _assigned(lines: Iterable[Line]) -> dict[str, str]:
+    pairs = (pair.replace("%%", "%").partition("=") for line in lines for pair in _split(line.value))
+    return {name.strip(): value for name, _, value in pairs}
 
 
 def _split(text: str) -> list[str]:
@@ -134,11 +157,11 @@ def _logical_lines(text: str) -> Iterator[str]:
             yield whole
 
 
-def _service_lines(text: str, file: Path) -> Iterator[Line]:
+def _service_lines(text: str, file: Path, wanted: str = "[Service]") -> Iterator[Line]:
     section = ""
     for line in _logical_lines(text):
         key, equals, value = line.partition("=")
         if line.startswith("["):
             section = line
-        elif equals and section == "[Service]":
+        elif equals and section == wanted:
             yield Line(key.strip(), value.strip(), file)

@@ -111,8 +111,8 @@ class Cluster:
 
 
 def test_a_bug_in_the_api_servers_link_costs_no_call_and_the_link_recovers(monkeypatch):
-    loaded = SimpleNamespace(server="https://api.example", are_current=lambda: True)
-    monkeypatch.setattr(credentials, "load_credentials", lambda path: loaded)
+    loaded = SimpleNamespace(server="https://api.example", route="", are_current=lambda: True)
+    monkeypatch.setattr(credentials, "load_credentials", lambda path, is_daemon: loaded)
     # Their default clock is the real one, bound when they were defined.
     monkeypatch.setitem(Outbox.__init__.__kwdefaults__, "clock", lambda: time.monotonic())
     monkeypatch.setattr(Events.__init__, "__defaults__", (time.time, lambda: time.monotonic()))

@@ -69,7 +69,7 @@ async def test_a_server_that_has_gone_back_in_time_is_asked_for_its_newest_list(
 
 
 @pytest.mark.parametrize(
-    "body", [b"<html>", b"{}", b'{"metadata": {"resourceVersion": "9"}, "items": [3]}', b"\xff"]
+    "body", [b"<html>", b"{}", b'{"metadata": {"resourceVersion": "9"}, "items": [{}', b"\xff"]
 )
 async def test_a_list_that_makes_no_sense_deletes_nothing(link, server, body):
     server.answer = lambda request: (410, {}) if "watch" in request.query else (200, body)
@@ -85,10 +85,3 @@ async def test_a_silent_watch_is_given_up(link, server, notices, monkeypatch):
     server.end_watches()
     down = await until(lambda: notices.of(WatchDown))
     assert down[0].problem == f"{server.url} didn't answer in time"
-
-
-async def test_an_endless_line_is_refused(link, server, notices, monkeypatch):
-    monkeypatch.setattr(client, "MAX_OBJECT_BYTES", 1 << 20)
-    server.tell("pods", {"type": "ADDED", "object": "x" * (2 << 20)})
-    down = await until(lambda: notices.of(WatchDown))
-    assert "longer than 1 MiB" in down[0].problem
