@@ -23,13 +23,14 @@ class Report:
     seconds: float = 0
 
     def differences(self):
-        """Each with the entries of the list that allow it. A scene that is stuck on both nodes counts too."""
+        """Each with the entries of the list that allow it. Where a node is stuck, or both are, that is all."""
         order = list(KINDS)
         for fact in sorted({*self.direct.facts, *self.other.facts}, key=lambda f: (order.index(f.kind), f)):
             difference = Difference(fact, self.scene, self.direct, self.other)
             if fact.kind == "stuck":
                 yield difference, []
-            elif len(set(difference.values)) > 1:
+                return
+            if len(set(difference.values)) > 1:
                 yield difference, excuses(difference) if self.checkout else []
 
     @property

@@ -25,6 +25,7 @@ from tests.twin.scene import (
     Scene,
     Settings,
     Settle,
+    Thaw,
 )
 
 GOOD_SECRETS = [("alice",), ("bob",), ("carol", "alice"), ("bob", "alice")]
@@ -123,7 +124,7 @@ def moving_tag(w):
     image, midway = w.image(*w.pick([(4,), (2, 4)])), w.chance(0.3)
     w.add(*[Freeze(image, 0.5)] * midway)
     pod = w.pod("late", image, waits="init", policy=w.pick(["IfNotPresent"] * 3 + ["Always"]))
-    w.add(Settle(), *[Freeze(image, 1)] * midway, MoveTag(image), Release(pod.name), Settle())
+    w.add(Settle(), *[Thaw(image)] * midway, MoveTag(image), Release(pod.name), Settle())
 
 
 def quota(w):
@@ -147,6 +148,12 @@ def replacement(w):
     """Pods are deleted in the middle of one download. Most have a successor."""
     image, deaths = w.image(18), w.between(1, 2)
     secrets = w.pick(GOOD_SECRETS)
+    slow = w.scene.settings.max_concurrent_unpacks and w.image(2, 2)
+    if slow:  # it takes every slot for unpacking, and leaves one for downloading
+        w.set(max_concurrent_unpacks=2, max_pulls=None)
+        w.add(Freeze(slow, 0.5))
+        w.pod("slow", slow)
+        w.add(Reach(slow, 0.5), Settle())
     for death in range(deaths):
         w.add(Freeze(image, share := (0.5, 0.8)[death]))
         pod = w.pod("replaced", image, secrets=secrets)
@@ -154,7 +161,7 @@ def replacement(w):
     if w.chance(0.8):
         w.pod("successor", image, secrets=secrets)
         w.add(Settle())
-    w.add(Freeze(image, 1), Settle())
+    w.add(*[Thaw(slow)] if slow else [], Thaw(image), Settle())
 
 
 def overtaking(w):
@@ -184,7 +191,7 @@ def interruptions(w):
         w.add(Freeze(large, share), Reach(large, share))
         w.pod("small", small := w.image(2), exits=w.chance(0.5))
         w.add(Reach(small, 1))
-    w.add(Freeze(large, 1), Release(pod.name), Settle(), FAST)
+    w.add(Thaw(large), Release(pod.name), Settle(), FAST)
 
 
 def storm(w):
@@ -209,7 +216,7 @@ def replicas(w):
     w.add(Reach(image, 0.5))
     for secrets in w.random.sample([first.secrets, first.secrets, ("bob",), ("carol",), ()], 3):
         w.pod("replica", image, secrets=secrets)
-    w.add(Settle(), Freeze(image, 1), Settle())
+    w.add(Settle(), Thaw(image), Settle())
 
 
 def frozen_registry(w):
@@ -221,7 +228,7 @@ def frozen_registry(w):
     w.pod("stuck", image, waits="volume")
     w.add(Settle())
     w.pod("small", w.image(1))
-    w.add(Settle(), Freeze(image, 1), Settle())
+    w.add(Settle(), Thaw(image), Settle())
 
 
 def hoarder(w):
@@ -252,7 +259,7 @@ def full_disk(w):
     image = w.image(30 if filler else 60)
     w.add(*[Freeze(image, 0.5)] if filler else [])
     w.pod("next", image, critical=True)
-    w.add(*[Reach(image, 0.5), Settle(), Freeze(image, 1)] if filler else [], Settle())
+    w.add(*[Reach(image, 0.5), Settle(), Thaw(image)] if filler else [], Settle())
 
 
 SHORT = (stranger, moving_tag, quota, replicas)

@@ -81,8 +81,11 @@ class _Play:
             case steps.Rate(rate):
                 self.link.rate = rate
             case steps.Freeze(image, share):
-                (self.frozen.add if share < 1 else self.frozen.discard)(image)
+                self.frozen.add(image)
                 self.link.stops |= {layer.digest: int(layer.size * share) for layer in stage.layers(image)}
+            case steps.Thaw(image):
+                self.frozen.remove(image)
+                self.link.stops |= {layer.digest: layer.size for layer in stage.layers(image)}
             case steps.Reach(image, share):
                 self.wait(lambda: self.has_reached(image, share) or self.is_unwanted(image))
             case steps.Settle():

@@ -103,10 +103,15 @@ class Rate(_Brief):
 
 @dataclass(frozen=True)
 class Freeze(_Brief):
-    """No layer of the image gets past this share. At 1, they flow again."""
+    """No layer of the image gets past this share until `Thaw`."""
 
     image: str
     share: float
+
+
+@dataclass(frozen=True)
+class Thaw(_Brief):
+    image: str
 
 
 @dataclass(frozen=True)
