@@ -100,12 +100,26 @@ def staged(node, proxy):
     return {"init": seconds, "total": ready - created}
 
 
+def hooked(node, proxy):
+    hook = {"lifecycle": {"postStart": {"exec": {"command": ["sleep", "6"]}}}}
+    node.create_pod("hooked", containers=[hook])
+    ready_at(node, "hooked")
+    wait_for(lambda: proxy.client.starts.explain("hooked").until == "ready")
+    phases = {each.name: each for each in proxy.client.starts.explain("hooked").phases}
+    assert phases["kubelet"].seconds >= 6
+    assert "postStart" in phases["kubelet"].detail
+    assert "readiness" not in phases
+    return {}
+
+
 def test_starts_are_explained_to_within_a_second(node, cli):
     proxy = node.start_proxy("--enable-faults", "--slow-start=10s", policies=SLOW_SANDBOX, kube=True)
     node.start_kubelet(proxy.endpoint)
     node.create_pod("stuck", containers=[{"readinessProbe": PROBE}])
     with ThreadPoolExecutor() as pool:
-        scenes = {scene.__name__: pool.submit(scene, node, proxy) for scene in (slow, missing, staged)}
+        scenes = {
+            scene.__name__: pool.submit(scene, node, proxy) for scene in (slow, missing, staged, hooked)
+        }
     expected = {pod: scene.result() for pod, scene in scenes.items()}
 
     wait_for(lambda: "binding to Ready" in node.kubectl("describe", "pod", "slow"))

@@ -52,7 +52,7 @@ class Calls:
             step.error, step.ended = error, step.began  # so that a bug can't leave it in flight
             if not error and step.kind in ("sandbox", "create"):
                 step.id = (decode(cri.IdRequest, reply.body) or cri.IdRequest()).id[:MAX_ID_LENGTH]
-            self._pulls.fill_in(step, call.notes.get("pull", ""), followed.offset)
+            self._pulls.fill_in(followed.start, step, call.notes.get("pull", ""), followed.offset)
             self._tracker.end(followed, step)
         if call.method.name == "RestorePod":
             self._add_restored(followed, reply)
@@ -63,7 +63,7 @@ class Calls:
         return [
             followed
             for call, followed, step in self._in_flight.values()
-            if self._pulls.fill_in(step, call.notes.get("pull", ""), followed.offset)
+            if self._pulls.fill_in(followed.start, step, call.notes.get("pull", ""), followed.offset)
         ]
 
     def _begin(self, call: Call) -> tuple[Followed, Step] | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from criproxy.core.text import format_bytes, format_seconds
-from criproxy.features.starts.phases import Cause, Phase, Segment, timeline
+from criproxy.features.starts.phases import HOOK, SHARED, Cause, Phase, Segment, timeline
 from criproxy.features.starts.record import UNTIL, Start
 
 MAX_DETAILS = 3
@@ -89,6 +89,10 @@ def _words(cause: Cause, start: Start) -> str:
     doing = _DOING[phase].format(subject)
     if note == "sidecar":
         return f"waiting for the sidecar {subject} to start"
+    if note == HOOK:
+        return f"waiting for the kubelet after it started {subject}, such as for a postStart hook"
+    if note == SHARED:
+        return f"{doing} (shared with another pull)"
     if phase is Phase.QUEUED:
         return f"{doing} (waiting for {note})" if note else doing
     if note:

@@ -106,11 +106,13 @@ class StartFeature(Feature):
         return await self._find(is_wanted, choose)
 
     async def slowest(self, is_wanted: PodTest, most: int) -> list[Explanation]:
-        now = time.time()
-        found = await self._find(
-            is_wanted, partial(heapq.nlargest, most, key=lambda row: (row.ended or now) - row.began)
-        )
-        return sorted(found, key=lambda each: -each.total_seconds)  # the clock may have stepped
+        now = {each.start.id: self._tracker.now(each) for each in self._tracker.followed.values()}
+
+        def seconds(row: Row) -> float:
+            return (row.ended or now.get(row.id, row.began)) - row.began
+
+        found = await self._find(is_wanted, partial(heapq.nlargest, most, key=seconds))
+        return sorted(found, key=lambda each: -each.total_seconds)  # some have gone on meanwhile
 
     async def _find(self, is_wanted: PodTest, choose: Callable[[list[Row]], list[Row]]) -> list[Explanation]:
         tracker = self._tracker

@@ -79,7 +79,7 @@ class History:
         rows = {start.id: start.row for start in in_memory.values()}
 
         def read() -> list[Start]:
-            stored = {row.id: row for row in self._store.rows(time.time()) if row.ended or row.id in rows}
+            stored = {row.id: row for row in self._store.rows() if row.ended or row.id in rows}
             chosen = choose(list((stored | rows).values()))
             return list(filter(None, (in_memory.get(row.id) or self._store.get(row.id) for row in chosen)))
 

@@ -13,9 +13,14 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from criproxy.features.starts.record import Start, Step
+from criproxy.features.starts.record import Mark, Start, Step
 
 _MOMENT_SECONDS = 0.25
+#: The kubelet notices a container's start and reports it within this long, unless something holds it up.
+_REPORT_SECONDS = 2.0
+
+#: Notes of a cause.
+SHARED, HOOK = "shared", "hook"
 
 
 class Phase(enum.StrEnum):
@@ -56,6 +61,8 @@ class Segment:
 
 class _Rank(enum.IntEnum):
     GAP = enum.auto()
+    #: The kubelet may have had this pull in a queue of its own.
+    BEFORE_PULL = enum.auto()
     AFTER_ABSENCE = enum.auto()
     READINESS = enum.auto()
     #: It may run beside what the pod really waits for.
@@ -108,7 +115,7 @@ def _claims(start: Start) -> Iterator[_Claim]:
         yield _Claim(_Rank.CERTAIN, 0, -math.inf, until, Cause(Phase.BEFORE_SANDBOX))
     all_started = start.last_start()
     if start.is_watched and all_started is not None:
-        yield _Claim(_Rank.READINESS, 0, all_started, math.inf, Cause(Phase.READINESS))
+        yield _Claim(_Rank.READINESS, 0, _probed_from(start, all_started), math.inf, Cause(Phase.READINESS))
 
     # The steps are walked backwards, so that these hold the beginning of the next of each sort.
     next_try: dict[tuple[str, str], float] = {}
@@ -134,10 +141,27 @@ def _claims(start: Start) -> Iterator[_Claim]:
         elif step.kind == "start":
             role = roles.get(step.container) or _guess_role(step, next_container)
             yield from _run_time(step, ended, role, retry, min(next_step, next_absence))
+            went_on = min(next_step, _reported_at(start))
+            if role == "app" and went_on > ended + _REPORT_SECONDS:
+                yield _Claim(
+                    _Rank.GAP, step.began, ended, went_on, Cause(Phase.KUBELET, step.container, HOOK)
+                )
         next_try[step.subject] = next_step = step.began
         if step.kind == "create":
             next_try["pull", step.image] = step.began
             next_container = step.began if creations[step.container] is step else next_container
+
+
+def _reported_at(start: Start) -> float:
+    return math.inf if start.pending_until is None else start.pending_until
+
+
+def _probed_from(start: Start, all_started: float) -> float:
+    """The pod stays Pending until its last postStart hook has ended, and no probe runs before that."""
+    reported_at = _reported_at(start)
+    was_ready_at_once = start.ended is not None and start.ended < reported_at + _MOMENT_SECONDS
+    is_held_up = was_ready_at_once or reported_at > all_started + _REPORT_SECONDS
+    return max(reported_at, all_started) if is_held_up else all_started
 
 
 def _guess_role(step: Step, next_container: float) -> str:
@@ -165,6 +189,27 @@ def _own_time(step: Step, ended: float) -> Iterator[_Claim]:
     for mark, (began, until) in zip(step.marks, pairwise(times), strict=True):
         note = mark.waiting_for if mark.state == "queued" else step.error
         yield _Claim(_Rank.LIKELY, step.began, began, until, Cause(phases[mark.state], step.image, note))
+    yield from _shared_time(step, ended)
+
+
+def _shared_time(step: Step, ended: float) -> Iterator[_Claim]:
+    """Whatever a pull is said to wait for, it waits for its image while another pull is bringing that."""
+    waits = [(_Rank.BEFORE_PULL, -math.inf, step.began)]
+    for mark, until in zip(step.marks, _ends(step.marks, ended), strict=True):
+        if mark.state == "queued":
+            waits.append(
+                (_Rank.LIKELY, step.began if mark is step.marks[0] else max(mark.at, step.began), until)
+            )
+    since = math.nextafter(step.began, math.inf)  # so that it wins over the pull's own state
+    for mark, until in zip(step.shared, _ends(step.shared, ended), strict=True):
+        if mark.state != "queued":
+            cause = Cause(Phase.DOWNLOAD if mark.state == "running" else Phase.UNPACK, step.image, SHARED)
+            for rank, began, waited_until in waits:
+                yield _Claim(rank, since, max(began, mark.at), min(waited_until, until, ended), cause)
+
+
+def _ends(marks: list[Mark], ended: float) -> list[float]:
+    return [*(mark.at for mark in marks), ended][1:]
 
 
 def _run_time(step: Step, started: float, role: str, retry: float, next_step: float) -> Iterator[_Claim]:

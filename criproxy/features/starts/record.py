@@ -10,6 +10,7 @@ from criproxy.core.subject import Pod
 
 #: `unknown` is a time in which the kubelet's calls didn't reach criproxy, or whose steps were dropped.
 Kind = Literal["sandbox", "pull", "create", "start", "unknown"]
+PullState = Literal["queued", "running", "unpacking"]
 Until = Literal["ready", "started", "failed", "deleted", "abandoned"]
 #: Each in words.
 UNTIL = {
@@ -44,7 +45,7 @@ class Mark:
     """A pull's change of state."""
 
     at: float
-    state: Literal["queued", "running", "unpacking"]
+    state: PullState
     waiting_for: str = ""
 
 
@@ -69,6 +70,8 @@ class Step:
     marks: list[Mark] = field(default_factory=list)
     bytes_total: int | None = None
     bytes_fetched: int | None = None
+    #: What other pulls of its image did while the pod waited for this one to run. `queued` is nothing.
+    shared: list[Mark] = field(default_factory=list)
 
     @property
     def succeeded(self) -> bool:
@@ -103,6 +106,8 @@ class Start:
     #: None while it is under way.
     ended: float | None = None
     until: Until | None = None
+    #: When the API server ceased to show the pod as Pending. None while it does, and 0 if it never did.
+    pending_until: float | None = 0.0
 
     @property
     def pod(self) -> Pod:

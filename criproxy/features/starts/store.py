@@ -1,7 +1,12 @@
-"""The starts on disk, in SQLite. Every method blocks, and one thread at a time may call them."""
+"""The starts on disk, in SQLite. Every method blocks, and one thread at a time may call them.
+
+Age is counted by a clock of the store's own, which runs only while a daemon does. So no step of the node's
+clock, and no wrong date after a reboot, makes a start look old.
+"""
 
 import os
 import sqlite3
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -39,6 +44,8 @@ _PUT = """
 REPLACE INTO starts (rowid, id, namespace, name, began, ended, seen, record)
 VALUES ((SELECT rowid FROM starts WHERE id = ?1), ?1, ?2, ?3, ?4, ?5, ?6, ?7)
 """
+#: The rows of `daemon`: when it was last alive by the node's clock, and by the store's. `seen` is by that.
+_NODE_CLOCK, _OWN_CLOCK = 1, 2
 #: These may pass. Any other error is the file's own fault.
 _PASSING = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_BUSY", "SQLITE_NOMEM")
 
@@ -46,6 +53,8 @@ _PASSING = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_BUSY", "SQ
 class Store:
     def __init__(self, path: Path) -> None:
         self._path = path
+        #: What turns the steady clock into the store's own.
+        self._offset = 0.0
         self._connection: sqlite3.Connection | None = None
 
     @staticmethod
@@ -66,10 +75,11 @@ class Store:
     def write(self, starts: Sequence[tuple[Row, bytes]], now: float) -> None:
         """Also notes that the daemon is alive, and removes what is too old or too much."""
         with self._open() as db:
-            db.execute("REPLACE INTO daemon VALUES (1, ?)", [now])
+            seen = self._now()
+            db.executemany("REPLACE INTO daemon VALUES (?, ?)", [(_NODE_CLOCK, now), (_OWN_CLOCK, seen)])
             for row, record in starts:
-                db.execute(_PUT, [*row, now, record])
-            db.execute("DELETE FROM starts WHERE seen < ?", [now - KEEP_SECONDS])
+                db.execute(_PUT, [*row, seen, record])
+            db.execute("DELETE FROM starts WHERE seen < ?", [seen - KEEP_SECONDS])
             oldest = "DELETE FROM starts WHERE rowid = (SELECT min(rowid) FROM starts)"
             while self._bytes_used(db) > MAX_BYTES and db.execute(oldest).rowcount:
                 pass
@@ -77,14 +87,14 @@ class Store:
     def recent(self) -> tuple[list[Start], float]:
         """Those that were under way or had lately ended, and when the daemon was last known to be alive."""
         with self._open() as db:
-            (alive_at,) = db.execute("SELECT coalesce(max(alive_at), 0) FROM daemon").fetchone()
-            listing = "SELECT record FROM starts WHERE ended IS NULL OR ended > ? ORDER BY rowid"
-            return _decoded(db.execute(listing, [alive_at - RECENT_SECONDS])), float(alive_at)
+            listing = "SELECT record FROM starts WHERE ended IS NULL OR seen > ? ORDER BY rowid"
+            starts = _decoded(db.execute(listing, [self._now() - RECENT_SECONDS]))
+            return starts, _alive_at(db, _NODE_CLOCK)
 
-    def rows(self, now: float) -> list[Row]:
+    def rows(self) -> list[Row]:
         with self._open() as db:
             listing = "SELECT id, namespace, name, began, ended FROM starts WHERE seen >= ? ORDER BY rowid"
-            return msgspec.convert(db.execute(listing, [now - KEEP_SECONDS]).fetchall(), list[Row])
+            return msgspec.convert(db.execute(listing, [self._now() - KEEP_SECONDS]).fetchall(), list[Row])
 
     def get(self, start_id: str) -> Start | None:
         with self._open() as db:
@@ -127,7 +137,12 @@ class Store:
         elif version != VERSION:
             raise StoreError(_other(version))
         db.executescript(_SETTINGS)
+        (latest,) = db.execute("SELECT coalesce(max(seen), 0) FROM starts").fetchone()
+        self._offset = (max(_alive_at(db, _OWN_CLOCK), float(latest)) or time.time()) - time.monotonic()
         return db
+
+    def _now(self) -> float:
+        return time.monotonic() + self._offset
 
     @staticmethod
     def _bytes_used(db: sqlite3.Connection) -> int:
@@ -136,6 +151,10 @@ class Store:
             for name in ("page_count", "freelist_count", "page_size")
         )
         return (pages - free) * size
+
+
+def _alive_at(db: sqlite3.Connection, clock: int) -> float:
+    return float(db.execute("SELECT total(alive_at) FROM daemon WHERE id = ?", [clock]).fetchone()[0])
 
 
 def _other(version: int) -> str:

@@ -132,7 +132,7 @@ class Tracker:
             return
         for step in followed.start.steps:
             if step.kind == "start" and step.id == container_id:
-                step.exited = self.now(followed) - max(self._wall_clock() - unix_seconds, 0)
+                step.exited = self.now(followed) - max(self._age(followed, unix_seconds), 0)
                 step.exit_code = code
                 self._on_change(followed)
 
@@ -175,10 +175,15 @@ class Tracker:
             Container(safe(each.name, MAX_NAME), each.role)
             for each in (spec.containers[:MAX_CONTAINERS] if spec else ())
         ]
+        pending_until = start.pending_until
+        if self._pods.needs(start.uid):
+            pending_until = None
+        elif pending_until is None:
+            pending_until = start.last_activity() if progress.is_listed else self.now(followed)
         if start.ended is not None:  # it was measured without the API server, and that stands
             self._forget(followed)
-        elif (start.is_watched, start.containers) != (True, containers):
-            start.is_watched, start.containers = True, containers
+        elif (start.is_watched, start.containers, start.pending_until) != (True, containers, pending_until):
+            start.is_watched, start.containers, start.pending_until = True, containers, pending_until
             self._on_change(followed)
 
     def _judge(self, followed: Followed) -> None:
@@ -213,10 +218,14 @@ class Tracker:
             self._add(followed, Step("unknown", at, at))
 
     def _moment(self, followed: Followed, stamp: float) -> float:
-        age = self._wall_clock() - stamp
+        age = self._age(followed, stamp)
         return self.now(followed) - (age - 0.5 if age > FRESH_SECONDS else 0)
 
     # Time
+
+    def _age(self, followed: Followed, stamp: float) -> float:
+        """If the node's clock has jumped during the start, the stamp may be from either side of that."""
+        return min(self._wall_clock() - stamp, self.now(followed) - stamp, key=abs)
 
     def tick(self) -> None:
         for followed in list(self.followed.values()):

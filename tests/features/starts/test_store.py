@@ -17,7 +17,7 @@ from criproxy.features.starts.explanation import explain
 from criproxy.features.starts.record import Start, Step, StoreError
 from criproxy.features.starts.service import StartsService
 from criproxy.features.starts.store import Store
-from tests.features.starts.rig import StartNode, play
+from tests.features.starts.rig import StartNode, play, wall_clock
 
 
 def finished(number, at=0.0):
@@ -30,12 +30,39 @@ def path(tmp_path):
     return tmp_path / "starts.db"
 
 
-def test_starts_are_kept_for_a_week(path):
-    with closing(Store(path)) as kept:
-        kept.write([finished(1)], 1)
-        assert [len(kept.rows(days * 86400)) for days in (6.9, 7.1)] == [1, 0]
-        kept.write([], 7.1 * 86400)
-        assert kept.get("1") is None
+def test_starts_are_kept_for_a_week_of_running_across_reboots(path, monkeypatch):
+    counts = []
+    for new, days in (([finished(1)], 4), ([], 2.9), ([], 0.2)):
+        with closing(Store(path)) as kept:
+            monkeypatch.setattr("time.monotonic", lambda: 0)
+            kept.write(new, 1)
+            monkeypatch.setattr("time.monotonic", lambda days=days: days * 86400)
+            listed = len(kept.rows())
+            kept.write([], 1)
+            counts.append((listed, bool(kept.get("1"))))
+    assert counts == [(1, True), (1, True), (0, False)]
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("days", [30, -30, -20_000])
+def test_a_jump_of_the_clock_loses_no_start(tmp_path, days, restarts):
+    clock, names = wall_clock(), {"before": 0, "during": days, "after": 0}
+
+    async def scenario():
+        node = await StartNode(tmp_path).__aenter__()
+        for count, (name, step) in enumerate(names.items(), 1):
+            clock.step = step * 86400
+            if restarts:
+                await node.__aexit__()
+                node = await StartNode(tmp_path).__aenter__()
+            await node.run_pod(name)
+            await sleep(5)
+            starts = (await node.admin("ListStarts", ListStartsRequest())).starts
+            assert sorted(each.pod for each in starts) == sorted(list(names)[:count])
+            assert max(each.total_seconds for each in starts) < 1
+        await node.__aexit__()
+
+    play(scenario(), clock)
 
 
 def test_the_oldest_make_room(path, monkeypatch):
@@ -43,7 +70,7 @@ def test_the_oldest_make_room(path, monkeypatch):
     with closing(Store(path)) as kept:
         for number in range(600):
             kept.write([finished(number, number)], number)
-        names = sorted(int(row.id) for row in kept.rows(600))
+        names = sorted(int(row.id) for row in kept.rows())
         assert (names, 20 < len(names) < 100) == (list(range(600 - len(names), 600)), True)
         assert sum(each.stat().st_size for each in path.parent.iterdir()) < 2**18 + 2**20
     assert path.stat().st_size < 1.1 * 2**18
@@ -79,7 +106,7 @@ def test_after_any_damage_it_soon_works_again(path):
             data[rng.randrange(rng.choice([100, 4096, len(data)]))] = rng.randrange(256)
         path.write_bytes(data[: rng.choice([None, None, rng.randrange(len(data))])])
         with closing(Store(path)) as kept:
-            for use in (kept.recent, lambda: [kept.get(row.id) for row in kept.rows(0)]):
+            for use in (kept.recent, lambda: [kept.get(row.id) for row in kept.rows()]):
                 with suppress(StoreError):
                     use()
             with suppress(StoreError):

@@ -54,6 +54,21 @@ def test_from_binding_to_ready_with_one_event_although_clocks_differ_and_step(on
     on_node(scenario, "pulls", clock=clock)
 
 
+@pytest.mark.parametrize("days", [30, -30])
+def test_a_jump_of_the_clock_as_the_pod_turns_ready_changes_nothing(on_node, days):
+    clock = wall_clock()
+
+    async def scenario(node):
+        node.show()
+        await node.container(await node.sandbox())
+        await sleep(20)
+        ready, clock.step = stamp(), days * 86400
+        node.show(ready=ready)
+        assert await node.story() == ("binding", "ready", {"readiness": 20})
+
+    on_node(scenario, clock=clock)
+
+
 @pytest.mark.parametrize(("limit", "events"), [(0, 0), (9, 1), (11, 0)])
 def test_the_limit_decides_on_the_event(on_node, limit, events):
     async def scenario(node):
