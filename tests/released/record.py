@@ -3,6 +3,7 @@
 PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/released/record.py
 """
 
+import asyncio
 import contextlib
 import json
 import os
@@ -20,7 +21,11 @@ import grpc
 from google.protobuf.json_format import MessageToDict
 
 import criproxy
+from criproxy.client import EventStream
 from criproxy.testing import Daemon, FakeKubelet, SimulatedRuntime
+from criproxy.testing.kubelet import FakePod
+from tests.kube.apiserver import ApiServer, pod_json, write_kubeconfig
+from tests.waiting import wait_for
 
 MI = 2**20
 #: The Python that the recorded units name.
@@ -42,6 +47,17 @@ spec:
     - {expression: new.cpuLimit <= 1.0, message: too much CPU}
     - {expression: new.memoryLimit >= old.memoryLimit, message: never shrink}
 """
+NODE = {"metadata": {"name": "node", "labels": {"pool": "gpu"}}}
+PREPULL = """\
+apiVersion: criproxy/v1
+kind: Prepull
+metadata: {name: model}
+spec:
+  nodeSelector: {matchLabels: {pool: gpu}}
+  images: [registry.example/model:7]
+"""
+#: These come from a second run, in a cluster.
+CLUSTER_FILES = ("node.json", "prepull.json", "events.jsonl", "starts.db")
 KUBEADM = {
     "usr/lib/systemd/system/kubelet.service": "[Service]\nExecStart=/usr/bin/kubelet $KUBELET_EXTRA_ARGS\n",
     "var/lib/kubelet/config.yaml": "kind: KubeletConfiguration\n",
@@ -91,6 +107,66 @@ def record_state(target):
         _write(target / "daemon.json", {"status": status, "leases": runtime.leases})
 
 
+def cluster_flags(folder, api):
+    return f"--kubeconfig={write_kubeconfig(Path(folder, 'kubeconfig'), api.url)}", "--node-name=node"
+
+
+def kept_events(daemon):
+    async def read():
+        return [
+            MessageToDict(event) async for event in EventStream(daemon.admin_socket, since=0, follow=False)
+        ]
+
+    return asyncio.run(read())
+
+
+def start_pods(daemon, runtime, api):
+    """One is watched from its binding to Ready, one crashes and is deleted, and one never gets its image."""
+
+    def show(*kinds):
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        conditions = [{"type": kind, "status": "True", "lastTransitionTime": now} for kind in kinds]
+        spec = {"containers": [{"name": "app"}]}
+        api.put("pods", pod_json("shop", "shop", spec=spec, status={"conditions": conditions}))
+
+    runtime.define_image(BIG_IMAGE, [MI], unpack_seconds=0.5)
+    runtime.define_image("typo", error="not found")
+    runtime.set_link_rate(MI)
+    show("PodScheduled")
+    wait_for(daemon.client.starts.slowest)
+    with FakeKubelet(daemon.endpoint) as kubelet:
+        shop = kubelet.run_sandbox(FakePod.named("shop", uid="shop"))
+        kubelet.start_container(kubelet.create_container(shop, image=BIG_IMAGE))
+        show("PodScheduled", "Ready")
+        job = kubelet.run_pod("batch/job")
+        runtime.exit_container(job.container_id, 3)
+        kubelet.remove_pod(job)
+        with contextlib.suppress(grpc.RpcError):
+            kubelet.pull("typo", pod=kubelet.run_sandbox("stuck"))
+    wait_for(lambda: daemon.client.starts.explain("shop").until == "ready")
+
+
+def record_cluster_state(target):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        SimulatedRuntime(f"{folder}/runtime.sock") as runtime,
+        ApiServer() as api,
+    ):
+        api.put("nodes", NODE)
+
+        async def listen():
+            async with EventStream(daemon.admin_socket):
+                await asyncio.to_thread(start_pods, daemon, runtime, api)
+
+        with Daemon(folder, runtime.endpoint, *cluster_flags(folder, api), policies=PREPULL) as daemon:
+            wait_for(lambda: "Pulled" in str(api.writes("/nodes/")) and api.reads("pods"))
+            asyncio.run(listen())
+            starts = [MessageToDict(start) for start in daemon.client.starts.slowest()]
+            _write(target / "cluster.json", {"events": kept_events(daemon), "starts": starts})
+        for name in CLUSTER_FILES:
+            shutil.copy(daemon.state_dir / name, target / "state")
+
+
 def snapshot(root):
     def content(path):
         if path.is_symlink():
@@ -136,6 +212,7 @@ def main():
     (target / "surface.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     shutil.copytree(checkout / "policies", target / "policies")
     record_state(target)
+    record_cluster_state(target)
     _write(
         target / "installed.json", {name: record_installation(*how) for name, how in INSTALLATIONS.items()}
     )

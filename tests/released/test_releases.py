@@ -12,7 +12,20 @@ from google.protobuf.json_format import MessageToDict
 from criproxy.policy.files import is_policy_file
 from criproxy.testing import Daemon, FakeKubelet
 from tests import forking
-from tests.released.record import BIG_IMAGE, MI, POLICIES, PYTHON, restore, run_pods, snapshot
+from tests.kube.apiserver import ApiServer
+from tests.released.record import (
+    BIG_IMAGE,
+    MI,
+    NODE,
+    POLICIES,
+    PREPULL,
+    PYTHON,
+    cluster_flags,
+    kept_events,
+    restore,
+    run_pods,
+    snapshot,
+)
 from tests.released.surface import breaks, surface
 from tests.testing.containerd_api import Containerd
 from tests.waiting import wait_for
@@ -24,6 +37,8 @@ ADAPTIVE = [
 ]
 #: These may now be repeated. Left out or empty, they still match every pod.
 REPEATABLE = [f"command criproxy {name} --pod | default" for name in ("calls", "resizes")]
+#: 0.1.0 stored nothing of starts, events, Prepulls or the Node.
+with_cluster_state = pytest.mark.parametrize("release", RELEASES[1:], ids=lambda path: path.name)
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -41,7 +56,8 @@ def start_on_its_state(release, folder, runtime):
     daemon = Daemon(folder / "d", runtime.endpoint, "--enable-faults", spawn=forking.spawn)
     shutil.copytree(release / "state", daemon.state_dir)
 
-    def start(policies=POLICIES):
+    def start(policies=POLICIES, *flags):
+        daemon.command += flags
         daemon.write_policy(policies)
         return daemon.start(), recorded(release, "daemon")["status"]
 
@@ -123,6 +139,55 @@ def test_the_lease_that_it_left_is_deleted_when_the_pull_ends(release, runtime, 
     with FakeKubelet(daemon.endpoint) as kubelet:
         kubelet.pull(BIG_IMAGE)
     wait_for(lambda: list(runtime.leases) == ["criproxy-of-another-daemon"])
+
+
+def as_far_as(recorded, found):
+    """What was found, without the keys that have been added since."""
+    if isinstance(recorded, dict):
+        return {key: as_far_as(value, found.get(key)) for key, value in recorded.items()}
+    if isinstance(recorded, list):
+        return [as_far_as(*pair) for pair in zip(recorded, found, strict=True)]
+    return found
+
+
+@with_cluster_state
+def test_its_starts_are_explained_as_before_and_one_under_way_goes_on(release, start_on_its_state):
+    daemon, _ = start_on_its_state()
+    found = {start.pod: MessageToDict(start) for start in daemon.client.starts.slowest()}
+    before = {start["pod"]: start for start in recorded(release, "cluster")["starts"]}
+    assert found.keys() == before.keys() == {"shop", "job", "stuck"}
+    stuck = before.pop("stuck")
+    assert as_far_as(before, found) == before
+    assert (found["stuck"]["until"], found["stuck"]["phases"][0]) == ("now", stuck["phases"][0])
+    assert {each["name"] for each in found["stuck"]["phases"]} >= {"backoff", "unknown"}
+
+
+@with_cluster_state
+def test_its_events_can_be_resumed(release, start_on_its_state):
+    daemon, _ = start_on_its_state()
+    before = recorded(release, "cluster")["events"]
+    assert {"container.stopped", "sandbox.deleted", "pull.finished"} <= {each["type"] for each in before}
+    assert as_far_as(before, kept_events(daemon)[: len(before)]) == before
+
+
+@with_cluster_state
+def test_its_nodes_labels_choose_the_policies_while_the_api_server_is_away(folder, start_on_its_state):
+    with ApiServer() as api:
+        api.answer = lambda request: (503, {})
+        elsewhere = PREPULL.replace("model}", "other}").replace("gpu", "cpu")
+        daemon, _ = start_on_its_state(f"{PREPULL}---\n{elsewhere}", *cluster_flags(folder, api))
+        assert [each.name for each in daemon.client.status().policies.in_force] == ["model"]
+
+
+@with_cluster_state
+def test_the_condition_of_its_prepull_goes_with_the_policy(folder, start_on_its_state):
+    with ApiServer() as api:
+        api.put(
+            "nodes", NODE | {"status": {"conditions": [{"type": "criproxy/Prepulled", "status": "True"}]}}
+        )
+        start_on_its_state(POLICIES, *cluster_flags(folder, api))
+        removal = {"status": {"conditions": [{"type": "criproxy/Prepulled", "$patch": "delete"}]}}
+        wait_for(lambda: removal in [each.body for each in api.writes("/nodes/")])
 
 
 @pytest.mark.parametrize("upgraded", [False, True], ids=["as it is", "upgraded"])
