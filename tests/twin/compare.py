@@ -23,7 +23,7 @@ class Report:
     seconds: float = 0
 
     def differences(self):
-        """Each with the entries of the list that allow it. Where a node is stuck, or both are, that is all."""
+        """Each with the entries of the list that allow it. If either node is stuck, that is all."""
         order = list(KINDS)
         for fact in sorted({*self.direct.facts, *self.other.facts}, key=lambda f: (order.index(f.kind), f)):
             difference = Difference(fact, self.scene, self.direct, self.other)
