@@ -252,7 +252,7 @@ class Daemon:
 
     def _begin_shutdown(self) -> None:
         self._serving = False
-        self._systemd.stopping(self._settings.drain_seconds + EXIT_SECONDS)
+        self._systemd.stopping(2 * self._settings.drain_seconds + EXIT_SECONDS)
         self._notices.publish(
             Draining(calls_in_flight=self._journal.in_flight, grace_seconds=self._settings.drain_seconds)
         )

@@ -72,7 +72,7 @@ class Call:
     deadline: float | None = None
     #: Remarks for the journal, such as `fault: flaky-pull`. Copies of the call share them.
     notes: dict[str, str] = field(default_factory=dict)
-    #: Set only if the caller streams its requests, which no CRI method does. Yields all of them.
+    #: Set only for an unknown method, which may stream its requests. Yields all of them.
     requests: AsyncIterator[bytes] | None = None
     #: What a link has decided, by its name: an error, or None to forward. It stands after a bug in that link.
     verdicts: "dict[str, CallError | None]" = field(default_factory=dict, repr=False)

@@ -1,211 +1,238 @@
-"""The kubelet's side: turns grpcio's calls into `Call`s for the chain, and the outcomes back."""
+"""The kubelet's side: turns streams into `Call`s for the chain, and the outcomes back."""
 
 import asyncio
+import socket
 import time
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from weakref import WeakSet
 
-import grpc
-
-from criproxy.relay import sockets
+from criproxy.relay import sockets, wire
 from criproxy.relay.call import Call, CallError, Code, Metadata, Method, Shape
 from criproxy.relay.chain import Chain
-from criproxy.relay.memory import LARGE_MESSAGE_BYTES, Trimmer
-from criproxy.relay.metadata import sendable
-from criproxy.relay.options import SERVER_OPTIONS, TO_GRPC
+from criproxy.relay.http2 import Connection, Stream
+from criproxy.relay.memory import Trimmer
 
-#: A caller of an unknown method that hasn't finished sending by then is taken to stream its requests.
-HALF_CLOSE_SECONDS = 0.5
-#: grpcio ends a cancelled stream of requests like a whole one, and tells of the cancellation just after.
-#: The end is held back this long, so that the runtime doesn't take a part for the whole.
-CANCELLATION_SECONDS = 0.05
-#: The longest that grpcio puts on the wire, three years. Far beyond it, its arithmetic overflows.
-MAX_TIMEOUT_SECONDS = 27_000 * 3600.0
 #: At shutdown, how long callers get to read their last answers and hang up.
 HANG_UP_SECONDS = 0.3
 #: That time is counted in steps, so that one stall of this process can't use it up.
-HANG_UP_LOOKS = 10
+HANG_UP_LOOKS = 30
+#: After a failure to accept, such as for want of file descriptors.
+ACCEPT_PAUSE_SECONDS = 0.1
 
-Context = grpc.aio.ServicerContext[bytes, bytes]
+_OK = [(b":status", b"200")]
+_SHUTTING_DOWN = Code.UNAVAILABLE, "criproxy is shutting down"
 
 
-class Relay(grpc.GenericRpcHandler):
+class Relay:
     def __init__(self, chain: Chain, methods: Iterable[Method], open_ended: Collection[str] = ()) -> None:
         """`open_ended` names the unary methods that, like streams, aren't waited for at shutdown."""
         self._chain = chain
-        self._handlers = {method.path: self._handler(method, method.name in open_ended) for method in methods}
-        self._server = grpc.aio.server(handlers=[self], options=SERVER_OPTIONS)
-        self._socket: sockets.BoundSocket | None = None
+        self._methods = {method.path: method for method in methods}
+        self._open_ended = open_ended
         self._trimmer = Trimmer()
-        self._open_ended: set[asyncio.Task[Any]] = set()
-        self._calls_to_finish = 0
+        self._name: sockets.BoundSocket | None = None
+        self._listening = ExitStack()
+        self._connections = WeakSet[Connection]()
+        self._callers: dict[asyncio.Task[None], _Caller] = {}
+        self._tasks: set[asyncio.Task[object]] = set()
         self._stopping = False
 
-    async def start(self, path: Path, take_over: Path | None = None) -> None:
-        self._socket = sockets.bind(self._server, path, take_over)
-        await self._server.start()
-        self._socket.publish()
+    async def start(
+        self, path: Path | None, take_over: Path | None = None, held: Sequence[socket.socket] = ()
+    ) -> None:
+        """Listen at `path`, and on the sockets that another process holds for us."""
+        listeners = [self._listening.enter_context(listener) for listener in held]
+        if path is not None:
+            listeners.append(own := self._listening.enter_context(socket.socket(socket.AF_UNIX)))
+            self._name = sockets.bind_socket(own, path, take_over)
+        for listener in listeners:
+            listener.setblocking(False)
+            listener.listen(socket.SOMAXCONN)  # on a held one too: callers then see this process as its owner
+            self._listening.callback(asyncio.get_running_loop().remove_reader, listener.fileno())
+            self._watch(listener)
+        if self._name is not None:
+            self._name.publish()
 
     async def stop(self, grace_seconds: float) -> None:
-        """Take no new calls, end the open-ended ones now, and give the others time to finish."""
+        """End the open-ended calls now, and give each of the others `grace_seconds` to finish.
+
+        A kubelet waits only a few seconds for a new connection. So it is served here for as long as a slow
+        call keeps us, and only then sent on to our successor.
+        """
         self._stopping = True
-        if self._socket is not None:
-            self._socket.remove()
-        for task in self._open_ended:
-            task.cancel()
-        # grpcio would sit out the whole grace for a caller that is frozen, or merely never hangs up.
-        graceful = asyncio.create_task(self._server.stop(grace_seconds))
-        quiet_looks = 0
-        while not graceful.done() and quiet_looks < HANG_UP_LOOKS:
-            await asyncio.wait([graceful], timeout=HANG_UP_SECONDS / HANG_UP_LOOKS)
-            quiet_looks = 0 if self._calls_to_finish or self._open_ended else quiet_looks + 1
-        await self._server.stop(None)
-        await graceful
+        if self._name is not None:
+            self._name.remove()
+        for caller in list(self._callers.values()):
+            if self._is_open_ended(caller.method):
+                caller.interrupt(*_SHUTTING_DOWN)
+        await self._finish_calls(grace_seconds)
+        self._listening.close()
+        for connection in list(self._connections):
+            connection.ask_to_leave()
+        deadline = time.monotonic() + grace_seconds
+        for _ in range(HANG_UP_LOOKS):
+            await self._finish_calls(deadline - time.monotonic())
+            if all(connection.is_closed for connection in self._connections):
+                break
+            await asyncio.sleep(HANG_UP_SECONDS / HANG_UP_LOOKS)
+        await self._finish_calls(deadline - time.monotonic())
+        for connection in list(self._connections):
+            connection.close()
 
-    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
-        path = handler_call_details.method
-        return self._handlers.get(path) or self._handler(Method(path, path, Shape.UNKNOWN), True)
+    async def _finish_calls(self, seconds: float) -> None:
+        if callers := dict(self._callers):
+            _, unfinished = await asyncio.wait(callers, timeout=max(seconds, 0))
+            for task in unfinished:
+                callers[task].interrupt(*_SHUTTING_DOWN)
 
-    def _handler(self, method: Method, open_ended: bool) -> Any:
-        async def unary(request: bytes, context: Context) -> bytes:
-            call = _call(method, request, context)
-            if len(request) > LARGE_MESSAGE_BYTES:
-                self._trim_after(context, len(request))
-            try:
-                if open_ended:
-                    with self._ended_by_stop():
-                        reply = await self._chain.unary(method)(call)
-                else:
-                    self._calls_to_finish += 1
-                    try:
-                        reply = await self._chain.unary(method)(call)
-                    finally:
-                        self._calls_to_finish -= 1
-            except CallError as error:
-                code, message, headers, trailers = error.code, error.message, error.headers, error.trailers
+    def _watch(self, listener: socket.socket) -> None:
+        """Not asyncio's own server, which in some versions unlinks the socket's path when it closes."""
+        if listener.fileno() >= 0:
+            asyncio.get_running_loop().add_reader(listener.fileno(), self._accept, listener)
+
+    def _accept(self, listener: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            accepted, _ = listener.accept()
+        except BlockingIOError:  # the bypass was quicker
+            return
+        except OSError:
+            loop.remove_reader(listener.fileno())
+            loop.call_later(ACCEPT_PAUSE_SECONDS, self._watch, listener)
+            return
+        self._connections.add(connection := Connection(self._begin))
+        self._tasks.add(task := loop.create_task(loop.connect_accepted_socket(lambda: connection, accepted)))
+        task.add_done_callback(self._tasks.discard)
+
+    def _is_open_ended(self, method: Method) -> bool:
+        return method.shape is not Shape.UNARY or method.name in self._open_ended
+
+    def _begin(self, stream: Stream) -> None:
+        assert stream.headers is not None
+        path = stream.headers.values[":path"]
+        method = self._methods.get(path) or Method(path, _printable(path), Shape.UNKNOWN)
+        caller = _Caller(stream, method, self._trimmer)
+        caller.task = task = asyncio.create_task(self._serve(caller, stream, stream.headers))
+        self._callers[task] = caller
+        task.add_done_callback(self._callers.pop)
+
+    async def _serve(self, caller: "_Caller", stream: Stream, headers: wire.Block) -> None:
+        method, timer = caller.method, None
+        try:
+            if not headers.is_grpc or headers.values.get(":method") != "POST":
+                return caller.refuse(b"405" if headers.is_grpc else b"415")
+            if self._stopping and self._is_open_ended(method):
+                raise CallError(*_SHUTTING_DOWN)
+            call = Call(method, b"", headers.metadata)
+            if (timeout := headers.values.get("grpc-timeout")) is not None:
+                call.deadline = time.monotonic() + (seconds := wire.read_timeout(timeout))
+                timer = asyncio.get_running_loop().call_later(
+                    seconds, caller.interrupt, Code.DEADLINE_EXCEEDED, "context deadline exceeded"
+                )
+            if method.shape is Shape.UNKNOWN:
+                call.requests = _requests(stream)
+            elif (request := await stream.read()) is not None:
+                call.request = request
+                stream.ignore_rest()
             else:
-                if reply.headers:
-                    await context.send_initial_metadata(reply.headers)
-                if reply.trailers:
-                    context.set_trailing_metadata(reply.trailers)
-                if len(reply.body) > LARGE_MESSAGE_BYTES:
-                    self._trim_after(context, len(reply.body))
-                return reply.body
-            if headers:
-                await context.send_initial_metadata(headers)
-            del call, request  # grpcio keeps the exception of its latest abort, and with it this frame
-            await context.abort(TO_GRPC[code], message, trailers)
-
-        async def stream(request: bytes, context: Context) -> None:
-            await self._stream(_call(method, request, context), context)
-
-        async def unknown(requests: AsyncIterator[bytes], context: Context) -> None:
-            call = _call(method, b"", context)
-            ahead = asyncio.Queue[bytes | None](2)
-            reader = asyncio.create_task(_read_into(ahead, requests))
-            try:
-                await asyncio.wait([reader], timeout=HALF_CLOSE_SECONDS)
-                if reader.done() and ahead.qsize() == 2:
-                    call.request = ahead.get_nowait() or b""
-                else:
-                    call.requests = _drain(ahead)
-                await self._stream(call, context)
-            finally:
-                reader.cancel()
-
-        if method.shape is Shape.UNARY:
-            return grpc.unary_unary_rpc_method_handler(unary)
-        if method.shape is Shape.STREAM:
-            return grpc.unary_stream_rpc_method_handler(stream)
-        return grpc.stream_stream_rpc_method_handler(unknown)
-
-    async def _stream(self, call: Call, context: Context) -> None:
-        sink = _CallerSink(context, self._trimmer)
-        self._trim_after(context, len(call.request))
-        try:
-            with self._ended_by_stop():
-                trailers = await self._chain.stream(call.method)(call, sink)
+                raise CallError(Code.INTERNAL, "criproxy: the call has no request")
+            if method.shape is Shape.UNARY:
+                reply = await self._chain.unary(method)(call)
+                caller.finish(Code.OK, "", reply.headers, reply.trailers, reply.body)
+            else:
+                caller.finish(Code.OK, "", (), await self._chain.stream(method)(call, caller))
         except CallError as error:
-            if error.headers:
-                await sink.start(error.headers)
-            # Not abort(), which waits for a reader that may be frozen.
-            context.set_code(TO_GRPC[error.code])
-            context.set_details(error.message)
-            trailers = error.trailers
-        context.set_trailing_metadata(trailers)
-
-    def _trim_after(self, context: Context, size_bytes: int) -> None:
-        """However the call ends, and however long its caller takes to read the reply."""
-        context.add_done_callback(lambda _: self._trimmer.saw(size_bytes))  # type: ignore[arg-type]
-
-    @contextmanager
-    def _ended_by_stop(self) -> Iterator[None]:
-        task = asyncio.current_task()
-        assert task is not None
-        self._open_ended.add(task)
-        try:
-            if self._stopping:
-                raise _shutting_down()
-            yield
-        except asyncio.CancelledError:
-            if self._stopping and task.uncancel() == 0:
-                raise _shutting_down() from None
-            raise
+            caller.finish(error.code, error.message, error.headers, error.trailers)
         finally:
-            self._open_ended.discard(task)
+            if timer is not None:
+                timer.cancel()
+            caller.finish(Code.INTERNAL, "a bug in criproxy ended this call")  # if nothing else has
 
 
-class _CallerSink:
-    def __init__(self, context: Context, trimmer: Trimmer) -> None:
-        self._context = context
+class _Caller:
+    """A call's way back, and its `Sink`. Only the first answer counts."""
+
+    #: Until the call has its answer.
+    task: asyncio.Task[None] | None = None
+    _has_started = False
+
+    def __init__(self, stream: Stream, method: Method, trimmer: Trimmer) -> None:
+        self.method = method
+        self._stream = stream
         self._trimmer = trimmer
-        self._started = False
+        stream.on_close = self._on_close
 
     async def start(self, headers: Metadata) -> None:
-        if not self._started:
-            self._started = True
-            try:
-                await self._context.send_initial_metadata(headers)
-            except grpc.aio.BaseError:
-                raise _caller_left() from None
+        if self.task is not None:
+            self._start(headers)
+            self._stream.flush()
 
     async def send(self, message: bytes) -> None:
-        if not self._started:
-            await self.start(())
-        try:
-            await self._context.write(message)
-        except grpc.aio.BaseError:
-            raise _caller_left() from None
+        with suppress(CallError):
+            await self._stream.room()
+        if self.task is None:  # a feature may write from a task of its own, which nobody has cancelled
+            raise CallError(Code.CANCELLED, "the caller has left")
+        self._start(())
+        self._stream.send(message)
+        self._stream.flush()
         self._trimmer.saw(len(message))
 
+    def finish(
+        self,
+        code: Code,
+        text: str,
+        headers: Metadata = (),
+        trailers: Metadata = (),
+        body: bytes | None = None,
+    ) -> None:
+        """This never waits: what a slow caller hasn't read stays queued, and the status behind it."""
+        if self.task is None:
+            return
+        stream, trailers = self._stream, wire.with_status(code, text, trailers)
+        if headers or body is not None:
+            self._start(headers)
+        if body is not None:
+            stream.send(body)
+        if self._has_started:
+            stream.send_trailers(wire.fields_of(trailers))
+        else:
+            stream.send_headers(wire.opening(_OK, trailers)[0], end=True)
+        self._end()
 
-def _caller_left() -> CallError:
-    """A write can fail just before the cancellation arrives. That is no feature's bug."""
-    return CallError(Code.CANCELLED, "the caller has left")
+    def refuse(self, http_status: bytes) -> None:
+        self._stream.send_headers([(b":status", http_status)], end=True)
+        self._end()
+
+    def interrupt(self, code: Code, text: str) -> None:
+        if self.task is not None:
+            self.task.cancel()
+            self.finish(code, text)
+
+    def _start(self, headers: Metadata) -> None:
+        if not self._has_started:
+            fields, self._stream.encoding = wire.opening(_OK, headers)
+            self._stream.send_headers(fields)
+            self._has_started = True
+
+    def _end(self) -> None:
+        self.task = None
+        self._stream.ignore_rest()
+        self._stream.flush()
+
+    def _on_close(self) -> None:
+        if self.task is not None:
+            self.task.cancel()
+            self.task = None
+        self._trimmer.saw(self._stream.largest_message_bytes)
 
 
-def _shutting_down() -> CallError:
-    return CallError(Code.UNAVAILABLE, "criproxy is shutting down")
-
-
-def _call(method: Method, request: bytes, context: Context) -> Call:
-    seconds_left = context.time_remaining()
-    # grpcio sends a user-agent of its own whatever we pass.
-    metadata = sendable([pair for pair in context.invocation_metadata() or () if pair[0] != "user-agent"])
-    if seconds_left is None:
-        return Call(method, request, metadata)
-    return Call(method, request, metadata, time.monotonic() + min(seconds_left, MAX_TIMEOUT_SECONDS))
-
-
-async def _read_into(queue: asyncio.Queue[bytes | None], requests: AsyncIterator[bytes]) -> None:
-    async for request in requests:
-        await queue.put(request)
-    await queue.put(None)
-
-
-async def _drain(queue: asyncio.Queue[bytes | None]) -> AsyncIterator[bytes]:
-    while (request := await queue.get()) is not None:
+async def _requests(stream: Stream) -> AsyncIterator[bytes]:
+    while (request := await stream.read()) is not None:
         yield request
-    await asyncio.sleep(CANCELLATION_SECONDS)
+
+
+def _printable(path: str) -> str:
+    """A method's name reaches logs and the admin API, which take only Unicode."""
+    return path.encode("utf-8", "surrogateescape").decode(errors="replace")

@@ -6,7 +6,9 @@ ever learns a temporary name, and we move the socket into place.
 
 import os
 import secrets
+import socket
 import stat
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,6 +62,14 @@ class BoundSocket:
 
 
 def bind(server: grpc.aio.Server | grpc.Server, path: Path, take_over: Path | None = None) -> BoundSocket:
+    return _bind(lambda name: server.add_insecure_port(grpc_target(name)), path, take_over)
+
+
+def bind_socket(listener: socket.socket, path: Path, take_over: Path | None = None) -> BoundSocket:
+    return _bind(lambda name: listener.bind(os.fspath(name)), path, take_over)
+
+
+def _bind(bind_at: Callable[[Path], object], path: Path, take_over: Path | None) -> BoundSocket:
     """Bind under a temporary name beside `path`, for the owner alone."""
     check_free(path, take_over)
     temporary = _temporary_name(path)
@@ -68,7 +78,7 @@ def bind(server: grpc.aio.Server | grpc.Server, path: Path, take_over: Path | No
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary.touch(exist_ok=False)  # grpcio wouldn't say why a bind failed
         temporary.unlink()
-        server.add_insecure_port(grpc_target(temporary))
+        bind_at(temporary)
         temporary.chmod(0o600)
         return BoundSocket(path, temporary, temporary.lstat().st_ino, take_over)
     except (OSError, RuntimeError) as error:

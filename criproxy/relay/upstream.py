@@ -1,65 +1,168 @@
-"""The channel to one of the runtime's sockets: the last link of every chain."""
+"""The connection to one of the runtime's sockets: the last link of every chain.
 
+It sends no pings, which runtimes answer by ending every stream, and never sends a call twice.
+"""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Any
+from weakref import WeakSet
 
-import grpc
+from criproxy.relay import wire
+from criproxy.relay.call import Call, CallError, Code, Metadata, Reply, Sink
+from criproxy.relay.http2 import Connection, Stream
 
-from criproxy.core.endpoints import grpc_target
-from criproxy.relay.call import Call, CallError, Code, Metadata, Reply, Shape, Sink
-from criproxy.relay.metadata import sendable
-from criproxy.relay.options import CHANNEL_OPTIONS, FROM_GRPC
+#: For a runtime that accepts a connection and says nothing. gRPC's own clients wait as long.
+CONNECT_SECONDS = 20.0
 
-
-def _failure(error: grpc.aio.AioRpcError) -> CallError:
-    return CallError(
-        FROM_GRPC[error.code()],
-        error.details() or "",
-        sendable(error.initial_metadata()),
-        sendable(error.trailing_metadata()),
-    )
+_REQUEST = [(b":method", b"POST"), (b":scheme", b"http"), (b":authority", b"localhost")]
+_TOO_LATE = Code.DEADLINE_EXCEEDED, "context deadline exceeded"
 
 
 class Upstream:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._channel = grpc.aio.insecure_channel(grpc_target(path), CHANNEL_OPTIONS)
-        self._unary: dict[str, grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]] = {}
+        self._connection: Connection | None = None
+        #: Also those that take no new calls, and finish the ones they have.
+        self._connections = WeakSet[Connection]()
+        self._dialling: asyncio.Task[None] | None = None
+        #: Why the latest attempt to connect failed.
+        self._problem: str | None = None
+        self._is_closed = False
 
     def connected(self) -> bool | None:
-        """None while a connection is being made. Asking starts one if there is none."""
-        state = self._channel.get_state(try_to_connect=True)
-        if state in (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTING):
-            return None
-        return state is grpc.ChannelConnectivity.READY
+        """None while a connection is being made, unless the last attempt failed. Asking starts one."""
+        if self._connection is not None and self._connection.takes_calls:
+            return True
+        self._dial()
+        return False if self._problem else None
 
     async def unary(self, call: Call) -> Reply:
-        assert call.method.shape is Shape.UNARY  # so the cache holds only methods that our code names
-        path = call.method.path
-        invoke = self._unary.get(path) or self._unary.setdefault(path, self._channel.unary_unary(path))
-        rpc = invoke(call.request, timeout=call.seconds_left(), metadata=call.metadata)
+        stream, timer = await self._open(call)
         try:
-            body = await rpc
-        except grpc.aio.AioRpcError as error:
-            raise _failure(error) from None
-        if body is None:
-            raise CallError(Code.INTERNAL, "the runtime ended the call without a reply")
-        return Reply(body, sendable(await rpc.initial_metadata()), sendable(await rpc.trailing_metadata()))
+            headers = await _headers(stream)
+            body = await stream.read()
+            if body is not None and await stream.read() is not None:
+                raise CallError(Code.INTERNAL, "the runtime sent several replies to one call")
+            trailers = _trailers(stream, headers or ())
+            if body is None:
+                raise CallError(Code.INTERNAL, "the runtime ended the call without a reply")
+            return Reply(body, headers or (), trailers)
+        except CallError as error:
+            raise _late(error, stream, call) from None
+        finally:
+            if timer is not None:
+                timer.cancel()
+            stream.cancel()
 
     async def stream(self, call: Call, sink: Sink) -> Metadata:
-        # With stream_stream for a single request, the write would race an early answer into Internal.
-        shape: Any = self._channel.unary_stream if call.requests is None else self._channel.stream_stream
-        invoke = shape(call.method.path)
-        rpc = invoke(call.requests or call.request, timeout=call.seconds_left(), metadata=call.metadata)
+        stream, timer = await self._open(call)
+        sending = asyncio.create_task(_send_all(call.requests, stream)) if call.requests else None
         try:
-            await sink.start(sendable(await rpc.initial_metadata()))
-            async for message in rpc:
+            if (headers := await _headers(stream)) is not None:
+                await sink.start(headers)
+            while (message := await stream.read()) is not None:
                 await sink.send(message)
-            return sendable(await rpc.trailing_metadata())
-        except grpc.aio.AioRpcError as error:
-            raise _failure(error) from None
+            return _trailers(stream, headers or ())
+        except CallError as error:
+            raise _late(error, stream, call) from None
         finally:
-            rpc.cancel()
+            for pending in (timer, sending):
+                if pending is not None:
+                    pending.cancel()
+            stream.cancel()
 
     async def close(self) -> None:
-        await self._channel.close()
+        self._is_closed = True
+        for connection in list(self._connections):
+            connection.close()
+        if self._dialling is not None:
+            await asyncio.wait([self._dialling])
+
+    async def _open(self, call: Call) -> tuple[Stream, asyncio.TimerHandle | None]:
+        while (connection := self._connection) is None or not connection.takes_calls:
+            await self._connect(call)
+        path = call.method.path.encode("utf-8", "surrogateescape")
+        first = [*_REQUEST, (b":path", path), (b"te", b"trailers")]
+        if (seconds := call.seconds_left()) is not None:
+            if not seconds:
+                raise CallError(*_TOO_LATE)
+            first.append(wire.timeout_field(seconds))
+        fields, encoding = wire.opening(first, call.metadata)
+        stream = connection.open(fields)
+        stream.encoding = encoding
+        if call.requests is None:
+            stream.send(call.request)
+            stream.send_end()
+        stream.flush()
+        return stream, connection.loop.call_later(seconds, stream.cancel, *_TOO_LATE) if seconds else None
+
+    async def _connect(self, call: Call) -> None:
+        """Calls share an attempt, and one that gives up doesn't end it."""
+        done, _ = await asyncio.wait([attempt := self._dial()], timeout=call.seconds_left())
+        if not done:
+            raise CallError(*_TOO_LATE)
+        attempt.result()
+        if self._problem:
+            raise CallError(Code.UNAVAILABLE, f"criproxy can't reach {self.path}: {self._problem}")
+
+    def _dial(self) -> asyncio.Task[None]:
+        if self._dialling is None or self._dialling.done():
+            self._dialling = asyncio.create_task(self._attempt())
+        return self._dialling
+
+    async def _attempt(self) -> None:
+        if self._is_closed:
+            self._problem = "criproxy is shutting down"
+            return
+        self._connections.add(connection := Connection())
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                await connection.loop.create_unix_connection(lambda: connection, os.fspath(self.path))
+                await connection.settled.wait()  # or its limit on streams might be overrun
+            self._problem = None if connection.takes_calls else "it closed the connection"
+            self._connection = connection
+        except OSError as error:
+            self._problem = (error.strerror or "it doesn't answer").lower()
+        finally:
+            if self._connection is not connection:
+                connection.close()
+
+
+async def _headers(stream: Stream) -> Metadata | None:
+    """None if the reply is trailers-only."""
+    block = await stream.read_headers()
+    if block is stream.trailers:
+        return None
+    if block.values[":status"] != "200" or not block.is_grpc:
+        code, message, _ = wire.read_status(block)
+        raise CallError(code or Code.UNKNOWN, message)
+    return block.metadata
+
+
+def _trailers(stream: Stream, headers: Metadata) -> Metadata:
+    if stream.trailers is None:
+        raise CallError(Code.INTERNAL, "the runtime ended the call without a status", headers)
+    code, message, trailers = wire.read_status(stream.trailers)
+    if code is not Code.OK:
+        raise CallError(code, message, headers, trailers)
+    return trailers
+
+
+def _late(error: CallError, stream: Stream, call: Call) -> CallError:
+    """Go's servers reset a stream at its deadline, and may be quicker than our timer."""
+    is_reset = error.code is Code.CANCELLED and stream.trailers is None
+    return CallError(*_TOO_LATE) if is_reset and call.seconds_left() == 0 else error
+
+
+async def _send_all(requests: AsyncIterator[bytes], stream: Stream) -> None:
+    try:
+        async for request in requests:
+            await stream.room()
+            stream.send(request)
+            stream.flush()
+        stream.send_end()
+        stream.flush()
+    except CallError as error:  # the runtime must not take a part for the whole
+        stream.cancel(error.code, error.message)

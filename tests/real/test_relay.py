@@ -39,6 +39,18 @@ def test_a_service_that_the_proxy_has_never_heard_of_passes(node):
     assert "/containerd.services.content.v1.Content/Write" in {call.method for call in proxy.client.calls()}
 
 
+@pytest.mark.containerd("it uses containerd's API")
+def test_an_error_that_quotes_a_very_long_name_arrives_whole(node):
+    """Go's gRPC is on both sides, and sends the text as one header."""
+    proxy = node.start_proxy()
+    name = "x" * 120_000
+    direct, relayed = (
+        node.run(["ctr", "--address", address, "containers", "info", name], check=False).stderr
+        for address in (node.runtime_socket, proxy.listen)
+    )
+    assert (name in relayed, relayed.endswith("not found\n"), relayed == direct) == (True, True, True)
+
+
 def test_grpcurl_can_use_the_admin_api_by_reflection(node):
     proxy = node.start_proxy()
     method = "criproxy.admin.v1.Daemon/GetStatus"

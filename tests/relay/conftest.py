@@ -1,5 +1,8 @@
+import asyncio
+
 import pytest
 
+from tests.relay.raw import RawRuntime, raw_client
 from tests.relay.scripted import ScriptedRuntime, relay_before
 
 
@@ -13,3 +16,25 @@ async def scripted(folder):
 async def proxy(folder, scripted):
     async with relay_before(scripted.path, folder / "proxy.sock") as proxy:
         yield proxy
+
+
+@pytest.fixture
+async def raw(folder):
+    async with RawRuntime().serving(folder / "raw.sock") as runtime:
+        yield runtime
+
+
+@pytest.fixture
+async def raw_proxy(folder, raw):
+    """Neither a feature's bug nor an exception in a callback may go unseen."""
+    errors = []
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
+    async with relay_before(folder / "raw.sock", folder / "proxy.sock") as proxy:
+        yield proxy
+    assert errors == proxy.crashes == []
+
+
+@pytest.fixture
+async def caller(folder, raw_proxy):
+    async with raw_client(folder / "proxy.sock") as peer:
+        yield peer

@@ -9,7 +9,7 @@ from criproxy.core.endpoints import grpc_target
 from criproxy.cri.client import RuntimeClient
 from criproxy.cri.methods import METHODS
 from criproxy.relay.chain import Chain
-from criproxy.relay.options import CHANNEL_OPTIONS, SERVER_OPTIONS
+from criproxy.relay.options import CHANNEL_OPTIONS, MAX_PENDING_CALLS
 from criproxy.relay.server import Relay
 from criproxy.relay.upstream import Upstream
 
@@ -17,6 +17,12 @@ UNARY = METHODS["ListContainers"].path
 STREAM = METHODS["StreamContainers"].path
 PULL = METHODS["PullImage"].path
 UNKNOWN = "/future.v9.Service/Method"
+SERVER_OPTIONS = [
+    *CHANNEL_OPTIONS,
+    ("grpc.server.max_pending_requests", MAX_PENDING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", MAX_PENDING_CALLS),
+    ("grpc.server_max_unrequested_time_in_server", 3600),
+]
 
 
 async def echo(requests, context):

@@ -6,9 +6,7 @@ import random
 import grpc
 import pytest
 
-from criproxy.relay import server
 from criproxy.relay.call import CallError, Code, Interceptor
-from tests.relay.raw import RawRuntime, framed
 from tests.relay.scripted import PULL, STREAM, UNARY, UNKNOWN, ScriptedRuntime, relay_before
 from tests.waiting import until
 
@@ -147,23 +145,6 @@ async def test_a_conversation_passes(proxy):
         assert await call.read() == word
     await call.done_writing()
     assert await call.code() is grpc.StatusCode.OK
-
-
-async def test_a_cancelled_stream_of_requests_does_not_look_complete(folder, monkeypatch):
-    monkeypatch.setattr(server, "HALF_CLOSE_SECONDS", 0)
-    monkeypatch.setattr(server, "CANCELLATION_SECONDS", 1)
-    raw = RawRuntime()
-    raw.path = UNKNOWN
-    async with (
-        await asyncio.start_unix_server(raw.serve, folder / "raw.sock"),
-        relay_before(folder / "raw.sock", folder / "proxy.sock") as proxy,
-    ):
-        call = proxy.channel.stream_stream(UNKNOWN)()
-        await call.write(b"part")
-        await until(lambda: raw.unfinished and next(iter(raw.unfinished.values())).data)
-        call.cancel()
-        await proxy.ask(UNKNOWN, b"whole")
-    assert [request.data for request in raw.seen] == [framed(b"whole")]
 
 
 async def test_five_thousand_calls_at_once_all_succeed(proxy):

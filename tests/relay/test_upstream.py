@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 
 import grpc
 import h2.config
@@ -9,7 +10,9 @@ import h2.connection
 import h2.events
 import pytest
 
-from criproxy.relay.options import CHANNEL_OPTIONS
+from criproxy.cri.client import LookupFailed, RuntimeClient
+from criproxy.relay import upstream
+from criproxy.relay.upstream import Upstream
 from tests.relay.scripted import STREAM, UNARY, ScriptedRuntime, relay_before
 from tests.waiting import until
 
@@ -52,8 +55,7 @@ async def hang(requests, context):
     await asyncio.Future()
 
 
-async def test_reconnecting_never_slows_down(folder):
-    """With grpcio's own back-off, twenty attempts would take half an hour."""
+async def test_each_call_tries_to_connect_so_the_runtimes_return_is_noticed_at_once(folder):
     attempts = []
 
     def hang_up(reader, writer):
@@ -63,8 +65,26 @@ async def test_reconnecting_never_slows_down(folder):
         await asyncio.start_unix_server(hang_up, folder / "rude.sock"),
         relay_before(folder / "rude.sock", folder / "proxy.sock") as proxy,
     ):
-        assert await code_of(proxy) is grpc.StatusCode.UNAVAILABLE
-        await until(lambda: len(attempts) >= 20)
+        assert {await code_of(proxy) for _ in range(20)} == {grpc.StatusCode.UNAVAILABLE}
+    assert len(attempts) == 20
+
+
+async def test_a_runtime_that_says_nothing_is_given_up_on(folder, monkeypatch):
+    with socket.socket(socket.AF_UNIX) as frozen:
+        frozen.bind(str(folder / "frozen.sock"))
+        frozen.listen()
+        runtime = Upstream(folder / "frozen.sock")
+        with pytest.raises(LookupFailed, match="DeadlineExceeded"):
+            await RuntimeClient(runtime, runtime).version(0.01)
+        assert runtime.connected() is None
+        await runtime.close()
+
+        monkeypatch.setattr(upstream, "CONNECT_SECONDS", 0.01)
+        runtime = Upstream(folder / "frozen.sock")
+        with pytest.raises(LookupFailed, match=r"Unavailable: .*frozen.sock: it doesn't answer"):
+            await RuntimeClient(runtime, runtime).version(60)
+        assert runtime.connected() is False
+        await runtime.close()
 
 
 @contextlib.asynccontextmanager
@@ -101,7 +121,3 @@ async def test_a_call_is_not_replayed_after_a_goaway(folder, path):
     assert [(request[b":path"], request[b":authority"]) for request in requests] == [
         (path.encode(), b"localhost")
     ]
-
-
-def test_no_keepalive_is_asked_for():
-    assert [name for name, _ in CHANNEL_OPTIONS if "keepalive" in name] == []
