@@ -87,7 +87,8 @@ def wander(w):
     for _ in range(7):
         if waiting and w.chance(0.4):
             pod = waiting.pop(w.random.randrange(len(waiting)))
-            w.add(w.pick([Delete, Expire, *[Release] * 3 * (pod.waits == "init")])(pod.name))
+            ends = [Delete, Expire, *[Release] * 3] if pod.waits == "init" else [Delete, Delete]
+            w.add(w.pick(ends)(pod.name))
         else:
             pod = w.pod(
                 "any",
@@ -112,7 +113,8 @@ def stranger(w):
     image = w.image(2, registry="private")
     owner = w.pod("owner", image, waits=w.pick(["init", "init", "volume"]))
     w.add(Settle())
-    if end := w.pick([Delete, Delete, Expire, None, Release if owner.waits == "init" else None]):
+    expire, release = (Expire, Release) if owner.waits == "init" else (Delete, None)
+    if end := w.pick([Delete, Delete, expire, None, release]):
         w.add(end(owner.name), Settle())
     policy = w.pick(["IfNotPresent", "IfNotPresent", "Never"])
     w.pod("stranger", image, secrets=w.pick([(), (), ("carol",)]), policy=policy)

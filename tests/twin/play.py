@@ -46,6 +46,8 @@ class _Play:
                 late = [name for name, pod in (self.alive | self.deleted).items() if not self.is_at_rest(pod)]
                 self.outcome.note("stuck", f"at step {number}, {step}, for {', '.join(late) or 'the node'}")
                 break
+        else:
+            self.wait(self.is_proxy_idle)
         for pod in self.alive.values():
             self.judge(pod)
         self.outcome.count(self.stage)
@@ -166,6 +168,11 @@ class _Play:
 
     def is_quiet(self):
         return time.monotonic() - self.active_at > QUIET_SECONDS
+
+    def is_proxy_idle(self):
+        """A prefetch names its image in the runtime for a moment, which the last look must not catch."""
+        pulls = self.stage.proxy.client.pulls.list() if self.stage.proxy else ()
+        return not any(pull.state in ("resolving", "downloading", "unpacking") for pull in pulls)
 
     def is_held_up(self, pod):
         return pod.waits and pod.name not in self.released

@@ -78,7 +78,7 @@ class Delete(_Brief):
 
 @dataclass(frozen=True)
 class Expire(_Brief):
-    """The pod's `activeDeadlineSeconds` passes."""
+    """The pod's `activeDeadlineSeconds` passes. The kubelet doesn't look while it waits for a volume."""
 
     pod: str
 
