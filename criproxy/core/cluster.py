@@ -9,7 +9,7 @@ class Cluster:
     """Knows nothing. The API-server link replaces it when there is one. Each method raises UserError."""
 
     async def pull_secret(self, namespace: str, name: str) -> bytes | None:
-        """The Docker configuration in it, or None if there is none. Keep it no longer than a pull lasts."""
+        """It as a Docker config.json, or None if there is none. Keep it no longer than a pull lasts."""
         raise UserError(_NO_LINK)
 
     async def runtime_handler(self, runtime_class: str) -> str:

@@ -1,6 +1,5 @@
 """Runs a program that prints credentials."""
 
-import os
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,13 +10,18 @@ class ProgramFailed(Exception):
 
 
 def output_of(
-    command: Sequence[str | Path], variables: Mapping[str, str], seconds: float, stdin: bytes = b""
+    command: Sequence[str | Path],
+    variables: Mapping[str, str],
+    seconds: float,
+    stdin: bytes = b"",
+    folder: Path | None = None,
 ) -> bytes:
-    """It blocks. `variables` add to our own environment."""
+    """It blocks. `variables` are its whole environment."""
     try:
         return subprocess.run(
             command,
-            env={**os.environ, **variables},
+            env=variables,
+            cwd=folder,
             input=stdin,
             capture_output=True,
             timeout=seconds,

@@ -162,7 +162,7 @@ def _run_plugin(plugin: Plugin, cluster: Cluster, folder: Path, proxies: Mapping
     if plugin.provide_cluster_info:
         spec["cluster"] = _cluster_info(cluster, folder)
     request = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
-    variables = {**proxies, **{variable.name: variable.value for variable in plugin.env}}
+    variables = {**os.environ, **proxies, **{variable.name: variable.value for variable in plugin.env}}
     variables["KUBERNETES_EXEC_INFO"] = msgspec.json.encode(request).decode()
     try:
         output = output_of([command, *plugin.args], variables, PLUGIN_SECONDS)

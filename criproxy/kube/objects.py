@@ -11,8 +11,6 @@ from criproxy.core.errors import UserError
 from criproxy.kube.api import Api, ApiError
 
 T = TypeVar("T")
-#: By the Secret's type. The kubelet ignores any other.
-_KEYS = {"kubernetes.io/dockerconfigjson": ".dockerconfigjson", "kubernetes.io/dockercfg": ".dockercfg"}
 
 
 class _Secret(Struct):
@@ -37,7 +35,11 @@ class Objects(Cluster):
             secret = await self._get(_Secret, "api/v1/namespaces", namespace, "secrets", name)
         except _NotFound:
             return None
-        return secret.data.get(_KEYS[secret.type]) if secret.type in _KEYS else None
+        if secret.type == "kubernetes.io/dockercfg" and (old_form := secret.data.get(".dockercfg")):
+            return b'{"auths":%s}' % old_form
+        return (
+            secret.data.get(".dockerconfigjson") if secret.type == "kubernetes.io/dockerconfigjson" else None
+        )
 
     async def runtime_handler(self, runtime_class: str) -> str:
         return (await self._get(_RuntimeClass, "apis/node.k8s.io/v1/runtimeclasses", runtime_class)).handler

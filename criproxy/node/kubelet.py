@@ -122,10 +122,15 @@ def flags_in(root: Root, path: Path) -> list[str]:
 
 
 def read_kubelet(
-    root: Root, process: Process | None, config: Path | None = None, launch: Launch | None = None
+    root: Root,
+    process: Process | None,
+    config: Path | None = None,
+    launch: Launch | None = None,
+    *,
+    is_whole: bool = True,
 ) -> Kubelet | None:
     """From the process, or else from `config`, a path of ours, or else from what would start it."""
-    kubelet, arguments, start = Kubelet(process), list[str](), Path("/")
+    kubelet, arguments, start = Kubelet(process, is_whole=is_whole), list[str](), Path("/")
     if process:
         arguments, start = list(process.arguments), process.working_folder
     elif config:
@@ -145,9 +150,8 @@ def read_kubelet(
         _merge_file(kubelet, start / name, root.locate(start / name))
     # The default thresholds come with the main file alone, so a drop-in adds to them.
     hard = kubelet["evictionHard"]
-    if (config or flags.get("config")) and (
-        hard.name not in kubelet.settings or kubelet["mergeDefaultEvictionSettings"].value
-    ):
+    may_have_file = config or flags.get("config") or not kubelet.is_whole
+    if may_have_file and (hard.name not in kubelet.settings or kubelet["mergeDefaultEvictionSettings"].value):
         kubelet.settings[hard.name] = replace(hard, value=_EVICTION_HARD | hard.value)
     _set_defaults(kubelet)
     if name := flags.get("config-dir"):

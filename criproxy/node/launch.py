@@ -82,23 +82,23 @@ def read_launch(root: Root, *, with_ours: bool = False) -> Launch:
     login = {"HOME": home} if user in ("root", "0") else {}
     variables = environment(root, lines, default_environment(root) | login)
     working_folder = Path("/", home if folder == "~" else folder)
-    launch = Launch(unit=unit, working_folder=working_folder, variables=variables)
+    launch = Launch(unit=unit, working_folder=working_folder, variables=variables, spelling=" ".join(words))
     if unit in rancher.UNITS:
         return replace(
-            launch, **rancher.read(root, unit, words, variables, OURS, with_ours=with_ours)._asdict()
+            launch,
+            **rancher.read(root, rancher.UNITS[unit], words, variables, OURS, with_ours=with_ours)._asdict(),
         )
     if start is None:
         return Launch()
     if (arguments := _kubelets_own(words)) is None:
         obstacle = f"{unit} runs {Path([*words, '?'][0]).name}, not the kubelet itself"
-        return replace(launch, spelling=" ".join(words), obstacle=obstacle)
+        return replace(launch, obstacle=obstacle)
     wrapping = (word.partition("=") for word in words[: len(words) - len(arguments)])
     launch = replace(
         launch,
         unit=KUBELET_UNIT,
         arguments=arguments,
         command=start.value,
-        spelling=" ".join(words),
         variables=variables
         | {name: value for name, equals, value in wrapping if equals and name.isidentifier()},
     )

@@ -1,8 +1,9 @@
 """Finding the kubelet's process."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from criproxy.core.errors import UserError
@@ -21,6 +22,8 @@ class Process:
     #: In epoch seconds, to about one.
     started_at: float
     uid: int
+    #: Its environment, if that was asked for. It may hold secrets.
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
 def read_process(proc: Path, pid: int, *, look_inside: bool = True) -> Process:
@@ -45,11 +48,11 @@ def read_process(proc: Path, pid: int, *, look_inside: bool = True) -> Process:
     return Process(pid, root, tuple(arguments), working_folder, started_at, uid)
 
 
-def find_kubelet(proc: Path, *, to_obey: bool = False) -> Process | None:
+def find_kubelet(proc: Path, *, to_obey: bool = False, inside: str = "") -> Process | None:
     """The node's own kubelet. Those of nodes that run in its containers don't count.
 
     Anybody can give a process that name. The daemon runs programs that the kubelet's flags name, so one
-    `to_obey` must have root's powers itself.
+    `to_obey` must have root's powers itself. `inside` looks for the server or agent of k3s or RKE2.
     """
     pids = []
     for folder in proc.glob("[0-9]*"):
@@ -57,13 +60,24 @@ def find_kubelet(proc: Path, *, to_obey: bool = False) -> Process | None:
             lines = (line.partition(":") for line in read_text(folder / "status").splitlines())
             status = {key: value.split() for key, _, value in lines}
             is_nested = len(status.get("NSpid", ())) > 1
-            is_kubelet = status.get("Name") == ["kubelet"] and "Z" not in status.get("State", ())
+            name = " ".join(status.get("Name", ()))
+            is_named = _is_node_of(inside, name, folder) if inside else name == "kubelet"
+            is_kubelet = is_named and "Z" not in status.get("State", ())
             if is_kubelet and not is_nested and (not to_obey or _is_root(status)):
                 pids.append(int(folder.name))
     if len(pids) > 1:
         found = ", ".join(map(str, sorted(pids)))
         raise UserError(f"several kubelets are running ({found}); choose one with --kubelet-pid")
     return read_process(proc, pids[0], look_inside=not to_obey) if pids else None
+
+
+def _is_node_of(product: str, name: str, folder: Path) -> bool:
+    """The same program is also kubectl and crictl. It may have joined its arguments into one."""
+    if name not in (product, f"{product}-server", f"{product}-agent"):
+        return False
+    first, *words = read_text(folder / "cmdline").replace("\0", " ").split() or [""]
+    command = next((word for word in words if not word.startswith("-")), first.rpartition("-")[2])
+    return command in ("server", "agent")
 
 
 def _is_root(status: dict[str, list[str]]) -> bool:

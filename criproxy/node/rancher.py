@@ -18,6 +18,7 @@ UNITS = {
 }
 _CONTAINERD = "/run/k3s/containerd/containerd.sock"
 _DOCKER = "/run/k3s/cri-dockerd/cri-dockerd.sock"
+_PROVIDERS = "/var/lib/rancher/credentialprovider"
 _SHORT_FLAGS = {"c": "config", "d": "data-dir"}
 
 
@@ -38,10 +39,16 @@ def expected_units(root: Root) -> list[str]:
 
 
 def read(
-    root: Root, unit: str, words: Sequence[str], variables: Mapping[str, str], ours: str, *, with_ours: bool
+    root: Root,
+    product: str,
+    words: Sequence[str],
+    variables: Mapping[str, str],
+    ours: str,
+    *,
+    with_ours: bool,
 ) -> Found:
     """The settings are those of the file, its drop-ins, the variables and the flags, each over the last."""
-    product, flags = UNITS[unit], _flags(words)
+    flags = _flags(words)
     given = {
         name: [value]
         for name in ("config-file", "node-name", "data-dir")
@@ -64,12 +71,21 @@ def read(
     extra = [*settings.get("kubelet-arg", ()), *flags.get("kubelet-arg", ())]
     last = {name: values[-1] for name, values in (settings | given | flags).items() if values}
     if last.get("disable-agent", "").lower() == "true":
-        return Found(obstacle=f"{unit} runs no kubelet")
+        return Found(obstacle=f"{product} runs no kubelet")
 
     agent = Path("/", last.get("data-dir", f"/var/lib/rancher/{product}"), "agent")
     has_files = os.path.isdir(root.locate(folder := agent / "etc/kubelet.conf.d"))
     runtime = _DOCKER if last.get("docker", "").lower() == "true" else _CONTAINERD
+    providers = {
+        name: last.get(name, f"{_PROVIDERS}/{default}")
+        for name, default in (
+            ("image-credential-provider-bin-dir", "bin"),
+            ("image-credential-provider-config", "config.yaml"),
+        )
+    }
+    has_providers = all(os.path.exists(root.locate(Path("/", path))) for path in providers.values())
     made = {
+        **(providers if has_providers else {}),
         "config-dir": folder if has_files else None,
         "kubeconfig": agent / "kubelet.kubeconfig",
         "hostname-override": _node_name(root, last),

@@ -19,10 +19,12 @@ def holding(kind, *keys):
     return Objects(SimpleNamespace(get=get))
 
 
-@pytest.mark.parametrize("key", ["dockerconfigjson", "dockercfg"])
-async def test_a_secrets_type_picks_its_key(key):
+@pytest.mark.parametrize(
+    ("key", "config"), [("dockerconfigjson", b".dockerconfigjson"), ("dockercfg", b'{"auths":.dockercfg}')]
+)
+async def test_a_secrets_type_picks_its_key(key, config):
     objects = holding(f"kubernetes.io/{key}", ".dockerconfigjson", ".dockercfg")
-    assert await objects.pull_secret("default", "registry") == f".{key}".encode()
+    assert await objects.pull_secret("default", "registry") == config
 
 
 async def test_a_secret_that_the_kubelet_would_ignore_is_not_used():

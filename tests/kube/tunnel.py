@@ -10,10 +10,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 class Tunnel(ThreadingHTTPServer):
     """Its account is me:CANARY."""
 
-    def __init__(self, port, tls=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.socket = tls.wrap_socket(self.socket, server_side=True) if tls else self.socket
-        self.port, self.asked = port, []
+    def __init__(self, port, tls=None, new_socket=socket.socket):
+        super().__init__(("127.0.0.1", 0), _Handler, bind_and_activate=False)
+        self.socket.close()
+        self.socket = tls.wrap_socket(new_socket(), server_side=True) if tls else new_socket()
+        self.server_bind()
+        self.server_activate()
+        self.port, self.new_socket, self.asked = port, new_socket, []
         self.url = f"{'https' if tls else 'http'}://me:CANARY@127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
@@ -31,7 +34,8 @@ class _Handler(BaseHTTPRequestHandler):
         is_known = self.headers["Proxy-Authorization"] == "Basic bWU6Q0FOQVJZ"
         self.send_response(200 if is_known else 407, "CANARY")
         self.end_headers()
-        with suppress(OSError), socket.create_connection(("127.0.0.1", self.server.port)) as far:
+        with suppress(OSError), self.server.new_socket() as far:
+            far.connect(("127.0.0.1", self.server.port))
             other = {self.connection: far, far: self.connection}
             while is_known and (data := (ready := select.select(other, [], [])[0][0]).recv(1 << 16)):
                 other[ready].sendall(data)

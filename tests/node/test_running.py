@@ -3,6 +3,9 @@ import json
 import pytest
 
 from criproxy.node import running
+from criproxy.node.kubelet import parse_flags
+from criproxy.node.root import Root
+from tests.installer.conftest import Machine
 
 DEFAULT = {
     "memory.available": "100Mi",
@@ -66,5 +69,40 @@ def test_a_setting_is_what_the_kubelet_uses(folder, start, config, drop_in, flag
     assert start(*files, *flags)[name].value == value
 
 
-def test_another_program_is_no_kubelet(start):
-    assert start(name="sleep") is None
+@pytest.fixture
+def machine(folder, monkeypatch):
+    monkeypatch.setattr(running, "ROOT", Root(folder))
+    return Machine(folder)
+
+
+@pytest.mark.parametrize("words", [["sleep"], ["k3s", "kubectl", "logs", "server"], ["k3s", "init"]])
+def test_another_program_is_no_kubelet(machine, start, words):
+    assert start(*words[1:], name=words[0]) is None
+
+
+def test_where_the_process_is_closed_to_us_its_unit_tells_of_it(machine, start):
+    unit = "[Service]\nUser=root\nWorkingDirectory=/srv\nEnvironment=ZONE=2\nExecStart=/bin/start.sh"
+    machine.write("/etc/systemd/system/kubelet.service", unit)
+    machine.write("/srv/k.yaml", "imageGCHighThresholdPercent: 50")
+    kubelet = start("--config=k.yaml")
+    assert kubelet["imageGCHighThresholdPercent"].value == 50
+    assert kubelet.process.variables.items() >= {("HOME", "/root"), ("ZONE", "2")}
+
+
+@pytest.mark.parametrize(("product", "name"), [("k3s", "k3s-agent"), ("rke2", "rke2")])
+@pytest.mark.parametrize("has_unit", [False, True])
+def test_the_kubelet_is_found_inside_k3s_and_rke2(machine, start, product, name, has_unit):
+    flag = "--kubelet-arg=root-dir=/data"
+    if has_unit:
+        machine.write(
+            f"/etc/systemd/system/{product}-agent.service", f"[Service]\nExecStart={product} agent {flag}"
+        )
+    machine.write(
+        f"/var/lib/rancher/{product}/agent/etc/kubelet.conf.d/00.conf", json.dumps({HARD: OWN, SERIAL: False})
+    )
+    machine.write("/var/lib/rancher/credentialprovider/bin/cloud")
+    machine.write(config := "/var/lib/rancher/credentialprovider/config.yaml")
+    kubelet = start("agent", *[flag] * (not has_unit), name=name)
+    assert (kubelet[HARD].value, kubelet[SERIAL].value) == (OWN, False)
+    flags = parse_flags(kubelet.process.arguments)
+    assert (flags["root-dir"], flags["image-credential-provider-config"]) == ("/data", config)

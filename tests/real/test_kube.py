@@ -173,6 +173,23 @@ async def test_an_old_pods_condition_never_lands_on_its_namesake(node, proxy):
     assert "OLD" not in str(node.get_pod("namesake")["status"])
 
 
+def test_a_pod_of_over_8_mib_is_known_and_costs_no_other(node, proxy):
+    def is_known(count):
+        return facts(proxy)["pods"] == count and facts(proxy)["watchingPods"]
+
+    before = wait_for(lambda: is_known(count := len(node.list_pods())) and [count])[0]
+    large = {"name": "app", "image": "absent:1", "imagePullPolicy": "Never", "args": ["<" * 1_450_000]}
+    node.create_pod("large", containers=[large])
+    node.create_pod("after-large")
+    wait_for(lambda: is_known(before + 2), "both pods, from the watch")
+    proxy.stop()
+    proxy.start()
+    wait_for(lambda: is_known(before + 2), "both pods, from a list")
+    node.delete_pod("large")
+    wait_for(lambda: is_known(before + 1), "the deletion")
+    assert proxy.logs("kube.object_unreadable") == []
+
+
 def test_an_expired_certificate_is_reported_and_its_successor_taken_up(node, proxy):
     edit(node, "before-rotation", {})
     wait_for(lambda: "before-rotation" in in_force(proxy))

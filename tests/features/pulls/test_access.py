@@ -1,7 +1,11 @@
+import json
+
 import pytest
 
 from criproxy.core.errors import UserError
 from criproxy.features.pulls.ahead.access import Access
+from criproxy.node import running
+from criproxy.node.root import Root
 from tests.features.pulls.ahead import AheadNode, docker_config
 
 
@@ -27,7 +31,7 @@ async def test_what_a_secret_means_for_the_credentials(folder, secret, has_secre
 
     async with AheadNode(folder) as node:
         node.cluster.pull_secret = pull_secret
-        (folder / "config.json").write_bytes(docker_config())
+        (folder / "config.json").write_bytes(docker_config(account=("node", "x")))
         credentials = await ask(node, "one")
     assert (credentials.has_secret, credentials.is_complete) == (has_secret, is_complete)
     assert len(credentials.found) == 1 + has_secret
@@ -39,6 +43,7 @@ async def test_what_a_secret_means_for_the_credentials(folder, secret, has_secre
         ("echo {}", {}, True),
         ("exit 1", {}, False),
         ("exit 1", {"matchImages": ["other.example"]}, True),
+        ("exit 1", {"tokenAttributes": {"requireServiceAccount": False}}, False),
         ("echo {}", {"tokenAttributes": {"requireServiceAccount": True}}, False),
     ],
 )
@@ -47,3 +52,30 @@ async def test_a_provider_that_gives_no_answer_is_named(folder, script, settings
         node.add_provider(script, settings)
         credentials = await ask(node)
     assert credentials.is_complete == is_complete == ("provider cloud" not in str(credentials.problems))
+
+
+async def test_files_are_searched_in_the_kubelets_order_and_the_first_valid_one_counts(folder, monkeypatch):
+    monkeypatch.setattr(running, "ROOT", Root(folder / "top"))
+    names = ["config.json", "cwd/config.json", "home/.docker/config.json", "top/.docker/config.json"]
+    names += [".dockercfg", "cwd/.dockercfg", "home/.dockercfg", "top/.dockercfg"]
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        entries = {"r.example": {"username": name}}
+        (folder / name).write_text(json.dumps({"auths": entries} if name.endswith("json") else entries))
+    async with AheadNode(folder) as node:
+        (folder / "proc/7/environ").write_text(f"HOME={folder}/home\0")
+        (folder / "proc/7/cwd").symlink_to(folder / "cwd")
+        for spoilt, name in enumerate(names):
+            credentials = await ask(node)
+            assert [each.username for each in credentials.found] == [name]
+            assert (len(credentials.problems), credentials.is_complete) == (spoilt, True)
+            (folder / name).write_text("{}")
+            assert (await ask(node)).found == []
+            (folder / name).write_text("{")
+
+
+async def test_finding_no_kubelet_leaves_nothing_missing(folder):
+    async with AheadNode(folder) as node:
+        node.run_kubelet(uid=1000)
+        credentials = await ask(node)
+    assert (credentials.is_complete, credentials.problems) == (True, [])

@@ -1,11 +1,10 @@
-import base64
-import json
-
 import pytest
 
 from criproxy.core.errors import UserError
 from criproxy.cri.images import repository_of
-from criproxy.features.pulls.ahead.keyring import credentials_for, entries_in, matches
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.pulls.ahead.keyring import Entry, credentials_for, entries_in
+from tests.features.pulls.docker_configs import CONFIGS, filled
 
 
 @pytest.mark.parametrize(
@@ -29,24 +28,39 @@ from criproxy.features.pulls.ahead.keyring import credentials_for, entries_in, m
     ],
 )
 def test_which_entries_are_for_an_image(pattern, image, expected):
-    assert matches(pattern, repository_of(image)) == expected
+    assert bool(credentials_for(repository_of(image), [{pattern: Entry()}])) == expected
 
 
-@pytest.mark.parametrize("wrap", [lambda entries: {"auths": entries, "credsStore": "x"}, dict])
-def test_the_most_specific_entry_comes_first(wrap):
-    both = base64.b64encode(b"team:pass:word").decode().rstrip("=")
-    entries = {
-        "r.example": {"username": "all", "password": "p"},
-        "r.example/team": {"auth": both, "email": ""},
-    }
-    found = credentials_for("r.example/team/app", entries_in(json.dumps(wrap(entries)).encode()))
-    assert [(each.username, each.password) for each in found] == [("team", "pass:word"), ("all", "p")]
+def test_the_most_specific_entry_comes_first_whichever_configuration_has_it():
+    configs = [
+        {"*.example": Entry("any"), "r.example": Entry("first")},
+        {"https://r.example/v1/": Entry("second"), "r.example/team": Entry("team")},
+    ]
+    found = credentials_for("r.example/team/app", configs)
+    assert [each.username for each in found] == ["team", "first", "second", "any"]
 
 
-@pytest.mark.parametrize(
-    "config", [b"hunter2", b"[]", b'{"auths": "hunter2"}', b'{"r.example": {"auth": "hunter2"}}']
-)
-def test_an_error_quotes_nothing(config):
-    with pytest.raises(UserError) as caught:
-        credentials_for("r.example/app", entries_in(config))
-    assert "hunter2" not in str(caught.value)
+def test_docker_hubs_index_is_a_last_resort():
+    entries = {"https://index.docker.io/v1/": Entry("index"), "docker.io/team": Entry("team")}
+    assert [each.username for each in credentials_for("docker.io/team/app", [entries])] == ["team"]
+
+
+@pytest.mark.parametrize(("config", "is_usable"), CONFIGS.values(), ids=CONFIGS)
+def test_json_is_read_as_go_reads_it(config, is_usable):
+    found = []
+    try:
+        found = credentials_for("r.example/app", [entries_in(filled(config, "r.example", "ann", "CANARY:1"))])
+    except UserError as error:
+        found = str(error)
+    assert (found == [cri.AuthConfig(username="ann", password="CANARY:1")]) == is_usable
+    assert is_usable or "CANARY" not in str(found)
+
+
+def test_bytes_that_are_no_text_become_replacement_characters():
+    entries = entries_in(b'{"r": {"password": "\xe2\x82\\ud800"}}', is_old_form=True)
+    assert entries == {"r": Entry(password="\ufffd" * 3)}
+
+
+def test_endless_nesting_is_refused():
+    with pytest.raises(UserError, match="nested too deeply"):
+        entries_in(b"[" * 10**6)

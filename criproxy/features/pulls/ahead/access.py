@@ -15,6 +15,7 @@ from criproxy.features.base import Context
 from criproxy.features.pulls.notices import CredentialsSkipped
 
 if TYPE_CHECKING:
+    from criproxy.features.pulls.ahead.keyring import Entries
     from criproxy.node.kubelet import Kubelet
 
 MAX_SECRETS = 16
@@ -54,14 +55,17 @@ class Access:
 
     async def credentials(self, image: str, secrets: Sequence[tuple[str, str]] = ()) -> Credentials:
         """Each secret is a namespace and a name."""
+        from criproxy.features.pulls.ahead.keyring import credentials_for
+
         result, repository = Credentials(), repository_of(image)
-        for namespace, name in secrets[:MAX_SECRETS]:
-            await self._add_secret(result, repository, namespace, name)
-        result.has_secret = bool(result.found)
+        configs = [await self._read_secret(result, *secret) for secret in secrets[:MAX_SECRETS]]
         if len(secrets) > MAX_SECRETS:
             result.skip(f"only the first {MAX_SECRETS} pull secrets were read")
         in_thread = partial(asyncio.get_running_loop().run_in_executor, self._threads)
+        result.found = await in_thread(credentials_for, repository, configs)
+        result.has_secret = bool(result.found)
         self._kubelet = await in_thread(_add_node_wide, result, repository)
+        result.found = list({(each.username, each.password): each for each in result.found}.values())
         if len(result.found) > MAX_CREDENTIALS:
             del result.found[MAX_CREDENTIALS:]
             result.skip(f"only the first {MAX_CREDENTIALS} credentials are tried")
@@ -69,33 +73,26 @@ class Access:
             self._context.notices.publish(CredentialsSkipped(problem=problem))
         return result
 
-    async def _add_secret(self, result: Credentials, repository: str, namespace: str, name: str) -> None:
-        from criproxy.features.pulls.ahead.keyring import credentials_for, entries_in
+    async def _read_secret(self, result: Credentials, namespace: str, name: str) -> "Entries":
+        from criproxy.features.pulls.ahead.keyring import entries_in
 
         is_read = False
         try:
             config, is_read = await self._context.cluster.pull_secret(namespace, name), True
             if config is None:
                 raise UserError("it wasn't found, or its type isn't kubernetes.io/dockerconfigjson")
-            result.found.extend(credentials_for(repository, entries_in(config)))
+            return entries_in(config)
         except UserError as error:
             result.skip(f"can't use the Secret {namespace}/{name}: {error}", kubelet_too=is_read)
+            return {}
 
 
 def _add_node_wide(result: Credentials, repository: str) -> "Kubelet | None":
     from criproxy.features.pulls.ahead.keyring import credentials_for
-    from criproxy.features.pulls.ahead.providers import sources
-    from criproxy.node.kubelet import parse_flags
+    from criproxy.features.pulls.ahead.providers import docker_config, provided
     from criproxy.node.running import running_kubelet
 
-    if not ((kubelet := running_kubelet()) and kubelet.process):
-        return None
-    try:
-        for name, ask in sources(parse_flags(kubelet.process.arguments), repository):
-            try:
-                result.found.extend(credentials_for(repository, ask()))
-            except UserError as error:
-                result.skip(f"can't use {name}: {error}")
-    except UserError as error:
-        result.skip(str(error))
+    if (kubelet := running_kubelet()) and kubelet.process:
+        result.found += credentials_for(repository, [docker_config(kubelet.process, result)])
+        result.found += credentials_for(repository, provided(kubelet.process, repository, result))
     return kubelet

@@ -1,12 +1,12 @@
-"""The credentials that the kubelet has for all pods: its config.json, and its credential provider programs.
+"""The credentials that the kubelet has for all pods: its Docker configuration, and its credential providers.
 
 Everything here blocks. No answer is kept, so a program runs once for each image that is fetched.
 """
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -14,18 +14,26 @@ from criproxy.core.configs import read_yaml
 from criproxy.core.errors import UserError
 from criproxy.core.programs import ProgramFailed, output_of
 from criproxy.core.state import read_start
-from criproxy.features.pulls.ahead.keyring import Entry, entries_in, matches
+from criproxy.features.pulls.ahead.keyring import Entries, Entry, entries_in, matches
+from criproxy.node import running
+from criproxy.node.kubelet import parse_flags
+from criproxy.node.processes import Process
 from criproxy.node.root import MAX_FILE_BYTES
+
+if TYPE_CHECKING:
+    from criproxy.features.pulls.ahead.access import Credentials
 
 #: As long as the kubelet allows.
 PROGRAM_SECONDS = 60.0
 
-Source = tuple[str, Callable[[], Mapping[str, Entry]]]
-
 
 class _Variable(msgspec.Struct):
     name: str
-    value: str = ""
+    value: str | None = None
+
+
+class _TokenAttributes(msgspec.Struct, rename="camel"):
+    require_service_account: bool = True
 
 
 class _Provider(msgspec.Struct, rename="camel"):
@@ -34,51 +42,65 @@ class _Provider(msgspec.Struct, rename="camel"):
     match_images: list[str]
     args: list[str] | None = None
     env: list[_Variable] | None = None
-    #: With these it answers for one service account, so its images aren't for all pods.
-    token_attributes: object = None
+    token_attributes: _TokenAttributes | None = None
 
 
 class _Response(msgspec.Struct):
     auth: dict[str, Entry] | None = None
 
 
-def sources(flags: Mapping[str, str], repository: str) -> Iterator[Source]:
-    """Each with its name, by the kubelet's flags. This and they raise UserError, which quotes no secret."""
-    docker_config = Path("/", flags.get("root-dir", "/var/lib/kubelet"), "config.json")
-    if os.path.isfile(docker_config):
-        yield str(docker_config), partial(_read, docker_config)
+def docker_config(kubelet: Process, result: "Credentials") -> Entries:
+    """The first file that is valid, even if it has nothing for the image. Problems go to `result`."""
+    start = kubelet.working_folder
+    own = start / parse_flags(kubelet.arguments).get("root-dir", "/var/lib/kubelet")
+    home, top = start / kubelet.variables.get("HOME", ""), running.ROOT.folder
+    paths = [folder / "config.json" for folder in (own, start, home / ".docker", top / ".docker")]
+    paths += [folder / ".dockercfg" for folder in (own, start, home, top)]
+    for path in filter(os.path.exists, dict.fromkeys(paths)):
+        try:
+            if len(data := read_start(path, MAX_FILE_BYTES)) <= MAX_FILE_BYTES:
+                return entries_in(data, is_old_form=path.name == ".dockercfg")
+            result.skip(f"can't use {path}: it is larger than 1 MiB")
+        except OSError as error:
+            result.skip(f"can't read {path}: {error.strerror}", kubelet_too=os.path.isdir(path))
+        except UserError as error:
+            result.skip(f"can't use {path}: {error}", kubelet_too=True)
+    return {}
+
+
+def provided(kubelet: Process, repository: str, result: "Credentials") -> Iterator[Entries]:
+    """The answer of each provider that is for the image. Problems go to `result`."""
+    flags = parse_flags(kubelet.arguments)
     if not (name := flags.get("image-credential-provider-config")):
         return
-    config, programs = Path("/", name), Path("/", flags.get("image-credential-provider-bin-dir", ""))
-    in_folder = (path for path in config.glob("*") if path.suffix in (".json", ".yaml", ".yml"))
-    for path in sorted(in_folder) or [config]:
+    config = kubelet.working_folder / name
+    programs = kubelet.working_folder / flags.get("image-credential-provider-bin-dir", "")
+    in_folder = (path for path in config.glob("*") if path.name.endswith((".json", ".yaml", ".yml")))
+    for path in sorted(filter(os.path.isfile, in_folder)) or [config]:
         try:
-            providers = msgspec.convert(read_yaml(path).get("providers"), list[_Provider])
+            providers = msgspec.convert(read_yaml(path).get("providers") or [], list[_Provider])
         except (ValueError, msgspec.MsgspecError) as error:
-            raise UserError(f"can't read {path}: {error}") from None
+            result.skip(f"can't read {path}: {error}")
+            continue
         for each in providers:
-            if any(matches(one, repository) for one in each.match_images):
-                yield f"the credential provider {each.name}", partial(_ask, programs, each, repository)
+            if any(matches(pattern, repository) for pattern in each.match_images):
+                # With the token of a pod's service account, its answer may be another.
+                result.is_complete &= each.token_attributes is None
+                try:
+                    yield _ask(kubelet, programs, each, repository)
+                except ProgramFailed as error:
+                    result.skip(f"can't use the credential provider {each.name}: it {error}")
 
 
-def _read(path: Path) -> Mapping[str, Entry]:
-    try:
-        return entries_in(read_start(path, MAX_FILE_BYTES))
-    except OSError as error:
-        raise UserError(f"it can't be read: {error.strerror}") from None
-
-
-def _ask(programs: Path, provider: _Provider, repository: str) -> Mapping[str, Entry]:
-    if provider.token_attributes is not None:
-        raise UserError("it needs the token of a pod's service account")
+def _ask(kubelet: Process, programs: Path, provider: _Provider, repository: str) -> Entries:
+    if provider.token_attributes and provider.token_attributes.require_service_account:
+        raise ProgramFailed("needs the token of a pod's service account")
     request = {"apiVersion": provider.api_version, "kind": "CredentialProviderRequest", "image": repository}
     command: list[str | Path] = [programs / provider.name, *(provider.args or ())]
-    variables = {variable.name: variable.value for variable in provider.env or ()}
+    variables = {**kubelet.variables, **{each.name: each.value or "" for each in provider.env or ()}}
+    stdin = msgspec.json.encode(request) + b"\n"
     try:
-        output = output_of(command, variables, PROGRAM_SECONDS, msgspec.json.encode(request))
+        output = output_of(command, variables, PROGRAM_SECONDS, stdin, kubelet.working_folder)
         return msgspec.json.decode(output, type=_Response).auth or {}
-    except ProgramFailed as error:
-        cause = str(error)
-    except (ValueError, msgspec.MsgspecError):
-        cause = "printed no CredentialProviderResponse"
-    raise UserError(f"it {cause}")
+    except (ValueError, RecursionError, msgspec.MsgspecError):
+        raise ProgramFailed("printed no CredentialProviderResponse") from None
