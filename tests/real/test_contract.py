@@ -16,7 +16,7 @@ from criproxy.cri.containerd.v1 import events_pb2, leases_pb2
 from criproxy.cri.v1 import cri_pb2 as pb
 from criproxy.testing import FakeKubelet, SimulatedRuntime
 from criproxy.testing.kubelet import FakePod
-from tests.real.harness import BUSYBOX, REGISTRY
+from tests.real.harness import BUSYBOX, NEWEST_CONTAINERD, REGISTRY
 from tests.testing.containerd_api import Containerd, code_of
 from tests.waiting import wait_for
 
@@ -25,17 +25,20 @@ pytestmark = pytest.mark.containerd("test_crio.py has its contract")
 MIB = 2**20
 NOBODY = "f" * 64
 MISSING_IMAGE = f"{REGISTRY}/missing:1"
+OLD = {"list_streams": False, "sandbox_resize": False}
+#: Any other is like the newest.
 LIKE = {
-    "1.6": {"events": "none"},
-    "1.7": {"events": "steal"},
-    "2.1": {"events": "broadcast", "max_downloads": 3},
+    "1.6": {**OLD, "events": "none"},
+    "1.7": {**OLD, "events": "steal"},
+    "2.1": {**OLD, "max_downloads": 3},
+    "2.3": {"list_streams": False, "max_downloads": 3},
 }
+NEWEST = {"max_downloads": 3}
 TAKEN_NAMES = {"run again": "UNKNOWN", "create app": "UNKNOWN"}
 #: Where an older containerd differs from the newest, which the simulator follows.
 OLD_WAYS = {
     "1.6": {**TAKEN_NAMES, "StopContainer": "NOT_FOUND", "StopPodSandbox": "NOT_FOUND"},
     "1.7": TAKEN_NAMES,
-    "2.1": {},
 }
 
 
@@ -54,7 +57,7 @@ class Side:
 @pytest.fixture
 def compare(each_node, folder):
     node, version = each_node, each_node.runtime
-    simulator = SimulatedRuntime(folder / "runtime.sock", sandbox_resize=False, **LIKE[version])
+    simulator = SimulatedRuntime(folder / "runtime.sock", **LIKE.get(version, NEWEST))
     simulator.define_image(MISSING_IMAGE, error="not found")
 
     def define(name):
@@ -80,7 +83,10 @@ def compare(each_node, folder):
             set_rate=lambda rate: simulator.set_link_rate(math.inf if rate is None else rate * MIB),
             will_exit=simulator.exit_container,
         )
-        assert simulated | {key: old for key, old in OLD_WAYS[version].items() if key in simulated} == real
+        assert (
+            simulated | {key: old for key, old in OLD_WAYS.get(version, {}).items() if key in simulated}
+            == real
+        )
         return real
 
     with simulator:
@@ -302,6 +308,27 @@ def a_pull_behind_three_downloads(side):
         api.delete_lease(f"crowd-{number}")
 
 
+def streamed_lists(side):
+    kubelet = side.kubelet
+    yield "code", (code := code_of(kubelet.call, "StreamImages"))
+    if code == "UNIMPLEMENTED":
+        return
+    pod = kubelet.run_sandbox(FakePod.named("streams", cgroup_parent="/streams"))
+    for name in ("one", "two"):
+        kubelet.create_container(pod, name, image=BUSYBOX)
+    request = pb.ListContainersRequest(filter={"pod_sandbox_id": pod.sandbox_id})
+    yield "names", sorted(each.metadata.name for each in kubelet.call("StreamContainers", request).containers)
+    request = pb.ListPodSandboxRequest(filter={"id": pod.sandbox_id})
+    yield "same", kubelet.call("StreamPodSandboxes", request) == kubelet.call("ListPodSandbox", request)
+    kubelet.remove_pod(pod)
+    yield "gone", list(kubelet.call("StreamPodSandboxes", request).items)
+
+
+def test_streamed_lists(compare):
+    seen = compare(streamed_lists)
+    assert seen == {"code": "UNIMPLEMENTED"} or (seen["names"], seen["same"]) == (["one", "two"], True)
+
+
 def test_a_pods_life(compare):
     assert compare(a_pods_life)["crashed"] == ("CONTAINER_EXITED", 3, "Error", [True, True, True])
 
@@ -323,6 +350,6 @@ def test_a_paused_pull(compare):
     assert compare(a_paused_pull)["resumes"]
 
 
-@pytest.mark.parametrize("each_node", ["2.1"], indirect=True)
+@pytest.mark.parametrize("each_node", [NEWEST_CONTAINERD], indirect=True)
 def test_a_download_that_waits_for_one_of_the_nodes_slots_shows_as_open(compare, each_node):
     assert compare(a_pull_behind_three_downloads) == {"open": [0], "documents": {}}

@@ -7,12 +7,21 @@ from pathlib import Path
 
 import pytest
 
+from criproxy.installer.verify import why_not_serving
+from criproxy.node.root import Root
+from criproxy.service.installed import Setup
 from tests.node.conftest import Findings
-from tests.real.harness import NODE_NAME
+from tests.real.harness import CRIO, NODE_NAME
 from tests.waiting import wait_for
 
 RBAC = Path(__file__).parents[2] / "deploy/rbac.yaml"
 ANNOTATION = "kubeadm.alpha.kubernetes.io/cri-socket"
+#: containerd has none of them from 2.3.
+LIMITS = {
+    CRIO: {"pull-progress", "runtime-events"},
+    **{version: {"pod-resize", "runtime-events"} for version in ("1.6", "1.7")},
+    **{version: {"pod-resize"} for version in ("2.0", "2.1", "2.2")},
+}
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +60,11 @@ def test_a_stock_kubelet_is_cured_by_following_the_findings(node, proxy, cli):
     kubelet = node.start_kubelet(config=stock, flags=["--config-dir", "/run/kubelet.d"])
     assert proxy.client.calls("Status"), "the kubelet agrees that the drop-in has the last word"
     assert doctor(node, proxy).trouble == {}
+    setup = Setup(listen=proxy.listen, admin_socket=proxy.admin_socket)
+    for only in (False, True):  # the installer agrees, whichever form of the lists this kubelet uses
+        wait_for(
+            lambda only=only: why_not_serving(Root(Path("/")), setup, images_only=only) is None, timeout=90
+        )
 
     # From outside, the drop-in exists only under the kubelet's own root.
     outside = Findings(
@@ -86,4 +100,4 @@ def test_with_the_daemon_down_it_tells_what_the_runtime_cannot_do(node, proxy):
     assert findings.of("daemon")["message"].endswith("connection refused")
     assert findings.of("runtime")["message"].startswith("cri-o " if node.is_crio else "containerd ")
     limits = {finding["check"] for finding in findings} & {"pull-progress", "pod-resize", "runtime-events"}
-    assert limits == {"pull-progress" if node.is_crio else "pod-resize", "runtime-events"}
+    assert limits == LIMITS.get(node.runtime, set())

@@ -100,7 +100,8 @@ def test_the_link_counts_exactly_the_bytes_that_were_missing(node, link):
     pull(node, first)
     pull(node, second)
     assert first.layers[1] == second.layers[1]
-    assert link.bytes_sent("first") == first.config.size + first.layers[1].size + first.layers[2].size
+    missing = [first.config, *first.layers[1:]]  # a newer ctr also fetches the other platform's config
+    assert [link.bytes_sent("first", blob.digest) for blob in missing] == [blob.size for blob in missing]
     assert link.bytes_sent("second") == second.config.size + second.layers[2].size
     assert second.layers[2].size == pytest.approx(0.5 * MIB, rel=0.01)
 

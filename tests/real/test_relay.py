@@ -30,13 +30,14 @@ def test_a_pods_whole_life(each_node):
 
 @pytest.mark.containerd("it uses containerd's API")
 def test_a_service_that_the_proxy_has_never_heard_of_passes(node):
-    """containerd's own API, whose writes to the content store stream in both directions."""
+    """containerd's own API, whose writes (or, from version 2, transfers) stream in both directions."""
     proxy = node.start_proxy()
     through = ["ctr", "--address", proxy.listen, "--namespace", "k8s.io"]
     image = node.push_image("native", [3])
     node.run([*through, "images", "pull", "--plain-http", image.reference])
     assert image.reference in node.ctr("images", "list", "--quiet")
-    assert "/containerd.services.content.v1.Content/Write" in {call.method for call in proxy.client.calls()}
+    method = "content.v1.Content/Write" if node.runtime.startswith("1.") else "streaming.v1.Streaming/Stream"
+    assert f"/containerd.services.{method}" in {call.method for call in proxy.client.calls()}
 
 
 @pytest.mark.containerd("it uses containerd's API")

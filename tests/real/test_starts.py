@@ -144,6 +144,24 @@ def test_starts_are_explained_to_within_a_second(node, cli):
         assert {name: phases[name] for name in seconds} == pytest.approx(seconds, abs=1)
 
 
+def test_a_replica_that_waits_for_its_siblings_pull_is_downloading(node):
+    proxy = node.start_proxy(kube=True)
+    node.start_kubelet(proxy.endpoint)
+    image = node.push_image("replica", [8])
+    node.link.rate = 0
+    for pod in ("one", "two"):
+        node.create_pod(pod, image)
+        proxy.client.wait_calls("PullImage", pod=pod, timeout_seconds=180)
+    node.link.rate = 2
+    ready_at(node, "two")
+    phases = {phase.name: phase.seconds for phase in proxy.client.starts.explain("two").phases}
+    ((began, ended),) = calls(proxy, "PullImage", "two")
+    assert phases.get("queued", 0) < 1
+    assert sum(phases.get(name, 0) for name in ("download", "unpack", "pull")) > ended - began - 1
+    node.link.reset()
+    node.delete_all_pods()
+
+
 def test_a_start_that_goes_past_the_daemon_is_called_unknown(node):
     proxy = node.start_proxy("--slow-start=6s", kube=True)
     node.start_kubelet()
