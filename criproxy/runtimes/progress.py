@@ -11,6 +11,8 @@ RESUME_GRACE_SECONDS = 1.5
 HASHED_BYTES_PER_SECOND = 200 * 2**20
 #: containerd may still write this much of a layer after its pull was cancelled.
 LATE_BYTES = 2 * 2**20
+#: A shorter time is lost in the gaps between samples.
+TELLING_SECONDS = 0.4
 
 
 @dataclass(slots=True)
@@ -73,19 +75,23 @@ class Progress:
         while len(self._history) > 2 and now - self._history[1][0] >= RATE_WINDOW_SECONDS:
             self._history.popleft()
 
-    def interrupt(self, resolve_seconds: float) -> "Resumption":
-        """Forget the rate, and note what a resumed pull should find."""
+    def interrupt(self, resolve_seconds: float, request_seconds: float) -> "Resumption":
+        """Forget the rate, and note what a resumed pull should find.
+
+        Its first byte takes about `resolve_seconds`, and at least `request_seconds`.
+        """
         kept = {layer.digest: layer.bytes_done for layer in self.pending() if layer.own and layer.bytes_done}
         rate, kept_bytes = self.bytes_per_second, sum(kept.values())
         self._history.clear()
         refetch_seconds = kept_bytes / rate if rate else 0
         innocent_seconds = RESUME_GRACE_SECONDS + kept_bytes / HASHED_BYTES_PER_SECOND
-        if refetch_seconds <= innocent_seconds:  # no silence could tell the two apart
-            return Resumption(kept, float("inf"), refetch_seconds)
-        return Resumption(kept, resolve_seconds + max(innocent_seconds, refetch_seconds / 2), refetch_seconds)
+        suspicious_seconds = resolve_seconds + max(innocent_seconds, refetch_seconds / 2)
+        if refetch_seconds <= innocent_seconds:  # no silence could prove a loss
+            suspicious_seconds = float("inf")
+        return Resumption(kept, suspicious_seconds, request_seconds)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Resumption:
     """Tells whether a pause cost bytes.
 
@@ -95,17 +101,28 @@ class Resumption:
 
     kept: Mapping[str, int]
     suspicious_seconds: float
-    refetch_seconds: float
+    request_seconds: float
+    #: Nothing more can be learnt from it.
+    is_over: bool = False
+    #: When the layer with the most kept bytes was first seen to go on, and its offset then.
+    _went_on: tuple[float, int] | None = None
 
-    def started_over(self, offsets: Mapping[str, int]) -> bool:
-        return any(offsets.get(digest, kept) < kept / 2 for digest, kept in self.kept.items())
-
-    def went_on(self, offsets: Mapping[str, int]) -> bool:
-        return any(offset > self.kept.get(digest, 0) + LATE_BYTES for digest, offset in offsets.items())
-
-    def stood_still(self, silent_seconds: float) -> bool:
-        return silent_seconds > self.suspicious_seconds
-
-    def is_proof(self, resumed_seconds: float) -> bool:
-        """Whether it went on too soon to have fetched its bytes again."""
-        return resumed_seconds < self.refetch_seconds / 2
+    def verdict(
+        self, offsets: Mapping[str, int], resumed_seconds: float, silent_seconds: float
+    ) -> bool | None:
+        """Whether the registry resumes, if the offsets that have just moved show it."""
+        started_over = any(offsets.get(digest, kept) < kept / 2 for digest, kept in self.kept.items())
+        if started_over or (silent_seconds > self.suspicious_seconds and not self._went_on):
+            self.is_over = True
+            return False
+        digest = max(self.kept, key=self.kept.__getitem__, default="")
+        if (offset := offsets.get(digest, 0)) <= (kept := self.kept.get(digest, 0)) + LATE_BYTES:
+            return None
+        first_seconds, first_offset = self._went_on = self._went_on or (resumed_seconds, offset)
+        if resumed_seconds - first_seconds < TELLING_SECONDS or offset - first_offset < LATE_BYTES:
+            return None
+        # The rate before the pause is no guide, since the link may have been shared then.
+        self.is_over, rate = True, (offset - first_offset) / (resumed_seconds - first_seconds)
+        stood_seconds = first_seconds - self.request_seconds - (first_offset - kept) / rate
+        is_telling = kept >= max(LATE_BYTES, rate * TELLING_SECONDS, rate * self.request_seconds)
+        return True if is_telling and stood_seconds < kept / rate / 2 else None

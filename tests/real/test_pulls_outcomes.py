@@ -3,15 +3,17 @@
 import json
 import os
 import signal
+import time
 from contextlib import suppress
 
 import grpc
 import pytest
 
 from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.pulls.request import SKEW_SECONDS
 from criproxy.testing import FakeKubelet, FakePod
 from criproxy.testing.daemon import Daemon
-from tests.features.pulls.support import MIB, SECONDS, failure, find, policy, wait_state
+from tests.features.pulls.support import MIB, SECONDS, failure, find, jwt, policy, wait_state
 from tests.real.harness import (
     DEFAULT_CONTAINERD,
     NEWEST_CONTAINERD,
@@ -190,16 +192,43 @@ def test_the_retry_after_containerd_died_resumes(node, proxy, kubelet):
 
 
 @pytest.mark.containerd("CRI-O retries for minutes before it reports one")
-def test_a_rate_limit_on_anonymous_pulls_delays_no_account(node, proxy, kubelet):
-    node.link.weather[THIRD_REGISTRY] = Weather(auth="bearer", anonymous=429)
-    refused, cooling, paid = (
-        node.push_image(name, [0.1], registry=THIRD_REGISTRY) for name in ("refused", "cooling", "paid")
+def test_after_a_rate_limit_no_pods_pull_waits(node, proxy, kubelet):
+    present, refused = (
+        node.push_image(name, [0.1], registry=THIRD_REGISTRY) for name in ("present", "refused")
     )
+    kubelet.pull(str(present))
+    node.link.rate_limited.add("refused")
     assert "429" in failure(kubelet.start_pull(str(refused)))[1]
-    kubelet.start_pull(str(cooling))
-    wait_state(proxy, cooling, "queued")
-    assert image_id(kubelet.start_pull(str(paid), auth=ACCOUNT)) == paid.config.digest
-    assert not node.link.resolves("cooling"), "the account waited as long as the anonymous pull"
+    assert kubelet.pull(str(present), pod=FakePod.named("check", namespace="other"))
+    assert wait_state(proxy, refused, "failed").result == "rate_limited"
+    queued = [line for line in proxy.logs("pull.queued") if str(present) in str(line)]
+    assert [line.get("waiting_for") or line.get("waitingFor") for line in queued] == [None, None]
+
+
+@pytest.mark.containerd("CRI-O ignores that annotation")
+@pytest.mark.parametrize("words", ["429 Too Many Requests", "\toomanyrequests"])
+def test_a_pods_annotation_in_an_error_is_no_rate_limit(node, proxy, kubelet, words):
+    image = node.push_image(f"annotated-{len(words)}", [0.1])
+    pod = FakePod.named("odd", annotations={"io.containerd.cri.runtime-handler": words})
+    call = kubelet.start_pull(str(image), pod=pod)
+    if error := call.exception(SECONDS):  # some versions don't read it
+        assert words.strip() in error.details()
+    assert wait_for(lambda: find(proxy, image).result) == ("error" if error else "success")
+    assert REGISTRY not in str(proxy.logs("pulls.registry_cooling_down"))
+
+
+@pytest.mark.containerd("it needs a pause")
+def test_a_paused_pull_is_resumed_before_its_token_expires(node, proxy, kubelet):
+    configure(proxy, maxParallelLarge=1, largeAbove="4Mi")
+    token = jwt(time.time() + SKEW_SECONDS + 20)
+    node.link.weather[OTHER_REGISTRY] = Weather(auth="bearer", password=token)
+    image, better = node.push_image("dated", [32], registry=OTHER_REGISTRY), node.push_image("slow", [5])
+    call = fetch_half(node, proxy, kubelet, image, auth=(USERNAME, token))
+    node.link.held.add("slow")
+    passing = kubelet.start_pull(str(better))
+    wait_state(proxy, image, "paused")
+    node.link.weather[OTHER_REGISTRY].hang = None
+    assert (image_id(call), passing.done()) == (image.config.digest, False)
 
 
 @pytest.mark.parametrize("ending", ["timeout", "cancel"])

@@ -1,13 +1,23 @@
 """Bytes, pauses and leases on each real containerd. No kubelet is needed for these."""
 
+import json
 import threading
 
 import grpc
 import pytest
 
 from criproxy.testing import FakeKubelet
-from tests.features.pulls.support import MIB, SECONDS, failure, find, policy, wait_state
-from tests.real.harness import OTHER_REGISTRY, PASSWORD, PRIVATE_REGISTRY, USERNAME
+from criproxy.testing.daemon import Daemon
+from tests.features.pulls.support import MIB, SECONDS, failure, find, policy, prepull, wait_state
+from tests.real.harness import (
+    OTHER_REGISTRY,
+    PASSWORD,
+    PRIVATE_REGISTRY,
+    REGISTRY,
+    THIRD_REGISTRY,
+    USERNAME,
+    Weather,
+)
 from tests.scraping import total
 from tests.waiting import wait_for
 
@@ -201,10 +211,56 @@ def test_a_registry_that_ignores_ranges_is_noticed(node, proxy, kubelet):
     release(node, first)
 
 
-def test_a_rate_limit_cools_its_registry_down(node, proxy, kubelet):
-    limited = node.push_image("limited", [0.1], registry=PRIVATE_REGISTRY)
-    node.link.rate_limited.add(PRIVATE_REGISTRY)
-    assert "429" in failure(kubelet.start_pull(str(limited), auth=(USERNAME, PASSWORD)))[1]
-    assert wait_state(proxy, limited, "failed").result == "rate_limited"
-    assert [line["registry"] for line in proxy.logs("pulls.registry_cooling_down")] == [PRIVATE_REGISTRY]
-    assert kubelet.pull(str(node.push_image("elsewhere", [0.1])))
+def test_a_rate_limit_cools_its_registry_down_for_background_work(node, proxy, kubelet):
+    limited, ahead = (node.push_image(name, [0.1], registry=THIRD_REGISTRY) for name in ("limited", "ahead"))
+    node.link.rate_limited.add("limited")
+    assert "429" in failure(kubelet.start_pull(str(limited)))[1]
+    assert [line["registry"] for line in proxy.logs("pulls.registry_cooling_down")] == [THIRD_REGISTRY]
+    proxy.write_policy(prepull(ahead))
+    proxy.client.reload()
+    wait_state(proxy, ahead, "queued", lambda pull: "rate limit" in pull.waiting_for)
+    assert kubelet.pull(str(node.push_image("wanted", [0.1], registry=THIRD_REGISTRY)))
+    assert not node.link.resolves("ahead")
+    configure(proxy)
+
+
+@pytest.fixture
+def new_proxy(node, tmp_path_factory):
+    with Daemon(tmp_path_factory.mktemp("new"), node.runtime_endpoint) as proxy:
+        yield proxy
+        assert proxy.logs("feature.crashed") == []
+
+
+def test_on_a_new_daemon_a_small_image_passes_one_that_is_a_fifth_done(node, new_proxy):
+    large, small = (
+        node.push_image("fifth", [60], busybox=False),
+        node.push_image("passing", [10], busybox=False),
+    )
+    node.link.rate = 2
+    with FakeKubelet(new_proxy.endpoint) as kubelet:
+        call = kubelet.start_pull(str(large))
+        wait_for(lambda: node.link.bytes_sent("fifth") > 12 * MIB)
+        passing = kubelet.start_pull(str(small))
+        wait_state(new_proxy, large, "paused", lambda pull: pull.behind)
+        release(node, passing, call)
+    assert node.link.bytes_sent("fifth") < 63 * MIB
+    stored = new_proxy.state_dir / "registries.json"
+    assert json.loads(stored.read_text())["data"]["resume"] == [REGISTRY]
+
+
+def test_a_prepull_fetches_a_layer_at_most_twice_from_a_registry_that_ignores_ranges(node, new_proxy):
+    image = node.push_image("twice", [40], registry=OTHER_REGISTRY, busybox=False)
+    node.link.weather[OTHER_REGISTRY] = Weather(ignore_range=True, rate=8)
+    new_proxy.write_policy(prepull(image))
+    new_proxy.client.reload()
+    with FakeKubelet(new_proxy.endpoint) as kubelet:
+        for n in range(4):
+            wait_for(lambda n=n: node.link.bytes_sent("twice") > (n + 1) * 8 * MIB)
+            node.link.held.add(f"brief-{n}")
+            call = kubelet.start_pull(str(brief := node.push_image(f"brief-{n}", [2], busybox=False)))
+            wait_state(new_proxy, brief, "downloading")
+            if n == 0:
+                wait_state(new_proxy, image, "paused")
+            release(node, call)
+    wait_for(lambda: str(image) in node.image_names())
+    assert sum(request.reference == image.layers[0].digest for request in node.link.requests) == 2

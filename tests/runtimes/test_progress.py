@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -27,28 +28,37 @@ def test_the_rate_is_of_the_last_seconds_and_leaves_out_present_layers():
     assert (progress.bytes_per_second, progress.seconds_left) == (10, 40)
 
 
-def test_a_resume_has_lost_bytes_if_it_starts_over_or_stands_as_long_as_they_took():
-    progress = Progress([("a", 1000)])
+MIB = 2**20
+
+
+def interrupted(kept_mib, seconds):
+    progress = Progress([("a", 1000 * MIB)])
     progress.layers["a"].own = True
     progress.mark(0)
-    progress.advance({"a": 400})
-    progress.mark(40)
-    resumption = progress.interrupt(resolve_seconds=1)
-    assert [resumption.started_over(offsets) for offsets in ({}, {"a": 400}, {"a": 10})] == [
-        False,
-        False,
-        True,
-    ]
-    assert [resumption.stood_still(seconds) for seconds in (5, 30)] == [False, True]
+    progress.advance({"a": kept_mib * MIB})
+    progress.mark(seconds)
+    return progress.interrupt(resolve_seconds=0.5, request_seconds=0.2)
+
+
+def test_a_resume_has_lost_bytes_if_it_starts_over_or_stands_as_long_as_they_took():
+    assert interrupted(400, 40).verdict({"a": 10 * MIB}, 1, 1) is False
+    assert [interrupted(400, 40).verdict({"a": 401 * MIB}, s, s) for s in (5, 30)] == [None, False]
 
 
 def test_a_slow_first_byte_is_not_taken_for_the_loss_of_a_few_bytes():
-    progress = Progress([("a", 1000)])
-    progress.layers["a"].own = True
-    progress.mark(0)
-    progress.advance({"a": 400})
-    progress.mark(0.5)
-    assert not progress.interrupt(resolve_seconds=0.1).stood_still(30)
+    assert interrupted(5, 0.5).verdict({"a": 6 * MIB}, 30, 30) is None
+
+
+@pytest.mark.parametrize("speed_up", [0.5, 1, 4])
+@pytest.mark.parametrize("kept_mib", [1, 40, 400])
+@pytest.mark.parametrize("resumes", [True, False])
+def test_only_a_registry_that_resumes_is_proven_to_however_the_rate_has_changed(resumes, kept_mib, speed_up):
+    resumption, verdicts = interrupted(kept_mib, kept_mib / 10), set()
+    for tenths in range(1, 1000):
+        mib = int(10 * speed_up * max(tenths / 10 - 0.3, 0)) + kept_mib * resumes
+        if mib > kept_mib and not resumption.is_over:
+            verdicts.add(resumption.verdict({"a": mib * MIB}, tenths / 10, 0))
+    assert (True in verdicts) == (resumes and kept_mib > 1)
 
 
 def test_the_line_that_people_see():

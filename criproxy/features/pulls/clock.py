@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from criproxy.core.backoff import wait_at_most
 from criproxy.features.pulls import pressure
@@ -18,7 +18,14 @@ REST_FACTOR = 5
 
 
 class Clock:
-    def __init__(self, pulls: Mapping[str, Pull], scheduler: Scheduler, notices: Notices) -> None:
+    def __init__(
+        self,
+        pulls: Mapping[str, Pull],
+        scheduler: Scheduler,
+        notices: Notices,
+        after_step: Callable[[], None],
+    ) -> None:
+        self._after_step = after_step
         #: While a bug keeps it from running, no pull waits for it.
         self.is_running = False
         #: Set while there are pulls.
@@ -60,6 +67,7 @@ class Clock:
         for pull, was in zip(pulls, before, strict=True):
             if (pull.ticket.phase, pull.ticket.held_for, pull.ticket.timeout) != was:
                 pull.changed.set()
+        self._after_step()
         waiting = [ticket for ticket in scheduler.waiting if not ticket.need]  # background work is no backlog
         paused = sum(bool(ticket.pauses) for ticket in waiting)
         counts = PullsCounted(in_flight=len(scheduler.running), queued=len(waiting) - paused, paused=paused)

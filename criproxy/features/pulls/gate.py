@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import partial
 from weakref import WeakSet, WeakValueDictionary
 
+from criproxy.core.recent import Recent
 from criproxy.core.subject import Subject
 from criproxy.cri.images import normalise
 from criproxy.cri.subjects import subject_in
@@ -20,14 +21,16 @@ from criproxy.features.base import Context, guarded
 from criproxy.features.pulls import verdicts
 from criproxy.features.pulls.clock import Clock
 from criproxy.features.pulls.cluster import ClusterReports
+from criproxy.features.pulls.memory import remember
 from criproxy.features.pulls.notices import PullFinished, PullMerged, PullRefused, RegistryCoolingDown, Result
 from criproxy.features.pulls.policy import PullSpec
 from criproxy.features.pulls.pull import Caller, Pull
 from criproxy.features.pulls.request import UNKNOWN_REGISTRY, PullRequest
 from criproxy.features.pulls.sampler import Services
+from criproxy.features.pulls.scheduling import background
 from criproxy.features.pulls.scheduling.registries import COOL_DOWN_SECONDS
 from criproxy.features.pulls.scheduling.scheduler import Scheduler
-from criproxy.features.pulls.scheduling.ticket import Need, Ticket
+from criproxy.features.pulls.scheduling.ticket import Loss, Need, Ticket
 from criproxy.features.pulls.transfer import Transfer
 from criproxy.features.pulls.view import PullView
 from criproxy.relay.call import Call, CallError, Forward, Reply
@@ -47,13 +50,18 @@ class Gate:
         self.callers: dict[Caller, Pull] = {}
         self.shutting_down = False
         self.scheduler = Scheduler(PullSpec(), time.monotonic)
-        self.clock = Clock(self.pulls, self.scheduler, context.notices)
+        self.clock = Clock(self.pulls, self.scheduler, context.notices, self._end_unwanted)
         self._notices = context.notices
         self._pods = context.pods
         self._reports = reports
         self._latest = WeakValueDictionary[Hashable, Pull]()
         self._background = WeakSet[Pull]()
+        #: By image, since background work may end and be tried again.
+        self._losses = Recent[str, Loss](MAX_RECENT)
+        #: The last callers of their pulls, whose pods are deleted.
+        self._deleted: dict[Caller, CallError] = {}
         self._services = Services(context, self.scheduler, self.clock, WeakSet())
+        remember(self.scheduler.registries, context.state)
         context.pods.on_change(guarded(context.notices, "pulls", self._pod_changed))
 
     def configure(self, spec: PullSpec) -> None:
@@ -89,6 +97,7 @@ class Gate:
             raise
         finally:
             del pull.callers[caller], self.callers[caller]
+            self._deleted.pop(caller, None)
             pull.changed.set()
             if not self.shutting_down:
                 with self._notices.guard("pulls", "reports"):
@@ -124,24 +133,36 @@ class Gate:
             return latest
         now = time.monotonic()
         follows = latest.ticket if latest else None
-        pull = Pull(request, Ticket(request.registry, request.account, priority, now, now, follows, need))
+        ticket = Ticket(request.registry, request.account, priority, now, now, follows, need)
+        ticket.resume_by = now + request.pausable_seconds
+        ticket.has_stated_expiry = request.expires_unix is not None
+        pull = Pull(request, ticket)
         pull.task = self._notices.start("pulls", self._run(pull))
         self.pulls[pull.id] = self._latest[request.identity, need] = pull
         if need:
+            ticket.loss = self._losses.get(normalise(request.image), Loss())
             self._background.add(pull)
         pull.task.add_done_callback(partial(self.pulls.pop, pull.id))
         return pull
 
     def _take_over(self, pull: Pull) -> None:
-        """Background work on its image ends, and leaves its bytes. So the pull never depends on that call."""
-        for other in self._background:
-            is_later = other.ticket.need > pull.ticket.need and not other.is_ending
-            is_same = is_later and normalise(other.request.image) == normalise(pull.request.image)
-            if is_same and other.ticket.is_unpacking and other.ticket.at_runtime:
+        """Background work on its image ends and leaves its bytes, unless that would lose work."""
+        for other in self._behind(pull):
+            record = self.scheduler.registries[other.ticket.registry]
+            if background.goes_on_for_pod(other.ticket, record, time.monotonic()):
                 other.ticket.is_awaited = True
-            elif is_same:
+            else:
                 other.abort(Result.TAKEN_OVER, verdicts.taken_over())
                 pull.took_over = other
+
+    def _behind(self, pull: Pull) -> list[Pull]:
+        """The background work on its image that is needed later."""
+        return [
+            other
+            for other in self._background
+            if other.ticket.need > pull.ticket.need and not other.is_ending
+            if normalise(other.request.image) == normalise(pull.request.image)
+        ]
 
     async def _run(self, pull: Pull) -> None:
         try:
@@ -154,8 +175,13 @@ class Gate:
 
     def _finish(self, pull: Pull, result: Result) -> None:
         ticket, registries, now = pull.ticket, self.scheduler.registries, time.monotonic()
+        if ticket.need:
+            self._losses[normalise(pull.request.image)] = ticket.loss_if_stopped(now)
+        for other in self._behind(pull):
+            other.ticket.is_awaited = False
         if result is Result.SUCCESS:
             self._take_over(pull)
+            self._losses.pop(normalise(pull.request.image), None)
         elif result is Result.RATE_LIMITED and ticket.registry != UNKNOWN_REGISTRY:
             if not (ticket.need or ticket.registry in registries.cooling(now)):
                 self._notices.publish(
@@ -188,8 +214,18 @@ class Gate:
             elif any(other is not caller and not other.dismissal.done() for other in pull.callers):
                 caller.dismissal.set_result(verdicts.pod_deleted(pod))
             else:  # the last one stays to learn whether the image was stored
-                pull.abort(Result.POD_DELETED, verdicts.pod_deleted(pod))
+                self._deleted[caller] = verdicts.pod_deleted(pod)
             self.clock.wake()
+
+    def _end_unwanted(self) -> None:
+        for pull in self._background:
+            if pull.ticket.is_dropped and not pull.is_ending:
+                pull.abort(Result.TAKEN_OVER, verdicts.taken_over())
+        for caller, error in self._deleted.items():
+            pull = self.callers[caller]
+            is_wanted = any(not (other in self._deleted or other.dismissal.done()) for other in pull.callers)
+            if not (is_wanted or pull.is_ending or self.scheduler.is_worth_finishing(pull.ticket)):
+                pull.abort(Result.POD_DELETED, error)
 
     def _priority(self, subject: Subject, call: Call) -> int:
         own, rules = 0, self.scheduler.spec.priorities

@@ -1,5 +1,7 @@
 """What a PullImage call asks for, and which other calls ask for the very same."""
 
+import math
+import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
@@ -8,7 +10,7 @@ from criproxy.cri.client import decode
 from criproxy.cri.images import is_short, registry_of, repository_of
 from criproxy.cri.subjects import images_of, pod_of
 from criproxy.cri.v1 import cri_pb2 as cri
-from criproxy.features.pulls.credentials import secrets_in
+from criproxy.features.pulls.credentials import secrets_in, stated_expiry
 from criproxy.relay.call import Call, Metadata
 from criproxy.runtimes.base import Runtime
 from criproxy.runtimes.detect import PULL_ANNOTATIONS, PULL_HEADERS
@@ -16,6 +18,10 @@ from criproxy.runtimes.detect import PULL_ANNOTATIONS, PULL_HEADERS
 #: Of a short name that the runtime may find anywhere. No host can be called this.
 UNKNOWN_REGISTRY = "(unknown)"
 _MAX_HOST_LENGTH = 261
+#: How long credentials that state no expiry are taken to last.
+TRUSTED_SECONDS = 180.0
+#: The registry's clock may be ahead of the node's.
+SKEW_SECONDS = 30.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +41,15 @@ class PullRequest:
     secrets: tuple[str, ...] = field(default=(), repr=False)
     #: As it arrived, so with credentials and with all the text that its pod controls.
     body: bytes = field(default=b"", repr=False)
+    has_credentials: bool = False
+    expires_unix: float | None = None
+
+    @property
+    def pausable_seconds(self) -> float:
+        """Half of a stated life is left to the pull itself, since each of its layers may have to log in."""
+        if self.expires_unix is not None:
+            return (self.expires_unix - time.time() - SKEW_SECONDS) / 2
+        return TRUSTED_SECONDS if self.has_credentials else math.inf
 
     @property
     def is_by_digest(self) -> bool:
@@ -74,4 +89,6 @@ def read_request(call: Call, runtime: Runtime) -> PullRequest | None:
         identity=identity,
         secrets=secrets_in(request.auth),
         body=call.request,
+        has_credentials=bool(auth) or any(name.startswith("authorization") for name, _ in headers),
+        expires_unix=stated_expiry(request.auth),
     )

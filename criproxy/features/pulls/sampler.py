@@ -13,7 +13,6 @@ from criproxy.features.pulls.clock import Clock
 from criproxy.features.pulls.notices import BytesFetched, PullDownloaded, PullSized, Result, ResumeLostBytes
 from criproxy.features.pulls.pull import Pull
 from criproxy.features.pulls.scheduling.jam import SILENT_SECONDS
-from criproxy.features.pulls.scheduling.registries import LOSSY_SECONDS
 from criproxy.features.pulls.scheduling.scheduler import Scheduler
 from criproxy.features.pulls.scheduling.ticket import Need, Phase, Reading
 from criproxy.relay.call import Reply
@@ -78,7 +77,8 @@ class Sampler:
             progress.advance(offsets, sampled=True)
             self._take(Sample(progress, offsets))
         else:
-            self._pull.resumption = progress.interrupt(self._scheduler.link.gauge.price(self._ticket))
+            gauge, ticket = self._scheduler.link.gauge, self._ticket
+            self._pull.resumption = progress.interrupt(gauge.price(ticket), gauge.request_seconds(ticket))
 
     def _pause_seconds(self) -> float:
         now, ticket, scheduler = time.monotonic(), self._ticket, self._scheduler
@@ -174,16 +174,13 @@ class Sampler:
         """A take-over is a resume too, and one that risked nothing."""
         pull, ticket = self._pull, self._ticket
         stopped = pull.took_over if pull.took_over and not ticket.pauses else pull
-        if (resumption := stopped.resumption) is None:
+        if (resumption := stopped.resumption) is None or resumption.is_over:
             return
-        record = self._scheduler.registries[ticket.registry]
-        if resumption.started_over(sample.offsets) or resumption.stood_still(now - ticket.alive_at):
-            record.resumes, record.lossy_until = False, now + LOSSY_SECONDS
+        resumes = resumption.verdict(sample.offsets, now - ticket.since, now - ticket.alive_at)
+        if resumes is not None:
+            self._scheduler.registries.learn(ticket.registry, now, resumes=resumes)
+        if resumes is False:
             self._notices.publish(ResumeLostBytes(registry=ticket.registry))
-            stopped.resumption = None
-        elif resumption.went_on(sample.offsets):
-            record.resumes |= resumption.is_proof(now - ticket.since)
-            stopped.resumption = None
 
     def _share(self, fetched: dict[str, int]) -> None:
         """A paused pull takes no samples, but the layers that it shares with this one still arrive."""

@@ -1,5 +1,6 @@
 """What the tests of pulls share."""
 
+import base64
 import json
 
 import grpc
@@ -15,6 +16,11 @@ def policy(**spec):
     return json.dumps(
         {"apiVersion": "criproxy/v1", "kind": "PullPolicy", "metadata": {"name": "p"}, "spec": spec}
     )
+
+
+def jwt(expiry):
+    claims = base64.urlsafe_b64encode(json.dumps({"sub": "??>>", "exp": expiry}).encode()).decode()
+    return f"e30.{claims.rstrip('=')}.signature"
 
 
 def find(daemon, image):

@@ -1,30 +1,64 @@
-"""Background work runs only while nothing that is needed sooner wants the link, or its slot."""
+"""Background work runs only while nothing that is needed sooner wants the link, or its slot.
+
+It fetches no layer more than twice. So unless its registry is known to resume downloads, it yields once and
+then runs to its end.
+"""
 
 from collections.abc import Collection
 from operator import attrgetter
 
 from criproxy.features.pulls.scheduling.jam import SILENT_SECONDS
+from criproxy.features.pulls.scheduling.registries import Record
 from criproxy.features.pulls.scheduling.ticket import Need, Phase, Ticket, Wait
 
 _LIMITS = (Wait.SLOT, Wait.LARGE_SLOT, Wait.REGISTRY_SLOT, Wait.DISK)
+#: A loss this small, in bytes or as a share of the layers, tells nothing of the registry and doesn't count.
+TRIFLE_BYTES, TRIFLE_SHARE = 2 * 2**20, 1 / 16
 
 
-def must_yield(live: Collection[Ticket], kubelet_limit: int | None, sandbox_may_pull: bool) -> list[Ticket]:
+def may_stop(ticket: Ticket, record: Record) -> bool:
+    lost, partial = ticket.loss.byte_count, ticket.reading.partial_bytes
+    if not lost or ticket.is_unpacking or (record.resumes and not ticket.opaque):
+        return True
+    size = partial + (ticket.bytes_left or 0)
+    return lost <= max(TRIFLE_BYTES, TRIFLE_SHARE * size) and lost + partial <= size
+
+
+def goes_on_for_pod(ticket: Ticket, record: Record, now: float) -> bool:
+    """Whether a sooner pull of its image does better to share its layers than to take its place."""
+    if not ticket.at_runtime or ticket.is_unpacking:
+        return ticket.at_runtime
+    is_moving = now - ticket.advanced_at < SILENT_SECONDS + ticket.loss.seconds
+    would_lose = ticket.reading.partial_bytes > 0 and record.is_in_doubt(now)
+    return is_moving and (would_lose or not may_stop(ticket, record))
+
+
+def must_end(ticket: Ticket, record: Record, now: float) -> bool:
+    """Of one that waits. It needs fresh credentials, or leaves its second fetch to the kubelet."""
+    if ticket.need is Need.PREFETCH and ticket.loss.byte_count > TRIFLE_BYTES and now < record.lossy_until:
+        return True
+    return bool(ticket.need and ticket.held_for) and now >= ticket.resume_by
+
+
+def must_yield(
+    live: Collection[Ticket], stoppable: list[Ticket], kubelet_limit: int | None, sandbox_may_pull: bool
+) -> list[Ticket]:
     """A mere check of a present image pauses nothing, since a resume has to read the kept bytes again."""
-    running = [ticket for ticket in live if ticket.need and ticket.phase is Phase.RUNNING]
-    if not running:
-        return []
     limited = min((ticket.need for ticket in live if ticket.held_for in _LIMITS), default=Need.PREPULL)
     fetching = min((ticket.need for ticket in live if _is_fetching(ticket)), default=Need.PREPULL)
     fetching = Need.NOW if sandbox_may_pull else fetching
-    staying = [t for t in running if t.need <= limited and (t.need <= fetching or t.is_unpacking or t.opaque)]
-    if kubelet_limit:
-        counted = sorted((t for t in staying if not t.is_awaited), key=attrgetter("rank"))
-        for ticket in reversed(counted):
-            sooner = sum(t.need < ticket.need and _wants_slot(t) for t in live if t not in counted)
-            if sooner + counted.index(ticket) >= kubelet_limit:
-                staying.remove(ticket)
-    return [ticket for ticket in running if ticket not in staying]
+    staying = [
+        t
+        for t in stoppable
+        if t.need <= limited and (t.need <= fetching or t.is_unpacking or t.opaque or t.is_awaited)
+    ]
+    counted = sorted((t for t in staying if not t.is_awaited), key=attrgetter("rank"))
+    others = [t for t in live if t not in stoppable and not t.is_awaited and t.held_for is not Wait.COOL_DOWN]
+    for place, ticket in enumerate(counted if kubelet_limit else ()):
+        taken = place + sum(t.need < ticket.need or t.phase is Phase.RUNNING for t in others)
+        if taken >= (kubelet_limit or 0):
+            staying.remove(ticket)
+    return [ticket for ticket in stoppable if ticket not in staying]
 
 
 def fills_limit(running: Collection[Ticket], ticket: Ticket, kubelet_limit: int | None) -> bool:
@@ -52,7 +86,3 @@ def _is_fetching(ticket: Ticket) -> bool:
         or (ticket.opaque and (ticket.large or ticket.meter.total_bytes))
     )
     return bool(has_more) and ticket.held_for is not Wait.COOL_DOWN
-
-
-def _wants_slot(ticket: Ticket) -> bool:
-    return ticket.held_for is not Wait.COOL_DOWN and not ticket.is_awaited

@@ -34,12 +34,15 @@ class Gauge:
         self.sources = defaultdict[str, Source](Source)
         #: How many downloads the runtime makes at once: for each pull or, if shared, for the whole node.
         self.slots, self.slots_are_shared = 1, False
+        #: The time for which the counts stand.
+        self.counted_at = 0.0
         self._unmarked_bytes = 0
 
     def count(self, ticket: Ticket, byte_count: int, now: float) -> None:
         source, ticket.read_at = self.sources[ticket.registry], now
         if (ticket.reading.opened or ticket.bytes_left) and not ticket.pauses:
-            source.request_seconds = min(source.request_seconds, now - ticket.since)
+            ticket.request_seconds = min(ticket.request_seconds, now - ticket.since)
+            source.request_seconds = min(source.request_seconds, ticket.request_seconds)
         for meter in (self.meter, source.meter, ticket.meter):
             meter.total_bytes += byte_count
         self._unmarked_bytes += byte_count
@@ -73,13 +76,17 @@ class Gauge:
             source.meter.mark(now, count)
             source.peak = max(source.peak, source.meter.peak, source.meter.rate or 0)
         self.meter.mark(now, streams.total())
+        self.counted_at = max(self.counted_at, now)
         byte_count, self._unmarked_bytes = self._unmarked_bytes, 0
         return byte_count
 
     def price(self, ticket: Ticket) -> float:
         """The seconds from a resume to the next byte: it resolves the tag again, and asks for a layer."""
         hash_seconds = ticket.reading.partial_bytes / HASHED_BYTES_PER_SECOND
-        return PAUSE_SECONDS + 2 * self.sources[ticket.registry].request_seconds + hash_seconds
+        return PAUSE_SECONDS + 2 * self.request_seconds(ticket) + hash_seconds
+
+    def request_seconds(self, ticket: Ticket) -> float:
+        return min(ticket.request_seconds, self.sources[ticket.registry].request_seconds)
 
     def best_rate(self, ticket: Ticket) -> float:
         """What it is known to be able to reach, given how its layers fall into the runtime's slots."""

@@ -52,7 +52,7 @@ class Link:
         self._let_in &= {ticket for ticket in pending if ticket.blocked_since and ticket not in was_held}
         self._in_line = {ticket.registry for ticket in pending if ticket.reading.opened}
         holds, self.held = self.held, {}
-        if (lone_rate := allowance.update(pending, was_held, byte_count, now)) is not None:
+        if (lone_rate := allowance.update(pending, was_held, byte_count, gauge.counted_at)) is not None:
             for ticket in was_held:
                 gauge.sources[holds[ticket].leader.registry].lone_rate = lone_rate
                 ticket.is_due = gauge.slots_are_shared
@@ -150,7 +150,9 @@ class Link:
         price = self.gauge.price(ticket)
         delay = self.allowance.delay(ticket, price)
         ticket.is_due = delay > 0 and not self.allowance.covers(ticket, delay)
-        return not ticket.is_due and wait_seconds > price
+        # With slots of its own, one that is back too soon takes the link from the leader's last bytes.
+        lead_seconds = price if self.gauge.slots_are_shared else 2 * self.gauge.request_seconds(ticket)
+        return not ticket.is_due and wait_seconds > lead_seconds
 
     def _pauses(self, ticket: Ticket, leaders: list[Ticket], wait_seconds: float) -> bool:
         if ticket.reading.feeds_others or not self._is_long(ticket):
@@ -167,11 +169,16 @@ class Link:
             return False  # its slots, or its place in line for them, might go to a slower registry
         price = self.gauge.price(ticket)
         is_measured = ticket.meter.rate or (ticket.blocked_since and any(each.meter.rate for each in leaders))
-        if not is_measured or self.gauge.meter.is_rising or wait_seconds <= GAIN * price:
+        # Beside this one's downloads, the leaders would take this many times as long again.
+        rivalry = max(ticket.reading.streams / max(sum(each.reading.opened for each in leaders), 1), 1)
+        if not is_measured or self.gauge.meter.is_rising or wait_seconds * rivalry <= GAIN * price:
             return False
+        most_seconds = max(price, wait_seconds)  # a pause costs no more than it lasts
         if any(leader.registry == ticket.registry for leader in leaders):
             wait_seconds = GAIN * price  # by then the leader has shown what that registry can do
-        return self.allowance.covers(ticket, price + self.allowance.delay(ticket, wait_seconds))
+        return self.allowance.covers(
+            ticket, min(price + self.allowance.delay(ticket, wait_seconds), most_seconds)
+        )
 
     def _is_long(self, ticket: Ticket) -> bool:
         return (ticket.bytes_left or 0) > GAIN * self.gauge.price(ticket) * self.allowance.full_rate

@@ -28,6 +28,10 @@ class Meter:
         self._points: deque[tuple[float, int, int]] = deque(maxlen=MAX_POINTS)
         self._rated_at = 0.0
 
+    @property
+    def is_young(self) -> bool:
+        return len(self._points) < SMOOTH_POINTS
+
     def mark(self, now: float, streams: int) -> None:
         """Note the total. Time counts from the first mark with a stream."""
         points = self._points

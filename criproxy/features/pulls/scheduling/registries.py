@@ -1,5 +1,6 @@
 """What is remembered about registries: rate limits, and whether they resume downloads."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from criproxy.core.recent import Recent
@@ -22,6 +23,12 @@ class Record:
     #: One was seen to lose them.
     lossy_until: float = _NEVER
     spared_until: float = _NEVER
+    #: How often a pull was paused only to find out.
+    probes: int = 0
+
+    def is_in_doubt(self, now: float) -> bool:
+        """It has been put to the test, and hasn't passed."""
+        return not self.resumes and (self.probes > 0 or now < self.lossy_until)
 
 
 class Registries:
@@ -29,10 +36,19 @@ class Registries:
         self.records = Recent[str, Record](MAX_KNOWN)
         #: By registry and account, since a registry counts each account's requests apart.
         self._limited_at = Recent[tuple[str, int], float](MAX_KNOWN)
+        #: Hears when what is known about resuming has changed.
+        self.on_learnt: Callable[[], None] | None = None
 
     def __getitem__(self, registry: str) -> Record:
         self.records[registry] = record = self.records.get(registry) or Record()
         return record
+
+    def learn(self, registry: str, now: float, *, resumes: bool) -> None:
+        record = self[registry]
+        if not (resumes and record.resumes):
+            record.resumes, record.lossy_until = resumes, _NEVER if resumes else now + LOSSY_SECONDS
+            if self.on_learnt:
+                self.on_learnt()
 
     def lossy(self, now: float) -> list[str]:
         return [registry for registry, record in self.records.items() if now < record.lossy_until]

@@ -1,7 +1,8 @@
 """The limits and time-outs that a policy writes. Within them, `Link` chooses which downloads go first.
 
 Each step starts from the live tickets, and counts their slots afresh, so none can leak. After a step:
-- No pull was started beyond a limit. Lowering one stops nothing that runs.
+- No pull was started beyond a limit, but a paused one whose credentials are about to expire. Lowering a
+  limit stops nothing that runs.
 - No pull waits while it could start.
 - But for background work, a pull was paused at most MAX_PAUSES times, and only if it can be resumed.
 """
@@ -62,8 +63,7 @@ class Scheduler:
             ticket.unplaced = ticket.large and bool(self.spec.max_parallel_large)
             ticket.place, ticket.sized_at = self.link.even_bytes + bytes_left, self._clock()
         ticket.reading, ticket.bytes_left = reading, bytes_left
-        if not ticket.need:
-            self.link.gauge.count(ticket, fetched_bytes, self._clock())
+        self.link.gauge.count(ticket, 0 if ticket.need else fetched_bytes, self._clock())
 
     def step(self, tickets: Collection[Ticket], late_seconds: float = 0.0) -> None:
         """Call it often, and after each change. Time for which we didn't run is no pull's silence."""
@@ -71,8 +71,7 @@ class Scheduler:
         self.running = [ticket for ticket in tickets if ticket.at_runtime]
         self.waiting = [ticket for ticket in tickets if not (ticket.at_runtime or ticket.timeout)]
         self._time_out(now, late_seconds)
-        for ticket in background.must_yield(tickets, self.kubelet_limit, self.sandbox_may_pull):
-            self._pause(ticket, Wait.SOONER, now)
+        self._make_way(tickets, now)
         if spec.max_parallel_large:
             self._fit_large(spec.max_parallel_large, now)
         if self.disk_is_busy:
@@ -90,20 +89,49 @@ class Scheduler:
         since = self.registries.seconds_since_limit(ticket.registry, ticket.account, now)
         return max(COOL_DOWN_SECONDS - since, 0) if ticket.need else 0
 
+    def is_worth_finishing(self, ticket: Ticket) -> bool:
+        """Whether a deleted pod's pull goes on. If each lost its work, short-lived pods would never start."""
+        now = self._clock()
+        has_bytes = ticket.meter.total_bytes or ticket.reading.partial_bytes
+        would_lose = ticket.opaque or ticket.is_unpacking or self.registries[ticket.registry].is_in_doubt(now)
+        return (
+            bool(ticket.at_runtime and has_bytes and would_lose) and now - ticket.advanced_at < UNPACK_SECONDS
+        )
+
+    def _make_way(self, tickets: Collection[Ticket], now: float) -> None:
+        """Background work pauses or ends."""
+        records = self.registries
+        for ticket in self.waiting:
+            ticket.is_dropped |= background.must_end(ticket, records[ticket.registry], now)
+        self.waiting = [ticket for ticket in self.waiting if not ticket.is_dropped]
+        if stoppable := [t for t in self._active() if t.need and background.may_stop(t, records[t.registry])]:
+            for ticket in background.must_yield(
+                tickets, stoppable, self.kubelet_limit, self.sandbox_may_pull
+            ):
+                self._pause(ticket, Wait.SOONER, now)
+
     def _share_link(self, now: float) -> None:
-        """No wait of our choosing outlasts `queueTimeout`: the pull is resumed."""
+        """No wait of our choosing outlasts `queueTimeout` or the pull's credentials: it is resumed."""
         spec = self.spec
         live = [t for t in self.running + self.waiting if not t.need and (t.at_runtime or t.pauses)]
         held = {t for t in self.held if spec.preempt and now - t.since < (spec.queue_timeout or math.inf)}
+        held = {ticket for ticket in held if now < ticket.resume_by}
+        stoppable = {ticket for ticket in self._stoppable(now) if now < ticket.resume_by}
         only_large = spec.max_parallel_large or spec.large_above is not None
-        pausable = {ticket for ticket in self._pausable(now) if ticket.large or not only_large}
+        pausable = {ticket for ticket in stoppable if ticket.bytes_left and (ticket.large or not only_large)}
         self.link.plan(
             live, pausable | (held & self.link.held.keys()), now, by_size=not spec.max_parallel_large
         )
-        self.held = self.link.held | self._jam.plan(live, {*self._stoppable(now), *held}, now)
+        self.held = self.link.held | self._jam.plan(live, stoppable | held, now)
         for ticket in self._active():
             if ticket in self.held:
                 self._pause(ticket, Wait.LINK, now)
+        # A kubelet that sends one pull at a time leaves nothing to order, and a written limit pauses anyway.
+        wanted = [ticket for ticket in self.running + self.waiting if not ticket.need]
+        if len(wanted) == 1 and self.kubelet_limit != 1 and not only_large:
+            ticket = wanted[0]
+            if ticket in pausable and ticket not in self.held and self.link.allowance.starts_probe(ticket):
+                self._pause(ticket, Wait.PROBE, now)
 
     def _time_out(self, now: float, late_seconds: float) -> None:
         spec, active = self.spec, self._active()
@@ -115,9 +143,7 @@ class Scheduler:
             ticket.alive_at = min(ticket.alive_at + late_seconds, now)
             if 0 < spec.pull_timeout <= ticket.pull_seconds(now):
                 ticket.timeout = Timeout.PULL
-            elif 0 < spec.stall_timeout <= now - ticket.alive_at and not (
-                ticket.opaque or ticket.is_unpacking
-            ):
+            elif 0 < spec.stall_timeout <= self._stalled_seconds(ticket, now):
                 ticket.timeout = Timeout.STALL
         # Opaque pulls that fill the written slots in silence would hold them for ever.
         jammed_seconds = OPAQUE_STALL_FACTOR * spec.stall_timeout
@@ -130,6 +156,14 @@ class Scheduler:
         for ticket in active:
             if ticket.timeout:
                 ticket.enter(Phase.STOPPING, now)
+
+    def _stalled_seconds(self, ticket: Ticket, now: float) -> float:
+        """Bytes that a registry sends again don't show."""
+        if ticket.opaque or ticket.is_unpacking:
+            return 0
+        return (
+            now - ticket.alive_at - (0 if self.registries[ticket.registry].resumes else ticket.loss.seconds)
+        )
 
     def _fit_large(self, cap: int, now: float) -> None:
         """A large pull that is one too many pauses, or a worse one does. So may a holder, for a better."""
@@ -159,6 +193,8 @@ class Scheduler:
         least_need = Need.NOW if self.sandbox_may_pull else background.least_need(live, now)
 
         def waits_for(ticket: Ticket) -> Wait | None:
+            if ticket.pauses and ticket.is_lapsing(now) and not ticket.need:
+                return None
             if (first := ticket.follows) and first in live and self._is_worth_following(ticket, first, now):
                 return Wait.SAME_TAG
             ticket.follows = None
@@ -182,7 +218,11 @@ class Scheduler:
             for ticket in tickets:
                 if not ticket.at_runtime:
                     ticket.held_for = waits_for(ticket)
-                    if ticket.held_for in _CHOSEN or ticket.paused_for is Wait.LINK or ticket.need:
+                    if (
+                        ticket.held_for in _CHOSEN
+                        or ticket.paused_for in (Wait.LINK, Wait.PROBE)
+                        or ticket.need
+                    ):
                         ticket.limited_since = None
                     elif ticket.limited_since is None:
                         ticket.limited_since = now
@@ -205,6 +245,8 @@ class Scheduler:
 
     def _is_worth_following(self, ticket: Ticket, first: Ticket, now: float) -> bool:
         """A later call for a tag waits for the layers, but not for a hung pull or a far registry."""
+        if now >= ticket.resume_by:
+            return False
         if not first.at_runtime:
             return True
         if first.bytes_left is None:
@@ -224,6 +266,8 @@ class Scheduler:
             and ticket.reading.opened
             and not ticket.opaque
             and ticket.pauses < MAX_PAUSES
+            and not ticket.is_lapsing(now)
+            and background.may_stop(ticket, self.registries[ticket.registry])
             and self.registries.seconds_since_limit(ticket.registry, ticket.account, now) > SPARED_SECONDS
             and now >= self.registries[ticket.registry].lossy_until
         ]

@@ -36,6 +36,7 @@ class Wait(enum.StrEnum):
     COOL_DOWN = "its registry's rate limit to pass"
     DISK = "disk pressure to fall"
     LINK = "its turn on the link"
+    PROBE = "a test of whether its registry resumes downloads"
     SAME_TAG = "an earlier pull of its tag"
     SOONER = "pulls that are needed sooner"
 
@@ -61,6 +62,14 @@ class Reading:
     feeds_others: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """Bytes that may have to come again, and the time that they took."""
+
+    byte_count: float = 0
+    seconds: float = 0
+
+
 @dataclass(eq=False, slots=True)
 class Ticket:
     registry: str
@@ -73,15 +82,24 @@ class Ticket:
     #: The pull of the same tag that was already at the runtime.
     follows: "Ticket | None" = None
     need: Need = Need.NOW
+    #: From then on its credentials may lapse. That is a guess, unless they state their expiry.
+    resume_by: float = math.inf
+    has_stated_expiry: bool = False
+    #: What interruptions of background work on its image have cost, unless the registry resumes downloads.
+    loss: Loss = Loss()
     phase: Phase = Phase.WAITING
     reading: Reading = Reading()
     bytes_left: int | None = None
     large: bool = False
     #: The runtime tells nothing about it, and couldn't resume it.
     opaque: bool = False
-    #: Background work that unpacks an image for which a sooner pull has come. The two count as one.
+    #: Background work that goes on beside a sooner pull of its image. The two count as one.
     is_awaited: bool = False
+    #: Background work that can't be resumed, and has to end.
+    is_dropped: bool = False
     pauses: int = 0
+    #: How long it took to resolve its tag.
+    request_seconds: float = math.inf
     read_at: float = 0.0
     #: When it last got a byte or was sized; and when it last did, or had an excuse not to.
     advanced_at: float = 0.0
@@ -139,7 +157,19 @@ class Ticket:
     def pull_seconds(self, now: float) -> float:
         return self.ran_seconds + (now - self.since if self.at_runtime else 0)
 
+    def is_lapsing(self, now: float) -> bool:
+        """Its credentials say that it can't wait, so not even a written limit keeps it paused."""
+        return self.has_stated_expiry and now >= self.resume_by
+
+    def loss_if_stopped(self, now: float) -> Loss:
+        byte_count = math.inf if self.opaque else self.reading.partial_bytes
+        if not (self.need and self.at_runtime and byte_count):
+            return self.loss
+        return Loss(self.loss.byte_count + byte_count, self.loss.seconds + now - self.since)
+
     def enter(self, phase: Phase, now: float) -> None:
+        if phase is Phase.WAITING and self.phase is Phase.STOPPING:
+            self.loss = self.loss_if_stopped(now)
         if phase is not Phase.STOPPING:
             self.waited_seconds, self.ran_seconds = self.queue_seconds(now), self.pull_seconds(now)
             self.since = self.alive_at = self.advanced_at = now

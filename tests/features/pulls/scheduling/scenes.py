@@ -1,5 +1,6 @@
 import math
 import random
+from dataclasses import replace
 
 from tests.features.pulls.scheduling.simulated_link import Image, Registry, Scene
 
@@ -8,6 +9,15 @@ def storm(shared_slots, **weather):
     registry = Registry(**{"latency": 0.15} | weather)
     large = [Image(n / 2, (mib / 4,) * 4, registry) for n, mib in enumerate((320, 240, 160, 80))]
     return Scene(20, (*large, *[Image(2, (2,), registry)] * 8), shared_slots)
+
+
+def uneven_storm(shared_slots, seed):
+    """As under a real kubelet: the pods come unevenly, and on a busy node some looks come late."""
+    draw, scene = random.Random(seed), storm(shared_slots)
+    late = draw.choice([0.3, 1, 2.5])
+    images = [replace(image, at=image.at + draw.uniform(0, 0.3)) for image in scene.images[:4]]
+    images += [replace(image, at=image.at + draw.uniform(late / 3, late)) for image in scene.images[4:]]
+    return replace(scene, images=tuple(images), missed=draw.choice([0, 0.1, 0.3]))
 
 
 def random_scene(seed):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from criproxy.features.pulls.policy import PullSpec
 from criproxy.features.pulls.scheduling.scheduler import Scheduler
 from criproxy.features.pulls.scheduling.ticket import Phase, Reading, Ticket
+from criproxy.runtimes.progress import Progress, Resumption
 
 MIB = 2**20
 STEP_SECONDS = 0.05
@@ -66,8 +67,12 @@ class _Pull:
     resolve_seconds: float | None = None
     opened: list = field(default_factory=list)
     ended_at: float | None = None
-    #: After a pause: how long its kept bytes took to come.
-    refetch_seconds: float = 0.0
+    resumption: Resumption | None = None
+
+    def __post_init__(self):
+        self.progress = Progress((str(n), math.ceil(blob.size * MIB)) for n, blob in enumerate(self.layers))
+        for layer in self.progress.layers.values():
+            layer.own = True
 
 
 class Run:
@@ -114,7 +119,8 @@ class Run:
                 self._line = [entry for entry in self._line if entry[0] is not pull]
                 pull.opened, pull.resolve_seconds = [], None
                 self._read(pull, flushed=True)
-                pull.refetch_seconds = ticket.reading.partial_bytes / (ticket.meter.rate or math.inf)
+                gauge = self.scheduler.link.gauge
+                pull.resumption = pull.progress.interrupt(gauge.price(ticket), gauge.request_seconds(ticket))
                 ticket.enter(Phase.WAITING, self.now)
                 self._note(pull, "paused")
             elif ticket.at_runtime and pull.resolve_seconds is None:
@@ -126,9 +132,11 @@ class Run:
             self.trace(self, pull, what)
 
     def _read(self, pull, flushed=False):
-        fetched = 0
-        for blob in pull.layers:
+        fetched, offsets = 0, {}
+        for number, blob in enumerate(pull.layers):
             seen = blob.done if flushed or blob.done == blob.size else blob.seen + int(blob.done - blob.seen)
+            if seen > blob.seen:
+                offsets[str(number)] = math.ceil(seen * MIB)
             fetched, blob.seen = fetched + seen - blob.seen, seen
         left = [blob for blob in pull.layers if blob.seen < blob.size]
         reading = Reading(
@@ -139,14 +147,16 @@ class Run:
         )
         is_new = pull.ticket.bytes_left is None and not pull.documents
         self.scheduler.read(pull.ticket, reading, int(fetched * MIB))
+        ticket, resumption = pull.ticket, pull.resumption
+        if offsets and resumption and not resumption.is_over:  # as the sampler does
+            resumes = resumption.verdict(offsets, self.now - ticket.since, self.now - ticket.advanced_at)
+            if resumes is not None:
+                self.scheduler.registries.learn(ticket.registry, self.now, resumes=resumes)
         if fetched or is_new:
-            pull.ticket.advanced_at = self.now
-        if fetched and not flushed and pull.refetch_seconds:  # as the sampler judges a resume
-            record, seconds = self.scheduler.registries[pull.ticket.registry], self.now - pull.ticket.since
-            record.resumes |= seconds < pull.refetch_seconds / 2
-            if 1.5 < pull.refetch_seconds < 2 * (seconds - 2 * pull.image.registry.latency):
-                record.resumes, record.lossy_until = False, math.inf
-            pull.refetch_seconds = 0
+            ticket.advanced_at = self.now
+        if not pull.documents:
+            pull.progress.advance(offsets)
+            pull.progress.mark(self.now)
 
     def _move(self, running):
         for pull in running:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.features.pulls.scheduling.scenes import excess_seconds, random_scene, storm
+from tests.features.pulls.scheduling.scenes import excess_seconds, random_scene, storm, uneven_storm
 from tests.features.pulls.scheduling.simulated_link import Image, Registry, Run, Scene
 
 BOTH = pytest.mark.parametrize("shared_slots", [False, True], ids=["own slots", "shared slots"])
@@ -34,6 +34,31 @@ def test_the_storm_keeps_its_order_when_pods_come_unevenly(shared_slots, seed):
     seconds = Run(replace(scene, images=tuple(images))).seconds
     assert seconds[:4] == sorted(seconds[:4], reverse=True)
     assert max(seconds[4:]) < seconds[3] < 10
+
+
+@pytest.mark.parametrize("seed", [2, 12, 22, 23, 25, 26, 28])
+def test_an_error_in_the_first_measure_of_the_link_does_not_undo_the_storms_order(seed):
+    scene = uneven_storm(False, seed)
+    assert Run(scene).mean < Run(scene, scheduled=False).mean / 1.5
+
+
+@BOTH
+@pytest.mark.parametrize("seconds", [10, 16, 60])
+def test_on_a_new_daemon_a_small_image_passes_one_that_is_a_fifth_done(shared_slots, seconds):
+    near = Registry(latency=0.15)
+    images = Image(0, (5 * seconds,) * 4, near), Image(0.6 + seconds / 5, (20,), near)
+    ours, direct = (Run(Scene(20, images, shared_slots), scheduled) for scheduled in (True, False))
+    assert ours.seconds[1] <= 0.6 * direct.seconds[1]
+    assert excess_seconds(ours, direct) <= 0
+
+
+@pytest.mark.parametrize("ignores_range", [False, True])
+@pytest.mark.parametrize(("mib", "probes"), [(40, 0), (200, 1)])
+def test_only_a_long_pull_is_probed_and_ends_hardly_later(mib, probes, ignores_range):
+    scene = Scene(20, (Image(0, (mib,), Registry(latency=0.15, ignores_range=ignores_range)),))
+    ours, direct = Run(scene), Run(scene, scheduled=False)
+    assert (ours.pauses, ours.scheduler.registries["r"].resumes) == (probes, probes and not ignores_range)
+    assert ours.last - direct.last < (1.5 if ignores_range else 0.5)
 
 
 @pytest.mark.parametrize("lead_seconds", [0.3, 0.5])
