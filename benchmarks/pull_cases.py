@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from tests.real.harness import OTHER_REGISTRY, REGISTRY, Weather, programs
 from tests.real.harness.images import ImageStore
 
-RUNTIMES = ("1.6", "2.1")
+#: 1.6 and 2.1, or the one that $CRIPROXY_CONTAINERD names.
+RUNTIMES = tuple(dict.fromkeys((programs.DEFAULT_CONTAINERD, programs.NEWEST_CONTAINERD)))
 #: Generated layers stay here between runs, a few GiB in all. It is safe to delete.
 IMAGE_CACHE = programs.programs_folder() / "images"
 
@@ -26,6 +27,8 @@ class Pull:
     present: bool = False
     #: It can't end within the scene, so it is neither waited for nor counted.
     endless: bool = False
+    #: Through criproxy, it must take at most this share of its direct time, in every round.
+    share: float | None = None
 
 
 @dataclass(frozen=True)
@@ -124,6 +127,12 @@ SCENES = {
             *(Pull(f"large-{mib}", split(mib), n / 2) for n, mib in enumerate((320, 240, 160, 80))),
             *(Pull(f"small-{n}", (2,), 2) for n in range(8)),
         ],
+        NEAR,
+    ),
+    "fifth-done": Scene(
+        "20 MiB when 240 MiB is a fifth done, at 20 MiB/s, 0.15 s a request",
+        20,
+        [Pull("large-240", split(240)), Pull("small-20", (20,), 3, share=0.6)],
         NEAR,
     ),
     "equal": Scene(

@@ -2,8 +2,9 @@
 
     sudo .venv/bin/python -m benchmarks.pull_scenes
 
-Each run gets a new node with real containerd. The mean is of each call's own time, and the last pull is
-timed from the scene's start. The exit status is 1 if either is over 5% and a second later than direct.
+Each run gets a new node with real containerd, and a new daemon that knows nothing of the registry. The calls
+are sent in parallel. The mean is of each call's own time, and the last pull is timed from the scene's start.
+The exit status is 1 if either is over 5% and a second later than direct, or a pull misses its scene's goal.
 
 With --prefetch there is an API server too. Each pod is bound two seconds before its call, so its prefetch
 has begun by then and has to be handed over.
@@ -133,8 +134,18 @@ def report(name, containerd, direct, proxied, each):
     mean, last = medians("mean_seconds"), medians("last_seconds")
     within = all(ours < theirs * ALLOWED_RATIO + ALLOWED_SECONDS for theirs, ours in (mean, last))
     within = within and not any(outcome.errors for outcome in (*direct, *proxied))
+    goals = []
+    for pull in (pull for pull in SCENES[name].pulls if pull.share):
+        theirs = statistics.median(dict(outcome.pulls)[pull.name] for outcome in direct)
+        shares = [dict(outcome.pulls)[pull.name] / theirs for outcome in proxied]
+        within = within and max(shares) <= pull.share
+        took = ", ".join(f"{share:.0%}" for share in shares)
+        goals.append(
+            f"    {pull.name} took {took} of its direct {theirs:.1f} s; the goal is {pull.share:.0%}\n"
+        )
     figures = f"{cells(mean, 1)}{cells(last, 1)}{cells(medians('fetched_mib'), 0)}{medians('pauses')[1]:8g}"
     print(f"{name:17}{containerd:11}{figures}  {'yes' if within else 'NO'}", flush=True)
+    print(*goals, sep="", end="")
     for side, outcomes in (("direct", direct), ("criproxy", proxied)):
         for outcome in outcomes:
             times = [", ".join(f"{pull} {seconds:.1f}" for pull, seconds in outcome.pulls)] if each else []
@@ -175,7 +186,7 @@ def main():
     )
     add = parser.add_argument
     add("--scene", action="extend", nargs="+", choices=SCENES, metavar="NAME", help="default: all")
-    add("--containerd", action="extend", nargs="+", choices=CONTAINERD_VERSIONS, help="default: 1.6 and 2.1")
+    add("--containerd", action="extend", nargs="+", choices=CONTAINERD_VERSIONS, help=f"default: {RUNTIMES}")
     add("--rounds", type=int, default=1, help="how often to play each; the figures are medians")
     add(
         "--jobs", type=int, default=1, help="runs at once, for a quick look; CPU-bound scenes still run alone"

@@ -2,8 +2,8 @@
 
     sudo .venv/bin/python -m benchmarks.pull_storm
 
-Each row gets a new node, and criproxy has no policy. The times are from a pod's creation until the API server
-first shows it Ready.
+Each round of each row gets a new node and a new daemon with no policy. The times are from a pod's creation
+until the API server first shows it Ready. The first baseline is the kubelet with parallel pulls, `unlimited`.
 """
 
 import argparse
@@ -21,9 +21,9 @@ GIVE_UP_SECONDS = 600
 PROXY = "criproxy"
 #: What each row changes in the kubelet's configuration. None is the kubelet's own default.
 SETTINGS = {
+    "unlimited": {},
     "default": {"serializeImagePulls": None, "registryPullQPS": None},
     **{f"parallel-{count}": {"maxParallelImagePulls": count} for count in (2, 3, 5)},
-    "unlimited": {},
     PROXY: {},
 }
 
@@ -90,25 +90,30 @@ def report(outcomes):
         print(f"{name:12}{means[name]:8.1f}{lasts[name]:8.1f}{fetched:13.0f}")
     if PROXY in outcomes and (others := [name for name in outcomes if name != PROXY]):
         best, earliest = min(others, key=means.get), min(others, key=lasts.get)
-        if "default" in outcomes:
-            print(f"mean: {means['default'] / means[PROXY]:.2f} times as fast as the default")
-        print(f"mean: {means[best] / means[PROXY]:.2f} times as fast as the best setting ({best})")
-        print(f"last pod: {lasts[PROXY] / lasts[earliest] - 1:+.1%} against the earliest ({earliest})")
+        for name in dict.fromkeys(name for name in ("unlimited", best, "default") if name in outcomes):
+            each = " ".join(f"{means[name] / outcome.mean_seconds:.2f}" for outcome in outcomes[PROXY])
+            label = f"{name}, the best setting" if name == best else name
+            print(f"mean: {means[name] / means[PROXY]:.2f} times as fast as {label}; by round {each}")
+        later = lasts[PROXY] / lasts[earliest] - 1
+        each = " ".join(f"{outcome.last_seconds / lasts[earliest] - 1:+.1%}" for outcome in outcomes[PROXY])
+        print(f"last pod: {later:+.1%} against the earliest ({earliest}); by round {each}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
-        "--containerd", action="append", choices=CONTAINERD_VERSIONS, help="default: 1.6 and 2.1"
+        "--containerd", action="append", choices=CONTAINERD_VERSIONS, help=f"default: {RUNTIMES}"
     )
     parser.add_argument("--case", action="append", choices=CASES, help="may be repeated; default: storm")
     parser.add_argument("--setting", action="append", choices=SETTINGS, help="may be repeated; default: all")
     parser.add_argument("--rounds", type=int, default=1, help="how often to measure each row")
+    parser.add_argument("--baseline-rounds", type=int, help="fewer rounds for the rows without criproxy")
     parser.add_argument("--verbose", action="store_true", help="print criproxy's log of the pulls")
     parser.add_argument("--chart", metavar="FILE", help="draw the first round of the last case there")
     options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    baseline_rounds = options.rounds if options.baseline_rounds is None else options.baseline_rounds
+    if min(options.rounds, baseline_rounds) < 1:
+        parser.error("--rounds and --baseline-rounds must be at least 1")
     for containerd in options.containerd or RUNTIMES:
         if reason := why_unavailable(containerd):
             raise SystemExit(reason)
@@ -116,8 +121,10 @@ def main():
             prepare_images([SCENES[name]], IMAGE_CACHE)
             print(f"\n{name} on containerd {containerd}: {SCENES[name].title}", flush=True)
             outcomes = {setting: [] for setting in options.setting or SETTINGS}
-            for _ in range(options.rounds):
+            for number in range(options.rounds):
                 for setting, rounds in outcomes.items():
+                    if setting != PROXY and number >= baseline_rounds:
+                        continue
                     rounds.append(outcome := measure(SCENES[name], setting, containerd, options.verbose))
                     each = " ".join(f"{seconds:.1f}" for seconds in outcome.ready_seconds.values())
                     print(f"  {setting}: mean {outcome.mean_seconds:.2f} s of {each}", flush=True)
