@@ -1,6 +1,6 @@
-"""Time per call on real containerd: direct, through HAProxy, a bare grpc.aio relay and criproxy.
+"""Time per call on real containerd: direct, through HAProxy and through criproxy.
 
-h2load makes one call at a time. The four take turns in every order, and a ratio is the median of the
+h2load makes one call at a time. The three take turns in every order, and a ratio is the median of the
 rounds' ratios. h2load counts a gRPC error as a success, so the bytes that it received are checked.
 """
 
@@ -19,7 +19,7 @@ from criproxy.core.endpoints import is_live
 from criproxy.cri.methods import METHODS
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.testing import FakeKubelet
-from tests.real.harness import Node
+from tests.real.harness import DEFAULT_CONTAINERD, Node
 from tests.real.harness.pods import BUSYBOX
 from tests.real.harness.programs import find_program
 from tests.waiting import wait_for
@@ -47,26 +47,13 @@ listen cri
 """
 
 
-def start_bare_relay(node: Node) -> Path:
-    socket, program = node.dir / "bare.sock", Path(__file__).with_name("bare_relay.py")
-    node.spawn("bare", [sys.executable, program, socket, node.runtime_socket])
-    wait_for(lambda: is_live(socket))
-    return socket
-
-
 def start_relays(node: Node) -> dict[str, Path]:
     haproxy, config = node.dir / "haproxy.sock", node.dir / "haproxy.cfg"
     config.write_text(HAPROXY.format(listen=haproxy, runtime=node.runtime_socket))
     node.spawn("haproxy", [find_program("haproxy"), "-db", "-f", config])
-    bare = start_bare_relay(node)
     proxy = node.start_proxy(policies=POLICIES)
     wait_for(lambda: is_live(haproxy))
-    return {
-        "direct": node.runtime_socket,
-        "HAProxy": haproxy,
-        "bare relay": bare,
-        "criproxy": proxy.listen,
-    }
+    return {"direct": node.runtime_socket, "HAProxy": haproxy, "criproxy": proxy.listen}
 
 
 def create_containers(node: Node, count: int) -> None:
@@ -110,17 +97,14 @@ def report(title: str, times: dict[str, list[float]]) -> None:
     def ratio(name: str, base: str) -> float:
         return median(a / b for a, b in zip(times[name], times[base], strict=True))
 
-    print(f"\n{title}\n{'':12}{'µs a call':>10}{'/ direct':>10}{'/ HAProxy':>11}{'/ bare':>8}")
+    print(f"\n{title}\n{'':12}{'µs a call':>10}{'/ direct':>10}{'/ HAProxy':>11}")
     for name, values in times.items():
-        ratios = (
-            f"{ratio(name, 'direct'):10.2f}{ratio(name, 'HAProxy'):11.2f}{ratio(name, 'bare relay'):8.2f}"
-        )
-        print(f"{name:12}{median(values):10.0f}{ratios}")
+        print(f"{name:12}{median(values):10.0f}{ratio(name, 'direct'):10.2f}{ratio(name, 'HAProxy'):11.2f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--containerd", default="1.6")
+    parser.add_argument("--containerd", default=DEFAULT_CONTAINERD)
     parser.add_argument("--containers", type=int, default=250)
     parser.add_argument("--rounds", type=int, default=48)
     options = parser.parse_args()

@@ -10,7 +10,7 @@ from statistics import mean, stdev
 
 from benchmarks.features_on import POLICIES
 from benchmarks.process import cpu_seconds
-from tests.real.harness import Node
+from tests.real.harness import DEFAULT_CONTAINERD, Node
 
 LOOK_SECONDS = 0.05
 
@@ -31,7 +31,7 @@ def start_pods(node: Node, prefix: str, count: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--containerd", default="1.6")
+    parser.add_argument("--containerd", default=DEFAULT_CONTAINERD)
     parser.add_argument("--pods", type=int, default=30)
     parser.add_argument("--rounds", type=int, default=12, help="for each side")
     options = parser.parse_args()
