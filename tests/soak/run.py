@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from criproxy.client import Client
 from tests.soak import policies, usage
 from tests.soak.lanes import Diary, Lane, Turn, run_lanes
+from tests.soak.small import with_small_histories
 from tests.soak.subscribers import Subscribers
 from tests.soak.troubles import Troubles
 from tests.soak.usage import Usage
@@ -56,6 +57,8 @@ class Soak:
         self._samples = []
         self._workload = Workload(node)
         self.proxy = node.start_proxy("--enable-faults", policies=policies.LENIENT, kube=True)
+        self.proxy.stop()
+        with_small_histories(self.proxy).start()
 
     def run(self, seconds):
         node, report = self._node, self._report
@@ -91,7 +94,10 @@ class Soak:
 
             report.facts["done"] = _listed(self.diary.counts())
             report.problems += [f"SIGTERM gave exit status {s}" for s in troubles.exit_statuses if s != 0]
-            report.problems += usage.memory_growth(self._samples, seconds * (1 - KILLING_SHARE))
+            report.problems += usage.memory_growth(
+                [sample.heap_mib for sample in self._samples],
+                is_warm=seconds * (1 - KILLING_SHARE) > usage.WARM_SECONDS,
+            )
             self._check_pods()
             self._check_events(subscribers, older_pods)
             self._check_starts(older_pods)
@@ -177,7 +183,9 @@ class Soak:
             "empty node before | medians of the long stretch's quarters | empty after"
         )
         for what in ("tasks", "descriptors", "threads", "rss_mib", "heap_mib"):
-            during = " ".join(f"{value:.4g}" for value in usage.quarters(self._samples, what))
+            during = " ".join(
+                f"{value:.4g}" for value in usage.quarters([getattr(s, what) for s in self._samples])
+            )
             report.facts[f"  {what}"] = (
                 f"{getattr(before, what):.4g} | {during} | {getattr(looks[-1], what):.4g}"
             )

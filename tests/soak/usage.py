@@ -12,7 +12,7 @@ from tests.scraping import total
 SPARE_DESCRIPTORS = 4
 #: Pools make their threads on first use: asyncio's, four for credentials, and one for each of three stores.
 SPARE_THREADS = min(32, os.cpu_count() + 4) + 4 + 3
-#: From the third quarter of the long stretch to the last. Bounded histories are still filling then.
+#: From the third quarter of the long stretch to the last. The histories are small, and full by then.
 MAX_GROWTH_MIB = 2.0
 #: A younger process may still do something for the first time, which costs once.
 WARM_SECONDS = 300
@@ -27,6 +27,14 @@ GAUGES_AT_REST = (
 )
 
 
+def _status(pid):
+    return dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+
+
+def heap_mib(pid):
+    return int(_status(pid)["RssAnon"].split()[0]) / 1024
+
+
 @dataclass(frozen=True)
 class Usage:
     tasks: int
@@ -39,15 +47,13 @@ class Usage:
     @classmethod
     def of(cls, node, proxy):
         page = node.proxy_get(proxy)
-        status = dict(
-            line.split(":", 1) for line in Path(f"/proc/{proxy.pid}/status").read_text().splitlines()
-        )
+        status = _status(proxy.pid)
         return cls(
             tasks=int(total(page, "criproxy_tasks")),
             descriptors=int(total(page, "process_open_fds")),
             threads=int(status["Threads"]),
             rss_mib=int(status["VmRSS"].split()[0]) / 1024,
-            heap_mib=int(status["RssAnon"].split()[0]) / 1024,
+            heap_mib=heap_mib(proxy.pid),
         )
 
     def leaks_since(self, before):
@@ -59,15 +65,14 @@ class Usage:
         ]
 
 
-def quarters(samples, what):
-    """The median of each quarter of the samples."""
-    values = [getattr(sample, what) for sample in samples]
+def quarters(values):
+    """The median of each quarter."""
     return [statistics.median(values[len(values) * n // 4 : len(values) * (n + 1) // 4]) for n in range(4)]
 
 
-def memory_growth(samples, seconds):
-    *_, third, last = quarters(samples, "heap_mib")
-    limit = MAX_GROWTH_MIB if seconds > WARM_SECONDS else MAX_WARMING_GROWTH_MIB
+def memory_growth(samples_mib, is_warm):
+    *_, third, last = quarters(samples_mib)
+    limit = MAX_GROWTH_MIB if is_warm else MAX_WARMING_GROWTH_MIB
     return [f"the heap grew from {third:.1f} to {last:.1f} MiB"] if last - third > limit else []
 
 
