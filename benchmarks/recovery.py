@@ -5,7 +5,6 @@ adds its own wait before it reconnects. The ratio is to a plain `criproxy serve`
 """
 
 import argparse
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +15,7 @@ import grpc
 from benchmarks.features_on import POLICIES
 from benchmarks.startup import first_call
 from criproxy.testing import Daemon, FakeKubelet, SimulatedRuntime
-from tests.real.systemd import Installation, Systemd, machine, why_no_systemd
+from tests.real.systemd import Installation, Systemd, machine, steady_caller, why_no_systemd
 
 POLL_SECONDS = 0.01
 GIVE_UP_SECONDS = 60
@@ -70,7 +69,7 @@ class Mishaps:
         times["repair to proxy"] = seconds_until(self.proxied, time.monotonic())
         self.systemd.wait_for_proxy()
 
-        times["upgrade's gap"] = self.upgrade_gap()
+        times["longest call in an upgrade"] = self.longest_call_in_upgrade()
         self.runtime.stop()
         time.sleep(3)  # for the reconnection's back-off to grow, if it would
         self.runtime.start()
@@ -82,14 +81,11 @@ class Mishaps:
         self.systemd.systemctl("start", "criproxy")
         return times
 
-    def upgrade_gap(self) -> float:
-        options = {"python": self.installation.python}
-        upgrade = threading.Thread(target=self.systemd.criproxy, args=["upgrade"], kwargs=options)
-        upgrade.start()
-        seconds_until(lambda: not self.systemd.is_proxied(), time.monotonic())
-        gap = seconds_until(self.proxied, time.monotonic() - POLL_SECONDS)
-        upgrade.join()
-        return gap
+    def longest_call_in_upgrade(self) -> float:
+        with steady_caller(self.systemd.listen) as calls:
+            self.systemd.criproxy("upgrade", python=self.installation.python)
+        print(f"{len(calls.failures)} of {calls.count} calls failed in an upgrade, with no retries")
+        return calls.longest_seconds
 
 
 def main() -> None:

@@ -17,6 +17,7 @@ from criproxy.admin.server import AdminServer
 from criproxy.admin.service import Service
 from criproxy.core.backoff import wait_at_most
 from criproxy.core.cluster import Cluster
+from criproxy.core.endpoints import is_live
 from criproxy.core.errors import UserError
 from criproxy.core.pods import PodWatch
 from criproxy.core.settings import Settings
@@ -41,7 +42,7 @@ from criproxy.relay.server import Relay
 from criproxy.relay.upstream import Upstream
 from criproxy.runtimes.detect import Runtimes
 from criproxy.service.bypass import is_bypassed, keeping_bypass_out
-from criproxy.service.notify import Notifier
+from criproxy.service.notify import Notifier, held_sockets
 from criproxy.telemetry import metrics as daemon_metrics
 from criproxy.telemetry.health import health_server, watch_connections
 from criproxy.telemetry.journal import Journal
@@ -91,8 +92,12 @@ class Daemon:
     def __init__(self, settings: Settings, logs: Logs, rehearsal: StateFolder | None = None) -> None:
         """With `rehearsal` for a state folder, it is made to `rehearse` beside a daemon that serves."""
         check_paths(settings)
+        self._held = held_sockets()
+        #: If someone has deleted the socket that systemd holds, we make our own.
+        self._own_path = None if self._held and is_live(settings.listen) else settings.listen
         if rehearsal is None:
-            sockets.check_free(settings.listen, settings.take_over)
+            if self._own_path:
+                sockets.check_free(self._own_path)
             sockets.check_free(settings.admin_socket)
         self._systemd = Notifier()
         self._settings = settings
@@ -172,7 +177,7 @@ class Daemon:
         return start, [*self._policies.current.lacks(self._policies.loader.unused), *problems]
 
     async def run(self) -> None:
-        """Serve until SIGTERM or SIGINT. The kubelet's socket appears last and goes first."""
+        """Serve until SIGTERM or SIGINT. The kubelet's socket is served last and left first."""
         stop = asyncio.Event()
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, stop.set)
@@ -200,9 +205,10 @@ class Daemon:
             gc.freeze()  # what exists by now lives for good, so later collections needn't walk it
             await self._hold_back(stop)
             if not stop.is_set():
-                await stack.enter_async_context(keeping_bypass_out(self._settings.listen))
+                lock = keeping_bypass_out(self._settings.listen, self._settings.take_over)
+                await stack.enter_async_context(lock)
                 stack.push_async_callback(self._relay.stop, self._settings.drain_seconds)
-                await self._relay.start(self._settings.listen, self._settings.take_over)
+                await self._relay.start(self._own_path, self._held)
                 self._announce()
                 await stop.wait()
             self._begin_shutdown()

@@ -1,10 +1,10 @@
-# failover.sh VERB LISTEN [RUNTIME]: keeps the kubelet's socket, LISTEN, alive while criproxy is down.
+# failover.sh VERB LISTEN [RUNTIME]: has the bypass serve the kubelet's socket, LISTEN, while criproxy is down.
 # failover.sh follow UNIT CRIPROXY...: brings our files up to date before the kubelet's unit starts.
 # The units call it. It needs no Python, because that may be what is broken.
 #
-# The bypass always listens on a name of its own. We put it in the kubelet's path by linking it to LISTEN,
-# and criproxy takes the name back by a rename. Both are atomic, and neither side unlinks the other's socket.
-# A serving criproxy holds a lock on LISTEN's folder, so that a live proxy is never displaced.
+# systemd holds the socket, and gives it to both criproxy and the bypass. The bypass accepts callers for as long
+# as the socket has the second name bypass.sock. We add that name, and criproxy removes it when it serves.
+# A serving criproxy holds a lock on LISTEN's folder, so that a live proxy is never bypassed.
 set -u
 verb=$1 listen=$2
 run=/run/criproxy
@@ -23,20 +23,18 @@ now() { echo $(($(centiseconds) / 100)); }
 bypassed() { [ "$listen" -ef "$bypass" ]; }
 serving() { [ -d "${listen%/*}" ] && ! flock -n "${listen%/*}" true; }
 
-# A kubelet with a separate image service dials this link for images, so that they have a bypass of their own.
-link_images() {
-  target=$listen
-  bypassed && target=$run/bypass-images.sock
-  [ ! -S "$run/bypass-images.sock" ] || ln -sfT "${target#"$run"/}" "$run/images.sock"
+engage() {
+  bypassed || {
+    flock -n "${listen%/*}" ln -fT "$listen" "$bypass" || return
+    echo "<4>$1: the kubelet now reaches the runtime through the bypass, and no policy applies"
+  }
+  systemctl is-active --quiet criproxy-bypass.service || systemctl start --no-block criproxy-bypass.service
 }
 
-engage() {
-  if [ -S "$bypass" ] && ! bypassed; then
-    (umask 077 && mkdir -p "${listen%/*}")
-    flock -n "${listen%/*}" ln -fT "$bypass" "$listen" &&
-      echo "<4>$1: the kubelet now reaches the runtime through the bypass, and no policy applies"
-  fi
-  link_images
+# Once `systemctl start criproxy` has returned, no new caller may fall to the bypass.
+started() {
+  now >"$run/started"
+  bypassed || systemctl stop 'criproxy-bypass*.service'
 }
 
 # Each try of a proxy that crashes under traffic costs the kubelet its connection, so the tries get rarer.
@@ -82,9 +80,10 @@ stopped() {
 }
 
 guard() {
+  exec 3<&- 4<&-  # the sockets, which a child that outlives us would keep open
   deadline=$(($(centiseconds) + PATIENCE_SECONDS * 100))
-  until serving || bypassed; do
-    if [ "$(centiseconds)" -ge $deadline ]; then
+  until serving; do
+    if bypassed || [ "$(centiseconds)" -ge $deadline ]; then
       engage "criproxy hasn't served for $PATIENCE_SECONDS s"
       break
     fi
@@ -94,9 +93,9 @@ guard() {
 }
 
 # The kubelet keeps a connection for as long as it works. Ending the relay sends it back to the proxy.
-# It sleeps first: a relay that ended before it had accepted its caller would be started again, for ever.
 relay() {
-  (while sleep 0.2; bypassed; do :; done; link_images; kill $$) &
+  bypassed || exit 0
+  (while sleep 0.2; bypassed; do :; done; kill $$) &
   PATH=/usr/lib/systemd:/lib/systemd:$PATH exec systemd-socket-proxyd "$1"
 }
 
@@ -112,7 +111,7 @@ follow() {
 }
 
 case $verb in
-  started) now >"$run/started" && link_images ;;
+  started) started ;;
   follow) shift && follow "$@" ;;
   stopped) stopped ;;
   guard) guard ;;

@@ -133,7 +133,7 @@ def _flag(name: str, *aliases: str, **details: Any) -> Callable[[F], F]:
 @_flag(
     "--take-over",
     type=_ENDPOINT,
-    help="The bypass's socket. If --listen is a hard link of it, replace that link although it is live.",
+    help="A second name of --listen, which is there while the bypass serves. Removing it ends the bypass.",
 )
 @_flag(
     "--take-over-delay",

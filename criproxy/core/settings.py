@@ -37,7 +37,7 @@ class Settings:
     #: 0 is off.
     slow_start_seconds: float = 30.0
     drain_seconds: float = 5.0
-    #: The bypass's own name. `listen` is taken from it even while it is live.
+    #: The second name that `listen` has while the bypass serves it.
     take_over: Path | None = None
     take_over_delay_seconds: float = 0.0
 

@@ -1,7 +1,7 @@
 """Install, upgrade and uninstall, each in the order that leaves the kubelet a runtime at every step."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import dropwhile
@@ -14,12 +14,12 @@ from criproxy.installer.checks import check_node, check_runtime, check_version
 from criproxy.installer.files import File, Link
 from criproxy.installer.kubelet import read_own
 from criproxy.installer.manifest import Changes, Manifest
-from criproxy.installer.render import FAIL_OPEN_UNITS, SERVICE, Plan, render
+from criproxy.installer.render import FAIL_OPEN_UNITS, FAILOVER, SERVICE, Plan, render
 from criproxy.installer.setup import Choices, Setup, choose, is_ours
 from criproxy.node.launch import OURS, Launch
 from criproxy.node.processes import read_process
 from criproxy.node.root import Root
-from criproxy.service.bypass import BYPASS_SOCKET, IMAGES_BYPASS_SOCKET, IMAGES_LINK, RUN_FOLDER
+from criproxy.service.bypass import RUN_FOLDER
 from criproxy.service.installed import installed_setup
 
 _CONNECTED = "03"  # a socket's state in /proc/net/unix
@@ -87,6 +87,7 @@ class Installer:
             self._apply(changes)
         elif systemctl.is_stopped(SERVICE):
             self._apply(changes)
+            _renew_changed_sockets(changes)
             self.say("criproxy is stopped, and stays so. `systemctl start criproxy` starts this version.")
         else:
             self._replace(changes, setup, plan)
@@ -107,7 +108,8 @@ class Installer:
             return
         self._apply(changes)
         if self._is_live and any(step.path.name == SERVICE for step in changes.steps):
-            systemctl.stop(*(unit for unit in FAIL_OPEN_UNITS if unit.endswith(".service")))
+            systemctl.stop(*FAIL_OPEN_UNITS)
+            _renew_changed_sockets(changes)
             with suppress(UserError):  # the bypass stands in
                 systemctl.systemctl("restart", SERVICE)
         for note in plan.notes:
@@ -126,7 +128,7 @@ class Installer:
             )
         if self._is_live:
             installed = self._release_kubelet(installed, own.launch, restart_kubelet)
-            _stop_everything(installed.setup)
+            _stop_everything(installed.setup, installed.originals)
             self._clear_node()
         self._apply(Changes(self.root, installed, None, {}))
 
@@ -139,14 +141,16 @@ class Installer:
         is_first, was_stopped = manifest.load(self.root) is None, systemctl.is_stopped(SERVICE)
         self._apply(changes)
         try:
+            _renew_changed_sockets(changes)
             systemctl.systemctl("restart", SERVICE)
         except UserError as error:
             if is_first:
-                _stop_everything(setup)
+                _stop_everything(setup, plan.files)
             elif was_stopped:
                 systemctl.stop(SERVICE)
             changes.undo()
             systemctl.systemctl("daemon-reload")
+            _renew_changed_sockets(changes)
             if not was_stopped:
                 systemctl.systemctl("restart", "--no-block", SERVICE)
             raise UserError(
@@ -154,12 +158,7 @@ class Installer:
                 "`journalctl -u criproxy` says why"
             ) from error
         systemctl.stop(*(set(FAIL_OPEN_UNITS) - {path.name for path in plan.files}))
-        for unit, path in (
-            ("criproxy-bypass", BYPASS_SOCKET),
-            ("criproxy-bypass-images", IMAGES_BYPASS_SOCKET),
-        ):
-            if systemctl.is_stopped(f"{unit}.socket"):
-                files.remove_socket(path)
+        _remove_dead_sockets(setup)
         self.say(f"criproxy {__version__} is running, for {setup.listen}.")
 
     def _restart_kubelet(self, launch: Launch, *, is_allowed: bool) -> None:
@@ -188,6 +187,7 @@ class Installer:
             return self.uninstall(restart_kubelet=True)
         changes.undo()
         systemctl.systemctl("daemon-reload")
+        _renew_changed_sockets(changes)
         for unit in (SERVICE, *([restarted.unit] if restarted else [])):
             with suppress(UserError):  # systemd goes on trying
                 systemctl.systemctl("restart", unit)
@@ -254,11 +254,28 @@ def _has_callers() -> bool:
     return False
 
 
-def _stop_everything(setup: Setup) -> None:
-    systemctl.stop(SERVICE, *FAIL_OPEN_UNITS)  # in this order, since the first one's end starts the next
-    for leftover in (setup.listen, BYPASS_SOCKET, IMAGES_BYPASS_SOCKET, IMAGES_LINK):
-        files.remove_socket(leftover)
+def _socket_units(paths: Iterable[Path]) -> list[str]:
+    return [path.name for path in paths if path.suffix == ".socket"]
+
+
+def _renew_changed_sockets(changes: Changes) -> None:
+    """systemd applies a socket unit only when it starts. Whoever needs it next starts it again."""
+    if units := _socket_units(step.path for step in changes.steps):
+        systemctl.stop(*FAIL_OPEN_UNITS, *units)
+        with suppress(UserError):  # there is none if the node fails closed
+            systemctl.systemctl("start", "--no-block", FAILOVER)
+
+
+def _stop_everything(setup: Setup, installed: Iterable[Path]) -> None:
+    # In this order, since the first one's end starts the next.
+    systemctl.stop(SERVICE, *FAIL_OPEN_UNITS, *_socket_units(installed))
+    _remove_dead_sockets(setup)
     files.remove_empty_folders(setup.listen.parent, up_to=RUN_FOLDER)
+
+
+def _remove_dead_sockets(setup: Setup) -> None:
+    for path in (setup.listen, *RUN_FOLDER.glob("*.sock")):
+        files.remove_socket(path)
 
 
 def _names_proxy(text: str) -> bool:

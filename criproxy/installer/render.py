@@ -16,13 +16,14 @@ from criproxy.node import proxies
 from criproxy.node.launch import KUBELET_UNIT, OURS, UNITS, Launch
 from criproxy.node.root import Root
 from criproxy.node.units import quote, read_service
-from criproxy.service.bypass import IMAGES_LINK
+from criproxy.service.bypass import IMAGES_SOCKET
 
 SERVICE = "criproxy.service"
-_BYPASS = ("criproxy-bypass.socket", "criproxy-bypass.service")
-_IMAGES_BYPASS = ("criproxy-bypass-images.socket", "criproxy-bypass-images.service")
-_FAIL_OPEN = ("criproxy-failover.service", *_BYPASS, "criproxy-report.service")
-FAIL_OPEN_UNITS = (*_FAIL_OPEN, *_IMAGES_BYPASS)
+_SOCKET, _IMAGES_SOCKET = "criproxy.socket", "criproxy-images.socket"
+_BYPASS, _IMAGES_BYPASS = "criproxy-bypass.service", "criproxy-bypass-images.service"
+FAILOVER, _REPORT = "criproxy-failover.service", "criproxy-report.service"
+#: In the order in which to stop them, since one may start the next.
+FAIL_OPEN_UNITS = (FAILOVER, _BYPASS, _IMAGES_BYPASS, _REPORT)
 SCRIPT = Path("/etc/criproxy/failover.sh")
 _FAIL_OPEN_DROP_IN = f"{SERVICE}.d/10-fail-open.conf"
 _SHIPPED_PROGRAM = "/usr/local/bin/criproxy"
@@ -66,24 +67,29 @@ def render(root: Root, setup: Setup, kubelet: OwnKubelet, python: Path) -> Plan:
     }
     # A plain relay has one destination, so a second service needs a bypass, and a name, of its own.
     has_two_bypasses = images and not (setup.fail_closed or setup.images_only)
-    if has_two_bypasses:
-        swaps[_BYPASS[0]] = f"{_BYPASS[0]} {_IMAGES_BYPASS[0]}"
+    if images and has_two_bypasses:
+        own = {
+            _SOCKET: _IMAGES_SOCKET,
+            f"ListenStream={DEFAULT_LISTEN}": f"ListenStream={IMAGES_SOCKET}",
+            str(RUNTIME_SOCKETS[0]): quote(images),
+        }
+        for name, model in ((_IMAGES_SOCKET, _SOCKET), (_IMAGES_BYPASS, _BYPASS)):
+            plan.files[UNITS / name] = _unit(_swap(_shipped(model), swaps | own))
+        swaps[f"notify\nSockets={_SOCKET}"] = f"notify\nSockets={_SOCKET} {_IMAGES_SOCKET}"
+        swaps[f"Wants={_REPORT}"] = f"Wants={_REPORT} {_IMAGES_BYPASS}"
+    if setup.fail_closed:  # the socket then ends with the service, or a caller would undo a stop
+        swaps |= {f"Service={FAILOVER}": f"Service={SERVICE}", "Unneeded=no": "Unneeded=yes"}
     plan.files[SCRIPT] = File(_shipped(SCRIPT.name).encode())
     if variables := proxies.encode(kubelet.launch.variables):
         plan.files[proxies.PROXY_FILE] = File(variables, 0o600)
-    for name in (SERVICE,) if setup.fail_closed else (*_FAIL_OPEN, _FAIL_OPEN_DROP_IN, SERVICE):
+    fail_open = () if setup.fail_closed else (FAILOVER, _BYPASS, _REPORT, _FAIL_OPEN_DROP_IN)
+    for name in (_SOCKET, *fail_open, SERVICE):
         plan.files[UNITS / name] = _unit(_swap(_shipped(name), swaps))
-    if images and has_two_bypasses:
-        own = {"bypass.sock": "bypass-images.sock", str(RUNTIME_SOCKETS[0]): quote(images)}
-        for name, model in zip(_IMAGES_BYPASS, _BYPASS, strict=True):
-            plan.files[UNITS / name] = _unit(
-                _swap(_shipped(model), swaps | own | {_BYPASS[0]: _IMAGES_BYPASS[0]})
-            )
     plan.files[UNITS / "multi-user.target.wants" / SERVICE] = Link(str(UNITS / SERVICE))
 
     plan.kubelet_flags = [
         *(() if setup.images_only else [f"--container-runtime-endpoint=unix://{setup.listen}"]),
-        f"--image-service-endpoint=unix://{IMAGES_LINK if has_two_bypasses else setup.listen}",
+        f"--image-service-endpoint=unix://{IMAGES_SOCKET if has_two_bypasses else setup.listen}",
         *(_PULL_FLAGS if setup.parallel_pulls else ()),
     ]
     _point_kubelet(root, plan, setup, python)

@@ -12,7 +12,7 @@ RUNTIME_UNITS = Path("/run/systemd/system")
 _CHECK_UNIT = "criproxy-check.service"
 _TIMEOUT_SECONDS = 300
 #: What makes a unit a daemon. The rest is the environment and the sandbox, and the check shares it.
-_LIFE_CYCLE = ("Exec", "Type", "Restart", "Watchdog", "Timeout", "Standard", "RuntimeMax")
+_LIFE_CYCLE = ("Exec", "Type", "Sockets", "Restart", "Watchdog", "Timeout", "Standard", "RuntimeMax")
 
 
 def is_running() -> bool:

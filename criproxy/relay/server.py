@@ -39,14 +39,12 @@ class Relay:
         self._tasks: set[asyncio.Task[object]] = set()
         self._stopping = False
 
-    async def start(
-        self, path: Path | None, take_over: Path | None = None, held: Sequence[socket.socket] = ()
-    ) -> None:
+    async def start(self, path: Path | None, held: Sequence[socket.socket] = ()) -> None:
         """Listen at `path`, and on the sockets that another process holds for us."""
         listeners = [self._listening.enter_context(listener) for listener in held]
         if path is not None:
             listeners.append(own := self._listening.enter_context(socket.socket(socket.AF_UNIX)))
-            self._name = sockets.bind_socket(own, path, take_over)
+            self._name = sockets.bind_socket(own, path)
         for listener in listeners:
             listener.setblocking(False)
             listener.listen(socket.SOMAXCONN)  # on a held one too: callers then see this process as its owner

@@ -26,11 +26,11 @@ def same_socket(a: Path, b: Path) -> bool:
     return os.path.realpath(a) == os.path.realpath(b)
 
 
-def check_free(path: Path, take_over: Path | None = None) -> None:
-    """Raise unless the path is unused, holds a socket that nobody listens on, or is a link of `take_over`."""
+def check_free(path: Path) -> None:
+    """Raise unless the path is unused, or holds a socket that nobody listens on."""
     try:
         mode = path.lstat().st_mode
-        if path.is_socket() and not (take_over and same_socket(path, take_over)) and is_live(path):
+        if path.is_socket() and is_live(path):
             raise UserError(f"can't listen on {path}: it is in use by another program; stop that one first")
     except FileNotFoundError:
         return
@@ -46,11 +46,10 @@ class BoundSocket:
     path: Path
     _temporary: Path
     _inode: int
-    _take_over: Path | None
 
     def publish(self) -> None:
         """Give the socket its real name. Call this once the server has started."""
-        check_free(self.path, self._take_over)
+        check_free(self.path)
         self._temporary.replace(self.path)
 
     def remove(self) -> None:
@@ -61,17 +60,17 @@ class BoundSocket:
                     path.unlink()
 
 
-def bind(server: grpc.aio.Server | grpc.Server, path: Path, take_over: Path | None = None) -> BoundSocket:
-    return _bind(lambda name: server.add_insecure_port(grpc_target(name)), path, take_over)
+def bind(server: grpc.aio.Server | grpc.Server, path: Path) -> BoundSocket:
+    return _bind(lambda name: server.add_insecure_port(grpc_target(name)), path)
 
 
-def bind_socket(listener: socket.socket, path: Path, take_over: Path | None = None) -> BoundSocket:
-    return _bind(lambda name: listener.bind(os.fspath(name)), path, take_over)
+def bind_socket(listener: socket.socket, path: Path) -> BoundSocket:
+    return _bind(lambda name: listener.bind(os.fspath(name)), path)
 
 
-def _bind(bind_at: Callable[[Path], object], path: Path, take_over: Path | None) -> BoundSocket:
+def _bind(bind_at: Callable[[Path], object], path: Path) -> BoundSocket:
     """Bind under a temporary name beside `path`, for the owner alone."""
-    check_free(path, take_over)
+    check_free(path)
     temporary = _temporary_name(path)
     umask = os.umask(0o077)
     try:
@@ -80,7 +79,7 @@ def _bind(bind_at: Callable[[Path], object], path: Path, take_over: Path | None)
         temporary.unlink()
         bind_at(temporary)
         temporary.chmod(0o600)
-        return BoundSocket(path, temporary, temporary.lstat().st_ino, take_over)
+        return BoundSocket(path, temporary, temporary.lstat().st_ino)
     except (OSError, RuntimeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise UserError(f"can't listen on {path}: {reason}") from error

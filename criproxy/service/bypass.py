@@ -8,9 +8,9 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 RUN_FOLDER = Path("/run/criproxy")
+#: A second name that the kubelet's socket has while the bypass serves it.
 BYPASS_SOCKET = RUN_FOLDER / "bypass.sock"
-IMAGES_BYPASS_SOCKET = RUN_FOLDER / "bypass-images.sock"
-IMAGES_LINK = RUN_FOLDER / "images.sock"
+IMAGES_SOCKET = RUN_FOLDER / "images.sock"
 _LOCK_TRIES = 50
 _LOCK_PAUSE_SECONDS = 0.01
 
@@ -23,8 +23,8 @@ def is_bypassed(listen: Path, bypass: Path | None = BYPASS_SOCKET) -> bool:
 
 
 @asynccontextmanager
-async def keeping_bypass_out(listen: Path) -> AsyncIterator[None]:
-    """Hold a shared lock on the socket's folder. The script links the bypass only under an exclusive one.
+async def keeping_bypass_out(listen: Path, bypass: Path | None) -> AsyncIterator[None]:
+    """End the bypass, and hold a shared lock on the socket's folder. The script needs an exclusive one.
 
     The script holds its lock for an instant. Whatever else keeps us from ours doesn't keep us from serving.
     """
@@ -38,4 +38,7 @@ async def keeping_bypass_out(listen: Path) -> AsyncIterator[None]:
                     fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
                     break
                 await asyncio.sleep(_LOCK_PAUSE_SECONDS)
+        if bypass and is_bypassed(listen, bypass):
+            with suppress(OSError):
+                bypass.unlink()
         yield

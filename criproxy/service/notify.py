@@ -1,4 +1,4 @@
-"""What the daemon tells systemd: that it is ready, that it is alive, and that it is stopping."""
+"""The sockets that systemd gives the daemon, and what it hears back: ready, alive, and stopping."""
 
 import asyncio
 import os
@@ -9,6 +9,19 @@ from contextlib import suppress
 #: Several beats may be late or lost before the watchdog bites.
 BEATS_PER_PERIOD = 5
 _SEND_SECONDS = 1.0
+_FIRST_DESCRIPTOR = 3
+
+
+def held_sockets(environment: MutableMapping[str, str] = os.environ) -> list[socket.socket]:
+    """Those that systemd listens on for us. No plugin's process inherits them."""
+    is_ours = environment.pop("LISTEN_PID", "") == str(os.getpid())
+    count = environment.pop("LISTEN_FDS", "")
+    if not (is_ours and count.isdecimal()):
+        return []
+    held = [socket.socket(fileno=_FIRST_DESCRIPTOR + index) for index in range(int(count))]
+    for each in held:
+        each.set_inheritable(False)
+    return held
 
 
 class Notifier:

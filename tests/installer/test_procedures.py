@@ -10,7 +10,7 @@ from criproxy.installer.setup import Choices, Setup
 from tests.installer.conftest import DROP_IN
 
 SERVICE = "/etc/systemd/system/criproxy.service"
-BYPASS = "/etc/systemd/system/criproxy-bypass.socket"
+BYPASS = "/etc/systemd/system/criproxy-bypass.service"
 
 
 def test_uninstall_restores_exactly_what_was_there_whatever_came_between(machine):
@@ -93,7 +93,7 @@ def test_a_manifest_of_version_1_stays_readable(bare, monkeypatch):
     bare.installer().uninstall()
     assert bare.snapshot()[bare.path(SERVICE)] == (b"old", 0o640)
     assert (0, 0) in owners
-    assert os.readlink(bare.path(BYPASS)) == "/dev/null"
+    assert os.readlink(bare.path(BYPASS).with_suffix(".socket")) == "/dev/null"
     assert not bare.path(DROP_IN).exists()
     assert not bare.path("/etc/criproxy").exists()
 

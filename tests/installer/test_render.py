@@ -98,6 +98,7 @@ def test_cri_o_keeps_the_suffix_that_the_kubelet_knows_it_by(machine):
     listen = "/run/criproxy/run/crio/crio.sock"
     assert machine.setting("listen") == listen
     assert f"--container-runtime-endpoint=unix://{listen}" in machine.command("kubelet")
+    assert f"ListenStream={listen}\n" in machine.read("/etc/systemd/system/criproxy.socket")
     assert machine.command("criproxy-failover")[-1] == listen
     assert machine.command("criproxy-bypass")[-2:] == [listen, "/var/run/crio/crio.sock"]
 
@@ -112,7 +113,7 @@ def test_a_separate_image_service_stays_in_use(machine):
     assert machine.command("criproxy-bypass")[-1] == "/run/containerd/containerd.sock"
     machine.install(images_only=True)
     assert machine.command("kubelet")[2:] == OUR_FLAGS[1:]
-    assert not machine.path("/etc/systemd/system/criproxy-bypass-images.socket").exists()
+    assert not machine.path("/etc/systemd/system/criproxy-images.socket").exists()
     assert machine.setting("image-endpoint") == machine.command("criproxy-bypass")[-1] == "/run/lazy.sock"
     assert machine.setting("runtime-endpoint") == "/run/containerd/containerd.sock"
 

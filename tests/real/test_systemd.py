@@ -3,7 +3,6 @@
 import contextlib
 import json
 import signal
-import socket
 import stat
 import sys
 from pathlib import Path
@@ -15,7 +14,8 @@ from criproxy.client import Client
 from criproxy.core.endpoints import DEFAULT_LISTEN, is_live
 from criproxy.testing import FakeKubelet, SimulatedRuntime
 from tests.features.resize.samples import install_example, policy
-from tests.real.systemd import UNITS, Installation, machine, why_no_systemd
+from tests.real.systemd import UNITS, Installation, machine, steady_caller, why_no_systemd
+from tests.released.record import PYTHON, restore
 from tests.waiting import wait_for
 
 ENVIRONMENT = "/etc/criproxy/criproxy.env"
@@ -172,8 +172,9 @@ def test_reload_reaches_the_daemon(systemd):
 
 def test_after_a_kill_the_proxy_is_back_and_was_never_bypassed(systemd, kubelet):
     before = times_bypassed(systemd)
-    assert answers(kubelet)
-    systemd.wait_for_proxy(after_pid=systemd.crash())
+    with steady_caller(systemd.listen) as calls:
+        systemd.wait_for_proxy(after_pid=systemd.crash())
+    assert len(calls.failures) <= 1, "only the call that was under way"
     wait_for(lambda: passes_the_proxy(systemd, kubelet))
     assert times_bypassed(systemd) == before
 
@@ -206,23 +207,6 @@ def test_a_broken_environment_is_bypassed_steadily_until_it_is_repaired(systemd,
     systemd.wait_for_proxy()
     wait_for(lambda: passes_the_proxy(systemd, kubelet), "the kubelet's connection to return")
     wait_for(lambda: relay_has_ended(systemd))
-    assert systemd.is_proxied()
-
-
-def test_a_call_that_reaches_the_bypass_just_after_it_was_left_starts_no_loop(systemd):
-    def starts():
-        return systemd.journal().count("Started criproxy-bypass.service")
-
-    wait_for(lambda: relay_has_ended(systemd))
-    before = starts()
-    with socket.socket(socket.AF_UNIX) as late:
-        late.settimeout(60)
-        late.connect(str(systemd.listen.with_name("bypass.sock")))
-        while late.recv(4096):
-            pass
-    wait_for(lambda: starts() > before)
-    wait_for(lambda: relay_has_ended(systemd))
-    assert starts() <= before + 20  # on a busy machine it may need a few tries
     assert systemd.is_proxied()
 
 
@@ -261,9 +245,11 @@ def test_a_proxy_that_crashes_once_it_serves_is_held_back_for_longer_each_time(s
 def test_a_start_that_hangs_is_bypassed_and_so_is_a_deliberate_stop(systemd, kubelet):
     with shipped_patience(systemd):
         systemd.systemctl("stop", "criproxy")
-        wait_for(systemd.is_bypassed)
+        with FakeKubelet(systemd.listen) as waiting:
+            assert waiting.call("Version", timeout=60)
+        assert (systemd.is_bypassed(), systemd.show("ActiveState")) == (True, "inactive")
+        systemd.systemctl("stop", "criproxy-bypass")  # the next caller brings it back
         wait_for(lambda: answers(kubelet))
-        assert systemd.show("ActiveState") == "inactive"
         systemd.systemctl("start", "criproxy")
         wait_for(lambda: passes_the_proxy(systemd, kubelet))
 
@@ -276,19 +262,28 @@ def test_a_start_that_hangs_is_bypassed_and_so_is_a_deliberate_stop(systemd, kub
 
 def test_failing_closed_leaves_the_kubelet_no_way_round(systemd):
     install(systemd, "--fail-closed")
-    assert not systemd.path("/run/criproxy/bypass.sock").exists()
+    with steady_caller(systemd.listen) as calls:
+        systemd.systemctl("restart", "criproxy")
+    assert calls.failures == []
+    systemd.systemctl("stop", "criproxy")
+    wait_for(lambda: systemd.show("ActiveState", "criproxy.socket") == "inactive", "the socket to close")
+    assert not is_live(systemd.listen)
+    systemd.systemctl("start", "criproxy")
+
     systemd.installation.lose_packages()
     restarts = int(systemd.show("NRestarts"))
     systemd.crash()
     wait_for(lambda: int(systemd.show("NRestarts")) >= restarts + 2, "a failed start")
-    assert not is_live(systemd.listen)
+    with FakeKubelet(systemd.listen) as kubelet, pytest.raises(grpc.RpcError):
+        kubelet.call("Version", timeout=1)
+    assert not systemd.is_bypassed()
     systemd.installation.repair()
     systemd.wait_for_proxy()
     install(systemd, "--fail-open")
-    assert systemd.show("ActiveState", "criproxy-bypass.socket") == "active"
+    assert systemd.show("ActiveState", "criproxy.socket") == "active"
 
 
-def test_an_upgrade_and_a_rollback_lose_no_byte_of_a_pull(systemd, kubelet):
+def test_an_upgrade_and_a_rollback_fail_no_call_and_lose_no_byte_of_a_pull(systemd, kubelet):
     runtime, before = systemd.runtime, times_bypassed(systemd)
     runtime.define_image("registry.example/big:1", [200 * MIB])
     start = runtime.bytes_fetched
@@ -298,7 +293,9 @@ def test_an_upgrade_and_a_rollback_lose_no_byte_of_a_pull(systemd, kubelet):
         fetched = runtime.bytes_fetched
         pull = kubelet.start_pull("registry.example/big:1")
         wait_for(lambda fetched=fetched: runtime.bytes_fetched > fetched + MIB // 2)
-        systemd.criproxy("upgrade", python=python)
+        with steady_caller(systemd.listen) as calls:
+            systemd.criproxy("upgrade", python=python)
+        assert calls.failures == []
         assert pull.exception().code() == grpc.StatusCode.UNAVAILABLE
         assert (python_of(systemd), systemd.is_proxied()) == (python, True)
     runtime.set_link_rate(float("inf"))
@@ -338,3 +335,40 @@ def test_a_version_that_passes_its_check_and_then_fails_to_start_is_rolled_back(
     assert "didn't start, so the files are as they were" in result.stderr
     systemd.wait_for_proxy()
     assert python_of(systemd) == str(systemd.installation.python)
+
+
+def test_a_deleted_socket_is_back_after_a_restart(systemd):
+    systemd.listen.unlink()
+    systemd.systemctl("restart", "criproxy")
+    with FakeKubelet(systemd.listen) as kubelet:
+        assert passes_the_proxy(systemd, kubelet)
+    systemd.systemctl("stop", "criproxy.socket", "criproxy")
+    systemd.systemctl("start", "criproxy")
+
+
+def test_the_units_of_a_release_without_a_held_socket_upgrade_and_uninstall(systemd):
+    """They run this code, as after a `pip install` into the same environment."""
+    files = json.loads((Path(__file__).parents[1] / "released/0.2.0/installed.json").read_text())
+    python = systemd.path(PYTHON)
+
+    def install_as_released():
+        systemd.criproxy("uninstall")
+        assert not systemd.path("/run/criproxy").exists()
+        restore(systemd.path("/"), files["plain"]["after"])
+        systemd.systemctl("daemon-reload")
+        systemd.systemctl("start", "criproxy")
+
+    systemd.write(PYTHON, f'#!/bin/sh\nexec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    systemd.path(KUBELET).unlink(missing_ok=True)
+    install_as_released()
+    install(systemd, "--runtime-endpoint", systemd.runtime.endpoint)
+    with steady_caller(systemd.listen) as calls:
+        systemd.systemctl("restart", "criproxy")
+    assert (calls.failures, systemd.show("ActiveState", "criproxy-bypass.socket")) == ([], "inactive")
+
+    install_as_released()
+    systemd.criproxy("uninstall")
+    assert systemd.systemctl("list-units", "--no-legend", "criproxy*") == ""
+    assert not systemd.path("/run/criproxy").exists()
+    install(systemd, "--runtime-endpoint", systemd.runtime.endpoint)

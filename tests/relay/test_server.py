@@ -212,6 +212,22 @@ async def test_stopping_waits_for_calls_but_not_for_pulls_and_streams(proxy, scr
     await stopping
 
 
+async def test_while_a_slow_call_keeps_the_relay_new_ones_are_served(proxy, scripted):
+    async def script(requests, context):
+        request = await context.read()
+        await (asyncio.Future() if request == b"slow" else context.write(request))
+
+    scripted.script = script
+    slow = proxy.channel.unary_unary(UNARY)(b"slow")
+    await until(lambda: scripted.seen)
+    stopping = asyncio.create_task(proxy.relay.stop(600))
+    for _ in range(20):
+        assert await proxy.ask(UNARY) == [b"ping"]
+    await proxy.relay.stop(0)
+    assert (await failure(slow)).details() == "criproxy is shutting down"
+    await stopping
+
+
 async def test_stopping_does_not_wait_for_a_silent_connection_or_a_frozen_reader(folder, proxy, scripted):
     async def flood(requests, context):
         while True:

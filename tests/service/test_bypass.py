@@ -1,9 +1,10 @@
-"""The daemon's side of the take-over. tests/real/test_systemd.py has the whole of it."""
+"""The daemon on a socket that another process holds. tests/real/test_systemd.py has systemd's part."""
 
 import fcntl
 import os
 import socket
-import stat
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -12,50 +13,67 @@ from criproxy.testing import Daemon, FakeKubelet
 from tests import forking
 from tests.waiting import wait_for
 
+#: The socket comes as standard input, and moves to where systemd would put it.
+ACTIVATE = 'exec 3<&0 </dev/null; LISTEN_PID=$$ LISTEN_FDS=1 exec "$@"'
+
 
 @pytest.fixture
 def bypass(folder):
-    with socket.socket(socket.AF_UNIX) as relay:
-        relay.bind(str(folder / "bypass.sock"))
-        relay.listen()
-        yield folder / "bypass.sock"
+    return folder / "bypass.sock"
 
 
-def bypassed_daemon(folder, runtime, bypass, *flags):
-    daemon = Daemon(folder / "d", runtime.endpoint, *flags, spawn=forking.spawn)
-    os.link(bypass, daemon.listen)
-    return daemon
+@pytest.fixture
+def held(folder, runtime, bypass):
+    """`held(*flags)` is a daemon whose socket the test holds."""
+    with socket.socket(socket.AF_UNIX) as listener:
+
+        def spawn(command, log):
+            with log.open("ab") as output:
+                activated = ["sh", "-c", ACTIVATE, "sh", *command]
+                return subprocess.Popen(activated, stdin=listener, stdout=output, stderr=output)
+
+        def make(*flags):
+            daemon = Daemon(folder / "d", runtime.endpoint, f"--take-over={bypass}", *flags, spawn=spawn)
+            listener.bind(str(daemon.listen))
+            listener.listen()
+            return daemon
+
+        yield make
 
 
-def test_the_link_is_replaced_and_the_bypass_keeps_its_own_name(folder, runtime, bypass):
-    with bypassed_daemon(folder, runtime, bypass, f"--take-over={bypass}") as daemon:
-        wait_for(lambda: not is_bypassed(daemon.listen, bypass))
-        with FakeKubelet(daemon.listen) as kubelet:
-            assert kubelet.call("Version").runtime_version == "simulated"
-        assert stat.S_IMODE(daemon.listen.stat().st_mode) == 0o600
+def test_serving_ends_the_bypass_and_keeps_it_out(held, bypass):
+    os.link((daemon := held()).listen, bypass)
+    with daemon, FakeKubelet(daemon.listen) as kubelet:
+        assert kubelet.call("Version").runtime_version == "simulated"
+        assert not bypass.exists()
         lock = os.open(daemon.listen.parent, os.O_RDONLY)
         with pytest.raises(BlockingIOError):
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         os.close(lock)
-    assert bypass.is_socket()
+    assert daemon.listen.is_socket()
 
 
-def test_a_daemon_that_holds_back_says_so_and_its_exit_leaves_the_link(folder, runtime, bypass):
-    flags = (f"--take-over={bypass}", "--take-over-delay=1h")
-    with bypassed_daemon(folder, runtime, bypass, *flags) as daemon:
+def test_a_call_between_two_daemons_waits_for_the_second(held):
+    with held() as daemon, FakeKubelet(daemon.listen) as kubelet, ThreadPoolExecutor() as pool:
+        assert kubelet.call("Version")
+        assert daemon.stop() == 0
+        waiting = pool.submit(kubelet.call, "Version")
+        daemon.start()
+        assert waiting.result().runtime_version == "simulated"
+
+
+def test_a_daemon_that_holds_back_says_so_and_its_exit_leaves_the_bypass(held, bypass):
+    os.link((daemon := held("--take-over-delay=1h")).listen, bypass)
+    with daemon:
         wait_for(lambda: daemon.logs("daemon.degraded"))
         assert "the bypass serves the kubelet" in " ".join(daemon.client.status().warnings)
         assert daemon.stop() == 0
     assert is_bypassed(daemon.listen, bypass)
 
 
-@pytest.mark.parametrize(
-    ("take_over", "refusal"),
-    [(None, "in use"), ("other.sock", "in use"), ("d/criproxy.sock", "a name that only the bypass has")],
-)
-def test_no_other_live_socket_is_taken(folder, runtime, bypass, take_over, refusal):
-    flags = [f"--take-over={folder / take_over}"] if take_over else []
-    daemon = bypassed_daemon(folder, runtime, bypass, *flags)
-    result = forking.run(daemon.command, timeout=120)
-    assert (result.returncode, refusal in result.stderr) == (1, True), result.stderr
+def test_a_live_socket_that_it_was_not_given_is_never_taken(held, bypass):
+    os.link((daemon := held()).listen, bypass)
+    for flags, refusal in (([], "in use"), ([f"--take-over={daemon.listen}"], "only the bypass has")):
+        result = forking.run([*daemon.command, *flags], timeout=120)
+        assert (result.returncode, refusal in result.stderr) == (1, True), result.stderr
     assert is_bypassed(daemon.listen, bypass)

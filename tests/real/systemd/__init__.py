@@ -7,10 +7,17 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import threading
+import time
 import venv
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from criproxy.core.endpoints import DEFAULT_ADMIN_SOCKET, DEFAULT_LISTEN, is_live
+import grpc
+
+from criproxy.core.endpoints import DEFAULT_ADMIN_SOCKET, DEFAULT_LISTEN, grpc_target
+from criproxy.cri.methods import METHODS
+from criproxy.relay.options import CHANNEL_OPTIONS
 from criproxy.service.bypass import BYPASS_SOCKET, is_bypassed
 from tests.real.harness import cgroups
 from tests.real.harness.namespaces import Namespaces
@@ -123,7 +130,11 @@ class Systemd:
         return is_bypassed(self.listen, self._namespaces.path(BYPASS_SOCKET))
 
     def is_proxied(self):
-        return not self.is_bypassed() and is_live(self.listen) and not self.is_bypassed()
+        """By the daemon's lock, since the socket is live whether or not anybody serves it."""
+        folder = self.listen.parent.stat()
+        name = f"{os.major(folder.st_dev):02x}:{os.minor(folder.st_dev):02x}:{folder.st_ino}"
+        locks = [line.split() for line in Path("/proc/locks").read_text().splitlines()]
+        return any({"READ", name} <= set(lock) for lock in locks) and not self.is_bypassed()
 
     def wait_for_proxy(self, after_pid=0):
         """Until a daemon other than `after_pid` serves, and systemd knows it. Returns its pid."""
@@ -138,6 +149,41 @@ class Systemd:
         pid = self.main_pid()
         self.signal(signal.SIGKILL)
         return pid
+
+
+@dataclass
+class Calls:
+    count: int = 0
+    failures: list = field(default_factory=list)
+    longest_seconds: float = 0.0
+
+
+@contextlib.contextmanager
+def steady_caller(listen):
+    """Calls all the time on one channel, and never retries: gRPC's own retries are off too."""
+    calls, is_over = Calls(), threading.Event()
+
+    def run(version):
+        while not is_over.wait(0.005):
+            began = time.monotonic()
+            try:
+                version(b"", timeout=120)
+            except grpc.RpcError as error:
+                calls.failures.append(error.details())
+            calls.count += 1
+            calls.longest_seconds = max(calls.longest_seconds, time.monotonic() - began)
+
+    with grpc.insecure_channel(grpc_target(listen), CHANNEL_OPTIONS) as channel:
+        thread = threading.Thread(target=run, args=[channel.unary_unary(METHODS["Version"].path)])
+        thread.start()
+        try:
+            wait_for(lambda: calls.count)
+            yield calls
+            before = calls.count
+            wait_for(lambda: calls.count > before + 1)
+        finally:
+            is_over.set()
+            thread.join()
 
 
 @contextlib.contextmanager
