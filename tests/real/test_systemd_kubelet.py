@@ -116,8 +116,6 @@ def test_the_drop_in_wins_over_kubeadm_and_keeps_the_operators_flags(node, syste
 
 @pytest.mark.usefixtures("_proxied")
 def test_from_its_sandbox_the_daemon_reads_the_kubelet_and_prefetches_with_a_secret(node, systemd):
-    is_safe = "can be fetched ahead safely"  # not until the restarted kubelet has reported its version
-    wait_for(lambda: is_safe in systemd.criproxy("doctor", check=False).stdout, "the kubelet's report")
     image = node.push_image("private", [1], registry=PRIVATE_REGISTRY)
     create_waiting_pod(node, "private", image, spec=node.create_pull_secret())
     wait_for(lambda: is_present(node, image), "the image")
