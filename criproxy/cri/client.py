@@ -105,6 +105,14 @@ class RuntimeClient:
         request = cri.IdRequest(id=container_id)
         return (await self.call("ContainerStatus", request, cri.ContainerStatusResponse)).status
 
+    async def image(self, name: str) -> cri.Image:
+        """Its ID is empty if it is absent."""
+        request = cri.ImageStatusRequest(image=cri.ImageSpec(image=name))
+        return (await self.call("ImageStatus", request, cri.ImageStatusResponse)).image
+
+    async def images(self) -> list[cri.Image]:
+        return list((await self.call("ListImages", cri.Empty(), cri.ListImagesResponse)).images)
+
     async def sandboxes(self, only: cri.PodSandboxFilter | None = None) -> list[cri.PodSandbox]:
         request = cri.ListPodSandboxRequest(filter=only)
         return list((await self.call("ListPodSandbox", request, cri.ListPodSandboxResponse)).items)

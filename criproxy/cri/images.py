@@ -51,6 +51,12 @@ def repository_of(reference: str) -> str:
     return head + slash + name.partition(":")[0]
 
 
+def stored_name(reference: str) -> str:
+    """The name under which a runtime keeps what it pulls. Beside a digest, a tag means nothing."""
+    _, at, digest = reference.partition("@")
+    return f"{repository_of(reference)}@{digest}" if at else normalise(reference)
+
+
 def without_guesses(names: Sequence[str]) -> tuple[str, ...]:
     """`spellings`, for a runtime that may find a short name in any registry."""
     guesses = {

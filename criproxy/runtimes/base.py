@@ -5,19 +5,21 @@ The base classes are a runtime that speaks the CRI and nothing else.
 
 import enum
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, TypeVar
 
 from criproxy.core.state import StateFolder
 from criproxy.cri.client import LookupFailed, RuntimeClient
 from criproxy.cri.images import without_guesses
+from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.notices.bus import Notices
 from criproxy.relay.call import Code, Metadata
 from criproxy.runtimes.disk import Disk
 from criproxy.runtimes.progress import Progress
 
+T = TypeVar("T")
 _RATE_LIMIT = re.compile(
     r"429 \(?too many requests|toomanyrequests|too many requests to registry|statuscode: 429\b"
 )
@@ -65,6 +67,8 @@ class Leftovers(enum.Enum):
 
     #: The image is there, so no earlier pull's are needed either.
     NEEDLESS = enum.auto()
+    #: All of its layers, for the pull that will name them.
+    WHOLE = enum.auto()
     #: Only for another pull of the image that is under way.
     PASSED_ON = enum.auto()
     #: For the caller's next try.
@@ -81,9 +85,24 @@ class Kept(NamedTuple):
 class Observer:
     """Follows one pull, for as long as the task that made it lasts."""
 
-    async def prepare(self) -> Metadata | None:
-        """Before each call: the headers that let it be sampled. Soon None, if it can't be."""
+    async def prepare(self, reference: str) -> Metadata | None:
+        """Before each call, with what it asks for: the headers that let it be sampled, or soon None."""
         return None
+
+    @property
+    def resolved(self) -> str | None:
+        """The image by its digest, once that is known."""
+        return None
+
+    def leave(self) -> None:
+        """Its call has been answered, or is about to be cancelled."""
+
+    async def finish(self) -> bool:
+        """Its call has stored an image. Leave the names that the caller asked for, and none that it didn't.
+
+        False if the call must be sent again for that.
+        """
+        return True
 
     @property
     def is_spent(self) -> bool:
@@ -139,9 +158,22 @@ class Runtime:
         """Whether a call can go on from the bytes of another, as far as is known before one is observed."""
         return False
 
-    def observe(self, image: str, headers: Metadata) -> Observer:
-        """`headers` are the caller's own."""
+    def observe(self, image: str, headers: Metadata, *, layers_only: bool = False) -> Observer:
+        """`headers` are the caller's own. `layers_only` needs `resumes_pulls`, and leaves no image."""
         return Observer()
+
+    async def without_strays(
+        self, ask: Callable[[], Awaitable[T]], shown: Callable[[T], list[cri.Image]]
+    ) -> T:
+        """An answer that shows no image which a call of ours has stored and must take back.
+
+        It may ask several times. Raises LookupFailed if there is such an image, and it can't be removed.
+        """
+        return await ask()
+
+    async def one_pull_serves_all(self) -> bool:
+        """Whether every runtime class can use an image that was pulled for none."""
+        return True
 
     async def tidy(self) -> None:
         """Until cancelled, clear away what observed pulls have left."""
@@ -149,6 +181,10 @@ class Runtime:
     @property
     def kept_pulls(self) -> Kept:
         return Kept()
+
+    def keep_layers(self, image: str, *, longer: bool = True) -> bool:
+        """Whether a pull for `layers_only` has left them all. They then stay for some minutes, or go now."""
+        return False
 
     def give_up_kept_pulls(self) -> None:
         """Their room on the disk is needed."""

@@ -2,13 +2,16 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 from criproxy.core.state import StateFolder
 from criproxy.cri.client import LOOKUP_SECONDS, LookupFailed, RuntimeClient
+from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.notices.bus import Notices
 from criproxy.relay.call import Code
-from criproxy.runtimes.base import Runtime
+from criproxy.runtimes.base import Runtime, T
 from criproxy.runtimes.containerd.runtime import ContainerdRuntime
 from criproxy.runtimes.crio.runtime import CrioRuntime
 
@@ -46,6 +49,14 @@ class Runtimes:
             self.last.version = version.runtime_version.removeprefix("v")
         self._fresh_until = time.monotonic() + FRESH_SECONDS
         return self.last
+
+    async def without_strays(
+        self, ask: Callable[[], Awaitable[T]], shown: Callable[[T], list[cri.Image]]
+    ) -> T:
+        """As `Runtime.without_strays`, even before the runtime has said which it is."""
+        for runtime in self.known.values():
+            ask = partial(runtime.without_strays, ask, shown)
+        return await ask()
 
     async def current(self) -> Runtime:
         """Soon, for a call that waits: the last one seen."""

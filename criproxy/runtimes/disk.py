@@ -2,9 +2,9 @@
 
 import asyncio
 import math
-import shutil
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +24,9 @@ class Space(NamedTuple):
     total: int
     free: int
     available: int
+    #: Both are 0 where files need none.
+    inodes: int
+    inodes_free: int
 
 
 class Disk:
@@ -43,15 +46,26 @@ class Disk:
         if not (self.folders and self.folders[0].is_absolute()):
             return None
         try:
-            usage = await asyncio.to_thread(shutil.disk_usage, self.folders[0])
+            found = await asyncio.to_thread(os.statvfs, self.folders[0])
         except OSError:
             return None
-        return Space(usage.total, usage.total - usage.used, usage.free) if usage.total else None
+        total, free, available = (
+            found.f_frsize * each for each in (found.f_blocks, found.f_bfree, found.f_bavail)
+        )
+        return Space(total, free, available, found.f_files, found.f_ffree) if total else None
 
     async def holds_downloads(self) -> bool:
         """Whether a layer is known to lie here twice: as it came, and unpacked."""
         return False
 
-    async def can_free(self, byte_count: int, is_kept: Callable[[cri.Image], bool]) -> int | None:
-        """The most that removing unused images frees. None if that is unknown, or `byte_count` or more."""
+    async def can_free(self, byte_count: int) -> int | None:
+        """The most that the kubelet can free without evicting. None if unknown, or `byte_count` or more."""
         return None
+
+
+def not_in_use(images: Iterable[cri.Image], containers: Iterable[cri.Container]) -> list[cri.Image]:
+    """Those that aren't pinned either."""
+    used = {name for each in containers for name in (each.image_ref, each.image_id, each.image.image)}
+    return [
+        each for each in images if not (each.pinned or used & {each.id, *each.repo_tags, *each.repo_digests})
+    ]

@@ -49,7 +49,7 @@ class Batch:
 
     async def _pull(self, image: str, if_not_present: bool) -> None:
         view = PullView(id="", image=safe(image), state=State.DONE, result=PRESENT)
-        if not (if_not_present and await image_id(self._context.runtime, image)):
+        if not (if_not_present and await image_id(self._context, image)):
             credentials, notes = await self._access.credentials(image), self._notes[image]
             credentials.found.append(cri.AuthConfig())  # the runtime may have some of its own
             request = cri.PullImageRequest(image=cri.ImageSpec(image=image))

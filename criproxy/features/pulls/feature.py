@@ -10,8 +10,7 @@ from criproxy.core.errors import UserError
 from criproxy.core.supervision import keep_running
 from criproxy.core.text import safe
 from criproxy.features.base import Context, Feature, Report
-from criproxy.features.pulls import listing, verdicts
-from criproxy.features.pulls.ahead import pins
+from criproxy.features.pulls import images, listing, verdicts
 from criproxy.features.pulls.ahead.access import Access
 from criproxy.features.pulls.ahead.prefetch import Prefetcher
 from criproxy.features.pulls.ahead.prepull import Prepuller
@@ -20,10 +19,13 @@ from criproxy.features.pulls.cluster import ClusterReports
 from criproxy.features.pulls.gate import MAX_CALLERS, Gate
 from criproxy.features.pulls.guard import Guard
 from criproxy.features.pulls.held import HeldPulls
+from criproxy.features.pulls.limits import KubeletLimits
 from criproxy.features.pulls.notices import PullFinished, Result
 from criproxy.features.pulls.policy import Prepull, spec_in
 from criproxy.features.pulls.pull import Pull
 from criproxy.features.pulls.request import read_request
+from criproxy.features.pulls.room import Room
+from criproxy.features.pulls.sandboxes import Sandboxes
 from criproxy.features.pulls.scheduling.scheduler import CEILING
 from criproxy.features.pulls.scheduling.ticket import Need
 from criproxy.features.pulls.transfer import image_id
@@ -31,59 +33,60 @@ from criproxy.features.pulls.view import PullView
 from criproxy.features.pulls.watchers import Watchers, frame_seconds
 from criproxy.node import pressure
 from criproxy.policy.load import PolicySet
-from criproxy.relay.call import Call, Forward, ForwardStream, Metadata, Method, Reply, RewritingSink, Sink
+from criproxy.relay.call import Call, Forward, ForwardStream, Metadata, Method, Reply, Sink
 
 REPORT_SECONDS = 0.3
 
 
 class PullFeature(Feature):
     name = "pulls"
-    repeatable = ("PullImage", "ListImages")
+    repeatable = ("PullImage", *images.METHODS)
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._reports = ClusterReports(context.notices, context.pods, partial(image_id, context.runtime))
+        self._reports = ClusterReports(context.notices, context.pods, partial(image_id, context))
         self._gate = gate = Gate(context, self._reports)
         self._held = HeldPulls(context.notices)
         self._access = access = Access(context)
+        self._limits = KubeletLimits(gate.scheduler)
+        self._room = room = Room(context, gate, self._limits)
         self._prefetcher = Prefetcher(context, access, partial(self._in_background, Need.PREFETCH))
-        self._prepuller = Prepuller(context, access, partial(self._in_background, Need.PREPULL))
-        self._guard = Guard(gate, context.runtimes, access.reserves, self._kept)
-        self._keeps_images = False
+        self._prepuller = room.prepulled = Prepuller(
+            context, access, room, partial(self._in_background, Need.PREPULL)
+        )
+        self._guard = Guard(gate, context.runtimes, room)
+        self._images = images.Images(context.runtimes, partial(self._prepuller.images, kept=True))
+        self._sandboxes = Sandboxes(context, gate)
         self.watchers = Watchers(self.pulls, gate.clock.busy, self._held.any, self._prepuller.any_waits)
         context.notices.subscribe(PullFinished, lambda _: self.watchers.ended(gate.recent[-1]))
 
     def wants(self, method: Method) -> bool:
-        return method.name == "PullImage" or (self._keeps_images and method.name in pins.LISTS)
+        return method.name in ("PullImage", "RunPodSandbox", *images.METHODS)
 
     def configure(self, policies: PolicySet) -> None:
         self._reports.settings = spec_in(policies).progress
         self._gate.configure(spec_in(policies))
         self._prefetcher.switch(on=spec_in(policies).prefetch)
         self._prepuller.configure(policies.of(Prepull))
-        self._keeps_images = any(each.spec.keep for each in policies.of(Prepull))
 
     async def unary(self, call: Call, forward: Forward) -> Reply:
-        if call.method.name in pins.LISTS:
-            await self._context.runtimes.current()
-            reply = await forward(call)
-            return replace(reply, body=await pins.pin(self._kept(), reply.body))
+        if call.method.name in images.METHODS:
+            return await self._images.unary(call, forward)
+        if call.method.name == "RunPodSandbox":
+            return await self._sandboxes.start(call, forward)
         if (request := read_request(call, await self._context.runtimes.current())) is None:
             return await forward(call)
         self._prefetcher.kubelet_asks(request)
         return await self._gate.pull(request, call, forward)
 
     async def stream(self, call: Call, sink: Sink, forward: ForwardStream) -> Metadata:
-        return await forward(call, RewritingSink(sink, partial(pins.pin, self._kept())))
-
-    def _kept(self) -> pins.ImageTest:
-        any_registry = self._context.runtimes.last.searches_registries
-        return pins.is_among(self._prepuller.kept_images(), any_registry=any_registry)
+        return await self._images.stream(call, sink, forward)
 
     async def _in_background(self, need: Need, call: Call) -> Reply:
         """Past the chain: it is no call of the kubelet's, to be journalled, explained or hit by a fault."""
         request = read_request(call, await self._context.runtimes.current())
         assert request
+        await self._limits.read()
         return await self._gate.pull(request, call, self._context.runtime.route(call.method).unary, need)
 
     async def run(self) -> None:
@@ -94,8 +97,8 @@ class PullFeature(Feature):
                 group.create_task(keep_running(runtime.tidy, crashed))
             if self._context.settings.kubeconfig:
                 group.create_task(keep_running(self._report_to_pods, crashed))
-            group.create_task(keep_running(self._guard.run, crashed))
-            group.create_task(keep_running(self._prepuller.run, crashed))
+            for part in (self._guard, self._room, self._prefetcher, self._prepuller):
+                group.create_task(keep_running(part.run, crashed))
             await keep_running(self._gate.clock.run, crashed)
 
     async def _report_to_pods(self) -> None:

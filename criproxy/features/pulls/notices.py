@@ -183,6 +183,15 @@ class PrepullsCounted(Notice):
     counts: Mapping[tuple[str, str], int]
 
 
+class ImageRemoved(Notice):
+    """No container used it. Its room went to a Prepull, or a Prepull's to the node."""
+
+    name = "pulls.image_removed"
+
+    image: str
+    byte_count: int
+
+
 class CredentialsSkipped(Notice):
     """A source of credentials couldn't be used for an image that is fetched ahead."""
 

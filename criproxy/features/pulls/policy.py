@@ -104,7 +104,7 @@ class PullSpec(Spec):
     )
     disk_guard: bool = Field(
         default=True,
-        description="Refuse an image that can't fit on the disk even once unused images are gone.",
+        description="Refuse an image that can't fit on the disk even once the kubelet has freed what it can.",
     )
     registries: tuple[RegistryLimit, ...] = Field(default=(), description="Limits for single registries.")
     priorities: tuple[PriorityRule, ...] = Field(

@@ -5,9 +5,12 @@ import math
 import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
-from criproxy.cri.client import LOOKUP_SECONDS, LookupFailed, RuntimeClient
+from criproxy.core.backoff import wait_at_most
+from criproxy.cri.client import LOOKUP_SECONDS, LookupFailed
 from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.base import Context
 from criproxy.features.pulls import verdicts
 from criproxy.features.pulls.notices import PullPaused, PullQueued, PullResumed, PullStarted, Result
 from criproxy.features.pulls.pull import Pull
@@ -25,15 +28,22 @@ LAST_LOOK_SECONDS = 0.25
 #: How long a runtime may go on storing an image after its call was cancelled.
 SETTLE_SECONDS = 0.2
 STATUS_SECONDS = 1.0
+#: A resume asks the registry again. If that fails before this much has come, it is tried again after these waits.
+RESUMED_BYTES = 8 * 2**20
+RESUME_WAITS = (0.0, 1.0, 3.0, 9.0)
+#: Among the notes of a call of ours that is to leave layers, and no image.
+LAYERS_ONLY = "layersOnly"
 
 
-async def image_id(runtime: RuntimeClient, image: str, handler: str = "", wait: bool = False) -> str | None:
+async def image_id(context: Context, image: str, handler: str = "", wait: bool = False) -> str | None:
     """Empty if the image is absent, and None if the runtime doesn't say. `wait` waits for a busy one."""
-    seconds = LOOKUP_SECONDS if wait else STATUS_SECONDS
     request = cri.ImageStatusRequest(image=cri.ImageSpec(image=image, runtime_handler=handler))
+    seconds = LOOKUP_SECONDS if wait else STATUS_SECONDS
+    ask = partial(
+        context.runtime.call, "ImageStatus", request, cri.ImageStatusResponse, timeout_seconds=seconds
+    )
     with suppress(LookupFailed):
-        reply = await runtime.call("ImageStatus", request, cri.ImageStatusResponse, timeout_seconds=seconds)
-        return reply.image.id
+        return (await context.runtimes.without_strays(ask, lambda reply: [reply.image])).image.id
     return None
 
 
@@ -48,6 +58,12 @@ class Transfer:
         self._was_sent = False
         #: If so, the observer will know the image's ID.
         self._resumes = False
+        self._layers_only = any(LAYERS_ONLY in caller.call.notes for caller in pull.callers)
+        #: What the next call asks for. A resume asks for the digest, so that a pause changes no image.
+        self._reference = pull.request.image
+        #: The bytes that were there when we last cut a call short.
+        self._paused_at_bytes = -math.inf
+        self._resume_waits = iter(RESUME_WAITS)
 
     async def run(self) -> None:
         """Leaves its outcome in the pull, or none if the callers have to go on without us."""
@@ -55,7 +71,9 @@ class Transfer:
         runtime = await services.context.runtimes.current()
         services.scheduler.link.gauge.slots, services.scheduler.link.gauge.slots_are_shared = runtime.slots
         self._resumes = runtime.resumes_pulls
-        self._observer = runtime.observe(pull.request.image, pull.request.headers)
+        self._observer = runtime.observe(
+            pull.request.image, pull.request.headers, layers_only=self._layers_only
+        )
         try:
             if services.clock.is_running and not (ticket.at_runtime or ticket.held_for or self._is_over()):
                 await self._change()
@@ -89,13 +107,18 @@ class Transfer:
                 )
             elif ticket.phase is Phase.RUNNING:
                 pull.id_before = None if self._resumes else await self._image_id()
-                headers = await self._observer.prepare()
+                headers = await self._observer.prepare(self._reference)
                 ticket.opaque |= not self._resumes
-                if headers is None:
+                if headers is None and self._layers_only:
+                    if await self._image_id():
+                        pull.abort(Result.TAKEN_OVER, verdicts.taken_over())
+                    pull.abort(Result.CANCELLED, verdicts.cannot_be_taken_over())
+                elif headers is None:
                     pull.id_before = await self._image_id() if self._resumes else pull.id_before
                     self._go_blind()
                 if ticket.phase is Phase.RUNNING and not self._is_over():
                     await self._attempt(headers)
+                    await self._prepare_for_next()
             elif clock.is_running:
                 await self._change()
             else:
@@ -112,8 +135,6 @@ class Transfer:
         """With no size to go by, only an image that is present is small. One large too many waits again."""
         ticket, scheduler = self._ticket, self._services.scheduler
         ticket.opaque = True
-        if ticket.need is Need.PREFETCH:
-            self._pull.abort(Result.CANCELLED, verdicts.cannot_be_taken_over())
         if ticket.bytes_left is None and not (ticket.large or self._pull.id_before):
             ticket.large = True
             count = sum(each.needs_large_slot and each.phase is Phase.RUNNING for each in scheduler.running)
@@ -127,6 +148,10 @@ class Transfer:
         self._announce()
         caller = next((each for each in pull.callers if not each.dismissal.done()), next(iter(pull.callers)))
         call = replace(caller.call, metadata=(*caller.call.metadata, *(headers or ())), deadline=deadline)
+        if self._reference != pull.request.image:
+            request = cri.PullImageRequest.FromString(call.request)
+            request.image.image = self._reference
+            call.request = request.SerializeToString()
         pull.is_sent = True
         tasks = [sending := asyncio.create_task(self._send(caller.forward, call))]
         try:
@@ -144,18 +169,44 @@ class Transfer:
             if sending.cancelled():  # not by us, so this is no pause
                 pull.abort(Result.ERROR, verdicts.interrupted())
         finally:
+            observer.leave()
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)  # the slot is ours until the runtime has been told
         if not sending.cancelled():
             sending.result()
+        is_named = isinstance(pull.outcome, Reply) and await observer.finish()
         if headers is not None:
             seconds = LOOKUP_SECONDS if self._was_ended_by_us() else LAST_LOOK_SECONDS
             looking = self._notices.start("pulls", self._sampler.stop(observer, seconds))
             await asyncio.wait([looking])
         if pull.outcome is None and (stored := await self._stored()):
             pull.outcome = Reply(cri.PullImageResponse(image_ref=stored).SerializeToString())
-        pull.is_sent = False
+            is_named = await observer.finish()
+        if isinstance(pull.outcome, Reply) and not is_named:
+            pull.outcome, self._reference = None, pull.request.image
+        elif pull.outcome is None and not self._ticket.need:
+            self._reference = (
+                pull.request.image if pull.request.is_by_digest else observer.resolved or self._reference
+            )
+            self._paused_at_bytes = self._bytes_done()
+
+    async def _prepare_for_next(self) -> None:
+        """A pause mustn't make a pull fail, so a resume that gets nowhere is tried again, as it was asked for."""
+        pull = self._pull
+        if (
+            isinstance(pull.outcome, CallError)
+            and pull.outcome.code not in (Code.UNAVAILABLE, Code.CANCELLED, Code.DEADLINE_EXCEEDED)
+            and self._bytes_done() < self._paused_at_bytes + RESUMED_BYTES
+            and not pull.verdict
+            and (seconds := next(self._resume_waits, None)) is not None
+        ):
+            pull.outcome, self._reference = None, pull.request.image
+            await wait_at_most(pull.changed, seconds)
+        pull.is_sent = self._reference != pull.request.image
+
+    def _bytes_done(self) -> int:
+        return self._pull.progress.bytes_done if self._pull.progress else 0
 
     async def _send(self, forward: Forward, call: Call) -> None:
         try:
@@ -183,8 +234,8 @@ class Transfer:
         return found if found in expected or pull.id_before not in (None, found) else None
 
     async def _image_id(self) -> str | None:
-        request, runtime = self._pull.request, self._services.context.runtime
-        return await image_id(runtime, request.image, request.handler, wait=self._was_ended_by_us())
+        context, handler = self._services.context, self._pull.request.handler
+        return await image_id(context, self._reference, handler, wait=self._was_ended_by_us())
 
     def _judge(self) -> None:
         pull, timeout = self._pull, self._ticket.timeout
@@ -204,11 +255,14 @@ class Transfer:
             pull.result, pull.outcome = Result.CANCELLED, verdicts.interrupted()
 
     def _leftovers(self) -> Leftovers:
+        """A pod that is gone may have a successor, which needs the same bytes."""
         pull = self._pull
         if isinstance(pull.outcome, Reply):
-            return Leftovers.NEEDLESS
-        is_unwanted = pull.verdict and pull.result not in (Result.ERROR, Result.TAKEN_OVER)
-        return Leftovers.PASSED_ON if is_unwanted else Leftovers.KEPT
+            return Leftovers.WHOLE if self._layers_only else Leftovers.NEEDLESS
+        is_wanted = pull.result in (Result.ERROR, Result.TAKEN_OVER, Result.POD_DELETED) or (
+            pull.result is Result.CANCELLED and self._ticket.need is Need.PREFETCH
+        )
+        return Leftovers.PASSED_ON if pull.verdict and not is_wanted else Leftovers.KEPT
 
     def _announce(self) -> None:
         pull, subject = self._pull, self._pull.request.subject

@@ -43,17 +43,28 @@ def no_room(byte_count: int, needed: int, room: int, others: int) -> CallError:
         Code.RESOURCE_EXHAUSTED,
         f"criproxy: no room for this image of {format_bytes(byte_count)}: it needs at least "
         f"{format_bytes(needed)} more to download and unpack, and the disk has {format_bytes(room)} "
-        f"once unused images are gone{beside}; use a smaller image or a larger disk, or set "
+        f"once unused images and dead containers are gone{beside}; use a smaller image or a larger disk, or set "
         "diskGuard: false in the PullPolicy",
     )
 
 
 def no_room_to_spare(needed: int, room: int) -> CallError:
+    return _no_room_for_background(
+        f"it may need {format_bytes(needed)}, and the disk has {format_bytes(max(room, 0))} to spare "
+        "before the kubelet collects images"
+    )
+
+
+def outgrew_the_room() -> CallError:
+    return _no_room_for_background(
+        "the disk is about to run short of bytes or inodes, by the kubelet's limits"
+    )
+
+
+def _no_room_for_background(why: str) -> CallError:
     return CallError(
         Code.RESOURCE_EXHAUSTED,
-        f"criproxy: no room for background work: it may need {format_bytes(needed)}, and the disk has "
-        f"{format_bytes(max(room, 0))} to spare before the kubelet collects images; "
-        "free some, or use a larger disk",
+        f"criproxy: no room for background work: {why}; free some, or use a larger disk",
     )
 
 

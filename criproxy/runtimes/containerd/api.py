@@ -1,4 +1,4 @@
-"""The calls to containerd's own API that progress and pausing need. Each raises LookupFailed."""
+"""Our calls to containerd's own API. Each raises LookupFailed."""
 
 import asyncio
 import time
@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 
 from criproxy.cri.client import LOOKUP_SECONDS, LookupFailed, RuntimeClient, decode
 from criproxy.cri.containerd.v1 import content_pb2 as content
+from criproxy.cri.containerd.v1 import images_pb2 as images
 from criproxy.cri.containerd.v1 import leases_pb2 as leases
 from criproxy.cri.containerd.v1 import snapshots_pb2 as snapshots
 from criproxy.relay.call import Code
@@ -21,6 +22,8 @@ _NAMESPACE = (("containerd-namespace", "k8s.io"),)
 #: Writes wait for an fsync, on a disk that pulls keep busy.
 _WRITE_SECONDS = 30.0
 _SAME_MOMENT_SECONDS = 0.02
+#: On an image's config, followed by a snapshotter. Its value is the snapshot of the top layer.
+_UNPACKED_LABEL = "containerd.io/gc.ref.snapshot."
 
 
 def _path(service: str, method: str) -> str:
@@ -40,8 +43,9 @@ class Containerd:
         if reply.lease.id != lease_id:  # naming a lease that doesn't exist would fail the pull
             raise LookupFailed(Code.UNIMPLEMENTED, "the answer names no such lease")
 
-    async def delete_lease(self, lease_id: str) -> None:
-        await self._finds("Leases", "Delete", leases.DeleteRequest(id=lease_id), _WRITE_SECONDS)
+    async def delete_lease(self, lease_id: str, *, free_now: bool) -> None:
+        request = leases.DeleteRequest(id=lease_id, sync=free_now)
+        await self._find("Leases", "Delete", request, Empty, _WRITE_SECONDS)
 
     async def list_leases(self) -> list[leases.Lease]:
         return list((await self._call("Leases", "List", leases.ListRequest(), leases.ListResponse)).leases)
@@ -63,27 +67,59 @@ class Containerd:
                 self._listed_at = sent_at
         return self._downloads
 
+    async def name(self, name: str) -> images.ImageRecord | None:
+        reply = await self._find(
+            "Images", "Get", images.ImageNameRequest(name=name), images.ImageRecordMessage
+        )
+        return reply and reply.image
+
+    async def names(self) -> list[images.ImageRecord]:
+        return list((await self._call("Images", "List", Empty(), images.ImageRecords)).images)
+
+    async def add_name(self, name: str, like: images.ImageRecord) -> None:
+        """Or move it. The fields that we don't read, such as the labels, are copied too."""
+        request = images.ImageRecordMessage(image=like)
+        request.image.name = name
+        try:
+            await self._call("Images", "Create", request, Empty, _WRITE_SECONDS)
+        except LookupFailed as error:
+            if error.code is not Code.ALREADY_EXISTS:
+                raise
+            request.update_mask.paths.append("target")
+            await self._call("Images", "Update", request, Empty, _WRITE_SECONDS)
+
+    async def delete_name(self, name: str) -> None:
+        await self._find("Images", "Delete", images.ImageNameRequest(name=name), Empty, _WRITE_SECONDS)
+
+    async def is_hollow(self, image_id: str) -> bool:
+        """Whether it passes for unpacked, although its layers aren't there."""
+        reply = await self._find(
+            "Content", "Info", content.InfoRequest(digest=image_id), content.InfoResponse
+        )
+        found = [
+            await self.has_snapshot(label.removeprefix(_UNPACKED_LABEL), top)
+            for label, top in (reply.info.labels.items() if reply else ())
+            if label.startswith(_UNPACKED_LABEL)
+        ]
+        return bool(found) and not any(found)
+
     async def has_blob(self, digest: str) -> bool:
-        return await self._finds("Content", "Info", content.InfoRequest(digest=digest))
+        return await self._find("Content", "Info", content.InfoRequest(digest=digest), Empty) is not None
 
     async def has_snapshot(self, snapshotter: str, chain_id: str) -> bool:
         request = snapshots.StatSnapshotRequest(snapshotter=snapshotter, key=chain_id)
         try:
-            return await self._finds("Snapshots", "Stat", request)
+            return await self._find("Snapshots", "Stat", request, Empty) is not None
         except LookupFailed as error:
             if error.code in (Code.INVALID_ARGUMENT, Code.UNIMPLEMENTED):  # there is no such snapshotter
                 return False
             raise
 
-    async def snapshot_bytes(self, snapshotter: str, chain_id: str) -> int:
-        """0 if there is none."""
-        request = snapshots.StatSnapshotRequest(snapshotter=snapshotter, key=chain_id)
-        try:
-            return (await self._call("Snapshots", "Usage", request, snapshots.UsageResponse)).size
-        except LookupFailed as error:
-            if error.code is Code.NOT_FOUND:
-                return 0
-            raise
+    async def snapshot_bytes(self, snapshotter: str, key: str) -> int:
+        """0 if there is none. The key is a chain ID, or the ID of a container."""
+        request = snapshots.StatSnapshotRequest(snapshotter=snapshotter, key=key)
+        reply = await self._find("Snapshots", "Usage", request, snapshots.UsageResponse)
+        return reply.size if reply else 0
 
     async def read(self, digest: str, limit_bytes: int) -> bytes:
         """The start of a blob."""
@@ -99,16 +135,15 @@ class Containerd:
         )
         return bytes(data)
 
-    async def _finds(
-        self, service: str, method: str, request: Message, seconds: float = LOOKUP_SECONDS
-    ) -> bool:
+    async def _find(
+        self, service: str, method: str, request: Message, reply: type[M], seconds: float = LOOKUP_SECONDS
+    ) -> M | None:
         try:
-            await self._call(service, method, request, Empty, seconds)
+            return await self._call(service, method, request, reply, seconds)
         except LookupFailed as error:
             if error.code is Code.NOT_FOUND:
-                return False
+                return None
             raise
-        return True
 
     async def _call(
         self, service: str, method: str, request: Message, reply: type[M], seconds: float = LOOKUP_SECONDS

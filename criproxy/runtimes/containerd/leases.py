@@ -1,4 +1,4 @@
-"""containerd leases: one for each pull, which keeps its partial bytes through a pause or a failure.
+"""containerd leases: one for each pull, which keeps its bytes through a pause or a failure, or until needed.
 
 A lease belongs to the task that asked for it. Once that has ended, the sweep deletes it, unless its bytes
 are worth keeping. A daemon that stops leaves those to the next. Their expiry covers one that never returns.
@@ -18,16 +18,18 @@ from criproxy.core.backoff import Backoff, doubling, wait_at_most
 from criproxy.core.state import StateFolder
 from criproxy.core.text import safe
 from criproxy.cri.client import LookupFailed
-from criproxy.cri.images import normalise
+from criproxy.cri.images import stored_name
 from criproxy.notices.bus import Notices
 from criproxy.relay.call import Code
 from criproxy.runtimes.base import Kept, Leftovers
 from criproxy.runtimes.containerd.api import Containerd
 from criproxy.runtimes.containerd.notices import LeasesFailing, LeasesSwept
-from criproxy.runtimes.disk import Disk
+from criproxy.runtimes.containerd.strays import Strays
 
 OWNER_LABEL = "criproxy/owner"
 IMAGE_LABEL = "criproxy/image"
+#: The intent to take back the image's names, for the next daemon if this one is killed.
+LAYERS_ONLY_LABEL = "criproxy/layers-only"
 EXPIRY_LABEL = "containerd.io/gc.expire"
 STATE_NAME, STATE_VERSION = "pull-leases", 1
 
@@ -35,8 +37,6 @@ LIFETIME_SECONDS = 24 * 3600.0
 #: Longer than the kubelet's longest back-off between two tries of a pull.
 ABANDONED_SECONDS = 600.0
 MAX_KEPT = 128
-#: With less of the disk free, the kubelet begins to evict pods.
-SHORT_SHARE = 0.15
 #: How long a pull waits for its lease, and how long none is asked for after one was refused.
 PATIENCE_SECONDS = 3.0
 REST_SECONDS = 30.0
@@ -49,11 +49,14 @@ class Lease:
     id: str
     image: str
     created_at: float
+    layers_only: bool
     #: Deleting waits for both, or could overtake the creation. An earlier daemon's lease has neither.
     user: asyncio.Task[Any] | None = None
     creation: asyncio.Task[bool] | None = None
     #: None if it holds nothing of worth. Past this time, it stays only for a pull of its image.
     kept_until: float | None = None
+    #: It holds all of the image's layers.
+    is_whole: bool = False
 
     @property
     def is_old(self) -> bool:
@@ -62,11 +65,11 @@ class Lease:
 
 
 class Leases:
-    def __init__(self, containerd: Containerd, disk: Disk, state: StateFolder, notices: Notices) -> None:
+    def __init__(self, containerd: Containerd, strays: Strays, state: StateFolder, notices: Notices) -> None:
         #: Why the last lease wasn't granted.
         self.problem: LookupFailed | None = None
         self._containerd = containerd
-        self._disk = disk
+        self._strays = strays
         self._state = state
         self._notices = notices
         # Two daemons can share a runtime, and mustn't sweep each other's leases.
@@ -78,6 +81,7 @@ class Leases:
         self._users: dict[asyncio.Task[Any], str] = {}
         self._rest_until = -math.inf
         self._changed = asyncio.Event()
+        self._inheriting = asyncio.Lock()
 
     @property
     def kept(self) -> Kept:
@@ -88,14 +92,16 @@ class Leases:
         """The image's kept bytes stay while the current task lasts."""
         task = asyncio.current_task()
         assert task
-        self._users[task] = normalise(safe(image))
+        self._users[task] = _label(image)
         task.add_done_callback(self._users.pop)
 
-    async def acquire(self, image: str) -> Lease | None:
+    async def acquire(self, image: str, *, layers_only: bool) -> Lease | None:
         """A lease for the current task, or soon None."""
         if (now := time.monotonic()) < self._rest_until:
             return None
-        lease = Lease(self._prefix + secrets.token_hex(6), safe(image), now, asyncio.current_task())
+        lease = Lease(
+            self._prefix + secrets.token_hex(6), _label(image), now, layers_only, asyncio.current_task()
+        )
         lease.creation = self._notices.start("pulls", self._create(lease))
         self._leases[lease.id] = lease
         self._changed.set()
@@ -107,13 +113,26 @@ class Leases:
     def release(self, image: str, filled: Iterable[Lease], leftovers: Leftovers) -> None:
         """`filled` are those into which the pull fetched bytes."""
         for lease in filled:
-            lease.kept_until = time.monotonic() + (ABANDONED_SECONDS if leftovers is Leftovers.KEPT else 0)
+            lease.kept_until = time.monotonic() + ABANDONED_SECONDS * (leftovers is not Leftovers.PASSED_ON)
+            lease.is_whole = leftovers is Leftovers.WHOLE
         if leftovers is Leftovers.NEEDLESS:
-            label = normalise(safe(image))
-            for lease in self._leases.values():
-                if normalise(lease.image) == label:
-                    lease.kept_until = None
+            for lease in self._of(image):
+                lease.kept_until = None
         asyncio.get_running_loop().call_soon(self._changed.set)  # by then its task has ended
+
+    def keep(self, image: str, *, longer: bool) -> bool:
+        """Whether all its layers are held. Old leases don't count, so that a new one comes in time."""
+        now = time.monotonic()
+        whole = [each for each in self._of(image) if each.is_whole and now < (each.kept_until or 0)]
+        for lease in whole:
+            lease.kept_until = now + ABANDONED_SECONDS * longer
+        if not longer:
+            self._changed.set()
+        return any(not lease.is_old for lease in whole)
+
+    def _of(self, image: str) -> list[Lease]:
+        label = _label(image)
+        return [lease for lease in self._leases.values() if lease.image == label]
 
     def give_up_kept(self) -> None:
         """But for those that a pull of their image is using."""
@@ -129,34 +148,45 @@ class Leases:
                 self._changed.clear()
                 try:
                     await self._delete_due()
-                    await self._inherit()
+                    await self.inherit()
                 except LookupFailed:
                     await asyncio.sleep(backoff.miss())
                     continue
                 backoff.reset()
-                await wait_at_most(self._changed, SWEEP_SECONDS if self._leases else None)
+                await wait_at_most(
+                    self._changed, SWEEP_SECONDS if self._leases or self._strays.watches else None
+                )
         except asyncio.CancelledError:
             with suppress(LookupFailed, TimeoutError):
                 async with asyncio.timeout(LAST_SWEEP_SECONDS):
                     await self._delete_due()
             raise
 
-    async def _inherit(self) -> None:
-        if not self._has_predecessor:
-            return
-        try:
-            found = await self._containerd.list_leases()
-        except LookupFailed as error:
-            self._has_predecessor = error.code is not Code.UNIMPLEMENTED
-            raise
-        now = time.monotonic()
-        for each in found:
-            if each.labels.get(OWNER_LABEL) == self._owner and not each.id.startswith(self._prefix):
-                image = each.labels.get(IMAGE_LABEL, "")
-                self._leases[each.id] = Lease(each.id, image, now, kept_until=now + ABANDONED_SECONDS)
-        self._has_predecessor = False
+    async def inherit(self) -> None:
+        """Take over what an earlier daemon left, once. Raises LookupFailed."""
+        async with self._inheriting:
+            if not self._has_predecessor:
+                return
+            try:
+                found = await self._containerd.list_leases()
+            except LookupFailed as error:
+                self._has_predecessor = error.code is not Code.UNIMPLEMENTED
+                raise
+            now = time.monotonic()
+            for each in found:
+                if each.labels.get(OWNER_LABEL) == self._owner and not each.id.startswith(self._prefix):
+                    image, layers_only = (
+                        _label(each.labels.get(IMAGE_LABEL, "")),
+                        LAYERS_ONLY_LABEL in each.labels,
+                    )
+                    self._leases[each.id] = Lease(
+                        each.id, image, now, layers_only, kept_until=now + ABANDONED_SECONDS
+                    )
+                    self._strays.inherit(image, each.created_at.ToNanoseconds(), layers_only=layers_only)
+            self._has_predecessor = False
 
     async def _delete_due(self) -> None:
+        await self._strays.sweep()
         idle = [
             lease
             for lease in self._leases.values()
@@ -164,10 +194,8 @@ class Leases:
         ]
         wanted, now = {image for task, image in self._users.items() if not task.done()}, time.monotonic()
         filled = [lease for lease in idle if lease.kept_until is not None][-MAX_KEPT:]
-        kept = {lease for lease in filled if normalise(lease.image) in wanted}
-        fresh = {lease for lease in filled if now < (lease.kept_until or 0)} - kept
-        if fresh and not await self._disk_is_short():
-            kept |= fresh
+        kept = {lease for lease in filled if lease.image in wanted or now < (lease.kept_until or 0)}
+        kept |= {lease for lease in idle if lease.layers_only and self._strays.is_due(lease.image)}
         for lease in idle:
             if lease not in kept:
                 await self._delete(lease)
@@ -176,17 +204,13 @@ class Leases:
 
     async def _delete(self, lease: Lease) -> None:
         try:
-            await self._containerd.delete_lease(lease.id)
+            await self._containerd.delete_lease(lease.id, free_now=lease.kept_until is not None)
         except LookupFailed as error:
             if error.code is Code.UNAVAILABLE:
                 raise
             if not lease.is_old:  # else its expiry will do
                 return
         del self._leases[lease.id]
-
-    async def _disk_is_short(self) -> bool:
-        space = await self._disk.space()
-        return space is not None and space.available < SHORT_SHARE * space.total
 
     async def _create(self, lease: Lease) -> bool:
         if self._owner is None:
@@ -197,7 +221,7 @@ class Leases:
             OWNER_LABEL: self._owner,
             IMAGE_LABEL: lease.image,
             EXPIRY_LABEL: expiry.strftime("%Y-%m-%dT%H:%M:%SZ"),
-        }
+        } | ({LAYERS_ONLY_LABEL: "true"} if lease.layers_only else {})
         try:
             await self._containerd.create_lease(lease.id, labels)
         except LookupFailed as error:
@@ -213,3 +237,7 @@ class Leases:
         if self.problem is None:
             self._notices.publish(LeasesFailing(code=error.code, error=safe(error.message)))
         self.problem, self._rest_until = error, time.monotonic() + REST_SECONDS
+
+
+def _label(image: str) -> str:
+    return stored_name(safe(image))

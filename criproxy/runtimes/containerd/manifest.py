@@ -61,6 +61,17 @@ def find_manifests(documents: Mapping[str, Document], architecture: str = ARCHIT
     return found
 
 
+def find_root(documents: Mapping[str, Document], digest: str) -> str:
+    """The digest that a tag was resolved to: that of the outermost index above a manifest, or its own."""
+    parents: dict[str, str] = {}
+    for parent, document in documents.items():
+        with suppress(*_MALFORMED):
+            parents |= {entry["digest"]: parent for entry in document["manifests"]}
+    while digest in parents:
+        digest = parents.pop(digest)
+    return digest
+
+
 def chain_ids(config: Document, manifest: Manifest | None = None) -> tuple[str, ...]:
     """The names of the snapshots that the layers unpack to, or none if the config doesn't tell."""
     with suppress(*_MALFORMED):

@@ -1,16 +1,21 @@
 """What containerd can do."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from criproxy.core.state import StateFolder
-from criproxy.cri.client import RuntimeClient
+from criproxy.cri.client import LookupFailed, RuntimeClient
+from criproxy.cri.containerd.v1 import config_pb2
+from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.notices.bus import Notices
 from criproxy.relay.call import Code, Metadata
-from criproxy.runtimes.base import Kept, Observer, Runtime, Slots, TaskEvent
+from criproxy.runtimes.base import Kept, Observer, Runtime, Slots, T, TaskEvent
 from criproxy.runtimes.containerd import tasks
 from criproxy.runtimes.containerd.api import LEASE_HEADER, Containerd
 from criproxy.runtimes.containerd.disk import ContainerdDisk
 from criproxy.runtimes.containerd.leases import Leases
+from criproxy.runtimes.containerd.strays import Strays
 from criproxy.runtimes.containerd.tracker import Tracker
 
 
@@ -21,8 +26,9 @@ class ContainerdRuntime(Runtime):
     def __init__(self, client: RuntimeClient, state: StateFolder, notices: Notices) -> None:
         super().__init__(client, state, notices)
         self._api = Containerd(client)
-        self.disk = ContainerdDisk(client, self._api)
-        self._leases = Leases(self._api, self.disk, state, notices)
+        self.disk: ContainerdDisk = ContainerdDisk(client, self._api)
+        self._strays = Strays(self._api, client)
+        self._leases = Leases(self._api, self._strays, state, notices)
 
     @property
     def loses_events(self) -> bool:
@@ -41,10 +47,29 @@ class ContainerdRuntime(Runtime):
     def resumes_pulls(self) -> bool:
         return not self._client.has_image_service
 
-    def observe(self, image: str, headers: Metadata) -> Observer:
+    def observe(self, image: str, headers: Metadata, *, layers_only: bool = False) -> Observer:
         if any(name == LEASE_HEADER for name, _ in headers):  # a call can have only one lease
             return Observer()
-        return Tracker(self._api, self._leases, image, is_relayed=self._client.has_image_service)
+        is_relayed = self._client.has_image_service
+        return Tracker(
+            self._api, self._leases, self._strays, image, is_relayed=is_relayed, layers_only=layers_only
+        )
+
+    async def without_strays(
+        self, ask: Callable[[], Awaitable[T]], shown: Callable[[T], list[cri.Image]]
+    ) -> T:
+        with suppress(LookupFailed):  # then the runtime is away, and the caller hears that
+            await self._leases.inherit()
+        return await self._strays.hide(ask, shown)
+
+    async def one_pull_serves_all(self) -> bool:
+        """A runtime class with a snapshotter of its own may need the layers' blobs, or to see the pull."""
+        request = config_pb2.VerboseRequest(verbose=True)
+        with suppress(LookupFailed, LookupError, TypeError, ValueError, AttributeError):
+            reply = await self._client.call("Status", request, config_pb2.VerboseResponse)
+            classes = json.loads(reply.info["config"])["containerd"]["runtimes"].values()
+            return {each.get("snapshotter") or "" for each in classes} <= {"", await self.disk.snapshotter()}
+        return True
 
     async def tidy(self) -> None:
         await self._leases.sweep()
@@ -52,6 +77,9 @@ class ContainerdRuntime(Runtime):
     @property
     def kept_pulls(self) -> Kept:
         return self._leases.kept
+
+    def keep_layers(self, image: str, *, longer: bool = True) -> bool:
+        return self._leases.keep(image, longer=longer)
 
     def give_up_kept_pulls(self) -> None:
         self._leases.give_up_kept()

@@ -8,11 +8,14 @@ import asyncio
 import time
 from collections.abc import Collection
 
+from criproxy.cri.client import LookupFailed
+from criproxy.cri.images import repository_of, stored_name
 from criproxy.relay.call import Metadata
 from criproxy.runtimes.base import Leftovers, Observer, Sample
 from criproxy.runtimes.containerd import manifest
 from criproxy.runtimes.containerd.api import LEASE_HEADER, Containerd, digest_in
 from criproxy.runtimes.containerd.leases import Lease, Leases
+from criproxy.runtimes.containerd.strays import Strays, Watch
 from criproxy.runtimes.progress import Progress
 
 DEFAULT_SNAPSHOTTER = "overlayfs"
@@ -25,14 +28,26 @@ HIDDEN_SECONDS = 2.0
 
 
 class Tracker(Observer):
-    def __init__(self, containerd: Containerd, leases: Leases, image: str, *, is_relayed: bool) -> None:
+    def __init__(
+        self,
+        containerd: Containerd,
+        leases: Leases,
+        strays: Strays,
+        image: str,
+        *,
+        is_relayed: bool,
+        layers_only: bool,
+    ) -> None:
         """`is_relayed` through an image service, which may drop the header that names the lease."""
         leases.want(image)
         self._is_relayed = is_relayed
         self._seen_at = 0.0
         self._containerd = containerd
         self._leases = leases
+        self._strays = strays
         self._image = image
+        self._layers_only = layers_only
+        self._watch: Watch | None = None
         self._lease: Lease | None = None
         self._filled: set[Lease] = set()
         self._snapshotter = DEFAULT_SNAPSHOTTER
@@ -47,17 +62,49 @@ class Tracker(Observer):
         self._downloads: dict[str, int] | None = None
         self._samples = 0
 
-    async def prepare(self) -> Metadata | None:
+    async def prepare(self, reference: str) -> Metadata | None:
+        self.leave()
         self._samples, self._seen_at = 0, time.monotonic()  # anything may have happened in a pause
         if self._lease is None or self._lease.is_old:
-            self._lease = await self._leases.acquire(self._image)
-        return ((LEASE_HEADER, self._lease.id),) if self._lease else None
+            self._lease = await self._leases.acquire(self._image, layers_only=self._layers_only)
+        self._watch = await self._strays.watch(reference, layers_only=self._layers_only)
+        return ((LEASE_HEADER, self._lease.id),) if self._lease and self._watch else None
+
+    @property
+    def resolved(self) -> str | None:
+        if self._manifest is None:
+            return None
+        return f"{repository_of(self._image)}@{manifest.find_root(self._documents, self._manifest.digest)}"
+
+    def leave(self) -> None:
+        if self._watch:
+            self._watch.leave()
+
+    async def finish(self) -> bool:
+        watch = self._watch
+        assert watch
+        if self._layers_only:
+            self._filled |= {self._lease} if self._lease else set()
+            await self._strays.take_back(watch)
+            return True
+        if watch.name != stored_name(self._image) and await self._strays.keep(watch):
+            try:
+                await self._strays.tag(self._image, watch.name)
+            except LookupFailed:
+                return False
+            watch.name = stored_name(self._image)
+        return await self._strays.keep(watch) and watch.name == stored_name(self._image)
 
     @property
     def is_spent(self) -> bool:
         return self._lease is not None and self._lease.is_old
 
     def end(self, leftovers: Leftovers) -> None:
+        self.leave()
+        is_complete = self._progress and not self._progress.bytes_left
+        if self._watch and is_complete and leftovers is not Leftovers.NEEDLESS and not self._layers_only:
+            # Its callers hear of a failure, and an image that the kubelet didn't pull is open to all pods.
+            self._watch.unwanted_from_ns = self._watch.began_ns
         self._leases.release(self._image, self._filled, leftovers)
 
     async def sample(self) -> Sample:

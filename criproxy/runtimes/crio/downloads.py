@@ -99,7 +99,7 @@ class FolderObserver(Observer):
         self._downloads = downloads
         self._sizes: dict[str, int] = {}
 
-    async def prepare(self) -> Metadata:
+    async def prepare(self, reference: str) -> Metadata:
         await self._downloads.begin(self)
         return ()
 

@@ -35,5 +35,5 @@ class CrioRuntime(Runtime):
             return relative_path(json.loads(info["info"])["runtimeSpec"]["linux"]["cgroupsPath"])
         return None
 
-    def observe(self, image: str, headers: Metadata) -> Observer:
+    def observe(self, image: str, headers: Metadata, *, layers_only: bool = False) -> Observer:
         return FolderObserver(self._downloads)

@@ -1,11 +1,14 @@
-"""containerd's content store: a blob or a partial download stays while a lease or an image holds it."""
+"""containerd's store: a blob, a partial download or a snapshot stays while a lease or a name holds it."""
 
 import secrets
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from criproxy.cri.containerd.v1 import content_pb2, leases_pb2, snapshots_pb2
+from google.protobuf.empty_pb2 import Empty
+
+from criproxy.cri.containerd.v1 import content_pb2, images_pb2, leases_pb2, snapshots_pb2
+from criproxy.cri.images import repository_of
 from criproxy.relay.call import CallError, Code
 from criproxy.testing.simulator.filters import matches
 from criproxy.testing.simulator.registry import Blob, Image
@@ -32,8 +35,12 @@ class ContentStore:
         self.blobs: dict[str, Blob] = {}
         self.partial: dict[str, content_pb2.Status] = {}
         self.leases: dict[str, Lease] = {}
-        #: The images that are present, by normalised reference.
+        #: By name: each image has its reference, its ID and its repository with its digest.
+        self.names: dict[str, images_pb2.ImageRecord] = {}
+        #: Those that have been stored, by the digest that their names stand for.
         self.images: dict[str, Image] = {}
+        #: By chain ID.
+        self.snapshots: set[str] = set()
 
     def routes(self) -> Routes:
         return {
@@ -50,22 +57,34 @@ class ContentStore:
                 Read=Stream(content_pb2.ReadContentRequest, self._read),
                 ListStatuses=Unary(content_pb2.ListStatusesRequest, self._list_statuses),
             ),
+            **containerd(
+                "Images",
+                Get=Unary(images_pb2.ImageNameRequest, self._get_name),
+                List=Unary(Empty, lambda _: images_pb2.ImageRecords(images=self.names.values())),
+                Create=Unary(images_pb2.ImageRecordMessage, self._create_name),
+                Update=Unary(images_pb2.ImageRecordMessage, self._update_name),
+                Delete=Unary(images_pb2.ImageNameRequest, self._delete_name),
+            ),
             **containerd("Snapshots", Stat=Unary(snapshots_pb2.StatSnapshotRequest, self._stat_snapshot)),
         }
 
-    def add_image(self, reference: str, image: Image) -> None:
-        self.images[reference] = image
-        self.blobs.update((blob.digest, blob) for blob in image.blobs)
-
-    def is_unpacked(self, chain_id: str) -> bool:
-        return any(chain_id in image.chain_ids for image in self.images.values())
+    def add_image(self, reference: str, image: Image, *, unpacked: bool = True) -> None:
+        target = image.documents[0].digest
+        self.images[target] = image
+        for name in (reference, image.id, f"{repository_of(reference)}@{target}"):
+            self._name(name, target)
+        self.blobs.update((blob.digest, blob) for blob in (image.blobs if unpacked else image.documents))
+        self.snapshots.update(image.chain_ids if unpacked else ())
 
     def collect(self) -> None:
         self.leases = {name: lease for name, lease in self.leases.items() if not lease.is_expired()}
-        held = {blob.digest for image in self.images.values() for blob in image.blobs}
+        held = {record.target.digest for record in self.names.values()}
         held.update(*(lease.digests for lease in self.leases.values()))
+        self.images = {target: image for target, image in self.images.items() if target in held}
+        held.update(blob.digest for image in self.images.values() for blob in image.blobs)
         self.blobs = {digest: blob for digest, blob in self.blobs.items() if digest in held}
         self.partial = {digest: status for digest, status in self.partial.items() if digest in held}
+        self.snapshots &= {chain_id for image in self.images.values() for chain_id in image.chain_ids}
 
     def lease(self, lease_id: str) -> Lease:
         if lease_id not in self.leases:
@@ -101,6 +120,32 @@ class ContentStore:
                 reply.resources.add(id=self.partial[digest].ref, type="ingests")
         return reply
 
+    def _name(self, name: str, target: str) -> None:
+        if name not in self.names:
+            self.names[name] = images_pb2.ImageRecord(name=name)
+            self.names[name].created_at.GetCurrentTime()
+        self.names[name].target.digest = target
+
+    def _record(self, name: str) -> images_pb2.ImageRecord:
+        if name not in self.names:
+            raise CallError(Code.NOT_FOUND, f'image "{name}": not found')
+        return self.names[name]
+
+    def _get_name(self, request: images_pb2.ImageNameRequest) -> images_pb2.ImageRecordMessage:
+        return images_pb2.ImageRecordMessage(image=self._record(request.name))
+
+    def _create_name(self, request: images_pb2.ImageRecordMessage) -> None:
+        if request.image.name in self.names:
+            raise CallError(Code.ALREADY_EXISTS, f'image "{request.image.name}": already exists')
+        self._name(request.image.name, request.image.target.digest)
+
+    def _update_name(self, request: images_pb2.ImageRecordMessage) -> None:
+        self._name(self._record(request.image.name).name, request.image.target.digest)
+
+    def _delete_name(self, request: images_pb2.ImageNameRequest) -> None:
+        del self.names[self._record(request.name).name]
+        self.collect()
+
     def _blob(self, digest: str) -> Blob:
         if digest not in self.blobs:
             raise CallError(Code.NOT_FOUND, f"content digest {digest}: not found")
@@ -108,7 +153,11 @@ class ContentStore:
 
     def _info(self, request: content_pb2.InfoRequest) -> content_pb2.InfoResponse:
         blob = self._blob(request.digest)
-        return content_pb2.InfoResponse(info=content_pb2.Info(digest=blob.digest, size=blob.size))
+        info = content_pb2.Info(digest=blob.digest, size=blob.size)
+        for image in self.images.values():
+            if image.id == blob.digest and image.chain_ids:
+                info.labels["containerd.io/gc.ref.snapshot.overlayfs"] = image.chain_ids[-1]
+        return content_pb2.InfoResponse(info=info)
 
     async def _read(self, request: content_pb2.ReadContentRequest) -> AsyncGenerator[bytes]:
         blob = self._blob(request.digest)
@@ -127,5 +176,5 @@ class ContentStore:
         return content_pb2.ListStatusesResponse(statuses=statuses)
 
     def _stat_snapshot(self, request: snapshots_pb2.StatSnapshotRequest) -> None:
-        if not self.is_unpacked(request.key):
+        if request.key not in self.snapshots:
             raise CallError(Code.NOT_FOUND, f"snapshot {request.key} does not exist: not found")

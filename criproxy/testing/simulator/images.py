@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from weakref import WeakValueDictionary
 
 from criproxy.cri.containerd.v1 import content_pb2, leases_pb2
-from criproxy.cri.images import normalise
+from criproxy.cri.images import is_image_id, repository_of, stored_name
 from criproxy.cri.v1 import cri_pb2 as pb
 from criproxy.relay.call import CallError, Code
 from criproxy.testing.simulator.content import ContentStore
@@ -41,24 +41,25 @@ class Images:
         )
 
     def complete(self, name: str) -> str:
-        return normalise(name)
+        return stored_name(name)
+
+    def offer(self, reference: str, offer: Offer) -> None:
+        """What the tag stood for before can still be pulled by its digest."""
+        self.offers[reference] = offer
+        self.offers[f"{repository_of(reference)}@{offer.image.documents[0].digest}"] = offer
 
     def find(self, name: str) -> pb.Image | None:
         """A present image, by reference, by `repository@digest` or by ID."""
-        name = self.complete(name)
-        for reference, image in self._store.images.items():
-            if name in (reference, image.id, _repo_digest(reference, image)):
-                return self._view(reference, image)
-        return None
+        record = self._store.names.get(self.complete(name))
+        return self._views()[self._store.images[record.target.digest].id] if record else None
 
     def _list(self, request: pb.Empty) -> pb.ListImagesResponse:
-        return pb.ListImagesResponse(images=[self._view(*item) for item in self._store.images.items()])
+        return pb.ListImagesResponse(images=self._views().values())
 
     def _remove(self, request: pb.RemoveImageRequest) -> None:
         if found := self.find(request.image.image):
-            self._store.images = {
-                name: image for name, image in self._store.images.items() if self._id(image.id) != found.id
-            }
+            for name in (self.complete(found.id), *found.repo_tags, *found.repo_digests):
+                self._store.names.pop(name, None)
             self._store.collect()
 
     def _filesystem(self, request: pb.Empty) -> pb.ImageFsInfoResponse:
@@ -70,9 +71,9 @@ class Images:
         reference = self.complete(request.image.image)
         if not reference or " " in reference:
             raise CallError(Code.UNKNOWN, f'failed to parse image reference "{request.image.image}"')
-        offer = self.offers.get(reference) or Offer(
-            Image.build(reference, [Blob.layer(reference, DEFAULT_LAYER_BYTES)])
-        )
+        if reference not in self.offers:
+            self.offer(reference, Offer(Image.build(reference, [Blob.layer(reference, DEFAULT_LAYER_BYTES)])))
+        offer = self.offers[reference]
         with self._counted(request.image.image), self._lease() as lease_id:
             await asyncio.sleep(offer.resolve_seconds)
             if offer.error:
@@ -112,7 +113,7 @@ class Images:
         try:
             async with asyncio.TaskGroup() as group:
                 for layer, chain_id in zip(offer.image.layers, offer.image.chain_ids, strict=True):
-                    if not self._store.is_unpacked(chain_id):
+                    if chain_id not in self._store.snapshots:
                         group.create_task(self._fetch(layer, lease_id, offer.resumable))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
@@ -143,15 +144,14 @@ class Images:
     def _id(self, digest: str) -> str:
         return digest
 
-    def _view(self, reference: str, image: Image) -> pb.Image:
-        return pb.Image(
-            id=self._id(image.id),
-            repo_tags=[] if "@" in reference else [reference],
-            repo_digests=[_repo_digest(reference, image)],
-            size=sum(blob.size for blob in image.blobs),
-        )
-
-
-def _repo_digest(reference: str, image: Image) -> str:
-    repository = reference.partition("@")[0] if "@" in reference else reference.rpartition(":")[0]
-    return f"{repository}@{image.documents[0].digest}"
+    def _views(self) -> dict[str, pb.Image]:
+        """By ID."""
+        views: dict[str, pb.Image] = {}
+        for name, record in self._store.names.items():
+            image = self._store.images[record.target.digest]
+            if (view := views.get(image.id)) is None:
+                size = sum(blob.size for blob in image.blobs)
+                view = views[image.id] = pb.Image(id=self._id(image.id), size=size)
+            if not is_image_id(name):
+                (view.repo_digests if "@" in name else view.repo_tags).append(name)
+        return views

@@ -138,7 +138,7 @@ class SimulatedRuntime:
         if error is not None:
             failure = CallError(Code.NOT_FOUND if error.endswith("not found") else Code.UNKNOWN, error)
         offer = Offer(image, credentials, failure, resumable, resolve_seconds, unpack_seconds)
-        self._call(lambda: self._images.offers.update({reference: offer}))
+        self._call(lambda: self._images.offer(reference, offer))
         if present:
             self._call(lambda: self._store.add_image(reference, image))
 

@@ -1,4 +1,7 @@
-"""Fetches a new pod's missing images one after another, in the order in which the kubelet will need them."""
+"""Fetches the layers of a new pod's missing images, in the order in which the kubelet will need them.
+
+It leaves no image, so the kubelet still makes its own pull, with the pod's credentials and the tag's value.
+"""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -12,12 +15,14 @@ from criproxy.features.faults.notices import ArmedMethods
 from criproxy.features.pulls.ahead.access import Access
 from criproxy.features.pulls.ahead.fetch import fetch
 from criproxy.features.pulls.request import PullRequest
-from criproxy.features.pulls.transfer import image_id
+from criproxy.features.pulls.transfer import LAYERS_ONLY, image_id
 from criproxy.relay.call import Forward
 
 #: By then the kubelet has usually turned the pod away or asked for its first image, so we needn't.
 HEAD_START_SECONDS = 1.0
 MAX_IMAGES = 32
+#: The layers of a pod that still waits are claimed anew this often.
+KEEP_SECONDS = 60.0
 
 
 @dataclass(slots=True)
@@ -42,6 +47,12 @@ class Prefetcher:
     def switch(self, *, on: bool) -> None:
         self.is_on = on
         self._stop_if_off()
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(KEEP_SECONDS)
+            for image in {image for job in self._jobs.values() if self.is_on for image in job.images}:
+                self._context.runtimes.last.keep_layers(image)
 
     def kubelet_asks(self, request: PullRequest) -> None:
         if job := request.subject.pod and self._jobs.get(request.subject.pod.uid):
@@ -68,7 +79,7 @@ class Prefetcher:
     async def _work(self, uid: str, images: list[str]) -> None:
         await asyncio.sleep(HEAD_START_SECONDS)
         context = self._context
-        if not (images and (await context.runtimes.current()).resumes_pulls):
+        if not (images and (runtime := await context.runtimes.current()).resumes_pulls):
             return
         for image in tuple(images):
             if not (image in images and (needs := context.pods.needs(uid)) and image in needs.images):
@@ -77,11 +88,14 @@ class Prefetcher:
                 handler = needs.runtime_class and await context.cluster.runtime_handler(needs.runtime_class)
             except UserError:
                 return
-            if await image_id(context.runtime, image, handler) == "":
+            if await image_id(context, image, handler) == "" and not runtime.keep_layers(image):
                 secrets = [(needs.pod.namespace, name) for name in needs.pull_secrets]
                 credentials = await self._access.credentials(image, secrets)
-                if image in images:
-                    await fetch(_request(needs, image, handler), credentials, self._forward, {})
+                # With other credentials than the kubelet's, another account would pay for the pull.
+                if image in images and credentials.is_complete:
+                    await fetch(
+                        _request(needs, image, handler), credentials, self._forward, {LAYERS_ONLY: "true"}
+                    )
 
 
 def _request(needs: PodNeeds, image: str, handler: str) -> cri.PullImageRequest:

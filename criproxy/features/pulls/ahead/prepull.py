@@ -1,4 +1,7 @@
-"""Keeps each Prepull's images on the node, and says how far that has come."""
+"""Keeps each Prepull's images on the node, and says how far that has come.
+
+Where an image would change what the kubelet does for some pod, it keeps only the layers.
+"""
 
 import asyncio
 import random
@@ -21,8 +24,9 @@ from criproxy.features.pulls.ahead.access import Access
 from criproxy.features.pulls.ahead.fetch import fetch
 from criproxy.features.pulls.notices import PrepullsCounted
 from criproxy.features.pulls.policy import Prepull
+from criproxy.features.pulls.room import Room
 from criproxy.features.pulls.scheduling.ticket import Need
-from criproxy.features.pulls.transfer import image_id
+from criproxy.features.pulls.transfer import LAYERS_ONLY, image_id
 from criproxy.features.pulls.view import PRESENT, PullView, State
 from criproxy.notices.cluster import CONDITION_PREFIX, NodeCondition
 from criproxy.relay.call import Forward
@@ -37,6 +41,7 @@ RECHECK_SECONDS = 30.0
 UNANSWERED_SECONDS = 2.0
 #: Changes are gathered for this long, so that a start doesn't report present images as missing.
 REST_SECONDS = 0.2
+_NO_SECRET = "no pull secret was used, because this runtime can't keep an image from the pods that lack it"
 
 
 @dataclass(eq=False, slots=True)
@@ -47,15 +52,18 @@ class _Job:
     state: Literal["waiting", "pulling", "failed", "present"] = "waiting"
     #: Of its last try, until it is present.
     error: str = ""
+    #: It is present only as layers.
+    has_layers: bool = False
     task: asyncio.Task[None] = field(init=False)
 
 
 class Prepuller:
-    def __init__(self, context: Context, access: Access, forward: Forward) -> None:
+    def __init__(self, context: Context, access: Access, room: Room, forward: Forward) -> None:
         #: Set while an image waits for a try.
         self.any_waits = asyncio.Event()
         self._context = context
         self._access = access
+        self._room = room
         self._forward = forward
         self._policies: Sequence[Prepull] = ()
         self._jobs: dict[object, _Job] = {}
@@ -70,8 +78,11 @@ class Prepuller:
         self._policies = policies
         self._changed.set()
 
-    def kept_images(self) -> list[str]:
-        return [image for policy in self._policies if policy.spec.keep for image in policy.spec.images]
+    def images(self, *, kept: bool = False) -> list[str]:
+        return [image for each in self._policies if each.spec.keep or not kept for image in each.spec.images]
+
+    def holds_layers(self) -> bool:
+        return any(job.has_layers for job in self._jobs.values())
 
     def views(self, *, present: bool) -> list[PullView]:
         """Of the images that are present, or else of those that wait for a try."""
@@ -106,7 +117,9 @@ class Prepuller:
             for image in policy.spec.images
         }
         for key in self._jobs.keys() - wanted.keys():
-            self._jobs.pop(key).task.cancel()
+            (job := self._jobs.pop(key)).task.cancel()
+            if job.image not in self.images():
+                self._context.runtimes.last.keep_layers(job.image, longer=False)
         crashed = partial(self._context.notices.crashed, "pulls", "a Prepull")
         for key, (policy, image) in wanted.items():
             if key not in self._jobs:
@@ -118,9 +131,10 @@ class Prepuller:
     async def _keep(self, job: _Job) -> None:
         backoff = Backoff(RETRIES, jitter=True)
         while True:
-            before, found = (job.state, job.error), await image_id(self._context.runtime, job.image)
+            before, found = (job.state, job.error), await image_id(self._context, job.image)
             wait_seconds = RECHECK_SECONDS if found is not None else UNANSWERED_SECONDS
-            if found:
+            job.has_layers = not found and self._context.runtimes.last.keep_layers(job.image)
+            if found or job.has_layers:
                 job.state, job.error = "present", ""
                 backoff.reset()
             elif found is not None and time.monotonic() < job.due_at:
@@ -140,10 +154,24 @@ class Prepuller:
     async def _pull(self, job: _Job) -> None:
         job.state = "pulling"
         self._changed.set()
+        runtime = await self._context.runtimes.current()
         secrets = [each.partition("/")[::2] for each in job.policy.spec.pull_secrets]
         credentials = await self._access.credentials(job.image, secrets)
-        request = cri.PullImageRequest(image=cri.ImageSpec(image=job.image))
-        error = await fetch(request, credentials, self._forward, {})
+        if credentials.has_secret and not runtime.resumes_pulls:
+            credentials = await self._access.credentials(job.image)
+            credentials.skip(_NO_SECRET)
+        layers_only = runtime.resumes_pulls and (
+            credentials.has_secret or not await runtime.one_pull_serves_all()
+        )
+        while True:
+            request = cri.PullImageRequest(image=cri.ImageSpec(image=job.image))
+            error = await fetch(
+                request, credentials, self._forward, {LAYERS_ONLY: "true"} if layers_only else {}
+            )
+            if not (error or await self._room.accepts(job.image)):
+                error = verdicts.outgrew_the_room()
+            if not await self._room.enlarge_for(job.image):
+                break
         job.error = error.message if error and error.message != verdicts.taken_over().message else ""
 
     def _tell(self) -> None:

@@ -1,0 +1,79 @@
+"""What callers are told of the node's images: no stray, and those that a Prepull keeps as pinned."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from criproxy.cri.client import LookupFailed, decode
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.pulls.ahead.pins import is_among, pin
+from criproxy.relay.call import Call, CallError, Forward, ForwardStream, Metadata, Reply, Sink
+from criproxy.runtimes.detect import Runtimes
+
+METHODS = ("ImageStatus", "ListImages", "StreamImages")
+
+
+class _Buffer:
+    def __init__(self) -> None:
+        self.headers: Metadata | None = None
+        self.messages: list[bytes] = []
+        self.end: Metadata | CallError = ()
+
+    async def start(self, headers: Metadata) -> None:
+        self.headers = headers if self.headers is None else self.headers
+
+    async def send(self, message: bytes) -> None:
+        self.messages.append(message)
+
+
+class Images:
+    def __init__(self, runtimes: Runtimes, kept: Callable[[], list[str]]) -> None:
+        self._runtimes = runtimes
+        self._kept = kept
+
+    async def unary(self, call: Call, forward: Forward) -> Reply:
+        is_status = call.method.name == "ImageStatus"
+        try:
+            reply = await self._runtimes.without_strays(
+                partial(forward, call), lambda reply: (_in_status if is_status else _in_list)(reply.body)
+            )
+        except LookupFailed:
+            # Told that an image is absent, the kubelet pulls it. A list decides nothing about a pod.
+            reply = Reply(b"") if is_status else await forward(call)
+        return reply if is_status else replace(reply, body=await self._pinned(reply.body))
+
+    async def stream(self, call: Call, sink: Sink, forward: ForwardStream) -> Metadata:
+        async def ask() -> _Buffer:
+            answer = _Buffer()
+            try:
+                answer.end = await forward(call, answer)
+            except CallError as error:
+                answer.end = error
+            return answer
+
+        try:
+            answer = await self._runtimes.without_strays(
+                ask, lambda answer: _in_list(b"".join(answer.messages))
+            )
+        except LookupFailed:
+            answer = await ask()
+        if answer.headers is not None:
+            await sink.start(answer.headers)
+        for message in answer.messages:
+            await sink.send(await self._pinned(message))
+        if isinstance(answer.end, CallError):
+            raise answer.end
+        return answer.end
+
+    async def _pinned(self, message: bytes) -> bytes:
+        if not (kept := self._kept()):
+            return message
+        return pin(is_among(kept, any_registry=(await self._runtimes.current()).searches_registries), message)
+
+
+def _in_status(message: bytes) -> list[cri.Image]:
+    return [reply.image] if (reply := decode(cri.ImageStatusResponse, message)) else []
+
+
+def _in_list(message: bytes) -> list[cri.Image]:
+    return list(reply.images) if (reply := decode(cri.ListImagesResponse, message)) else []

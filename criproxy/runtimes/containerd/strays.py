@@ -1,0 +1,230 @@
+"""Takes back the images that a call of ours stored, and that no CRI caller may see.
+
+A pull that is to leave only layers stores one. A cancelled pull may store one late, or without its layers.
+So each call's name is watched until a little after the call has left, and whoever meets a stray removes it.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from criproxy.cri.client import LOOKUP_SECONDS, LookupFailed, RuntimeClient
+from criproxy.cri.containerd.v1.images_pb2 import ImageRecord
+from criproxy.cri.images import is_image_id, repository_of, stored_name
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.relay.call import Code
+from criproxy.runtimes.containerd.api import Containerd
+
+T = TypeVar("T")
+
+#: How long containerd may go on storing an image after its call was cancelled.
+LATE_SECONDS = 5.0
+#: The CRI's view of the names follows containerd's own by about this much.
+LAG_SECONDS = 0.005
+MAX_ASKS = 8
+
+
+@dataclass(eq=False, slots=True)
+class Watch:
+    name: str
+    #: The task that makes the call. An earlier daemon's has none.
+    user: asyncio.Task[Any] | None
+    began_ns: int
+    #: The name is a stray if it was created from this time on. With None, only a hollow image is.
+    unwanted_from_ns: int | None = None
+    #: When the call left the runtime.
+    left_at: float | None = None
+    #: It has been looked for since then, and isn't there.
+    is_clear: bool = False
+    #: The record that was found, by which its other names are.
+    stored: ImageRecord | None = None
+    #: What other calls have pulled meanwhile, for callers who want it: each name's target, if known.
+    spared: dict[str, str | None] = field(default_factory=dict)
+    removals: int = 0
+
+    @property
+    def repository(self) -> str:
+        return repository_of(self.name)
+
+    def leave(self) -> None:
+        if self.left_at is None:
+            self.left_at, self.is_clear = time.monotonic(), False
+
+
+class Strays:
+    def __init__(self, containerd: Containerd, client: RuntimeClient) -> None:
+        self.watches: set[Watch] = set()
+        self._containerd = containerd
+        self._client = client
+        self._locks = WeakValueDictionary[str, asyncio.Lock]()
+
+    async def watch(self, reference: str, *, layers_only: bool) -> Watch | None:
+        """Before a call of the current task. With `layers_only`, None unless the name is sure to be new."""
+        self.watches.add(watch := Watch(stored_name(reference), asyncio.current_task(), time.time_ns()))
+        if not layers_only:
+            return watch
+        with suppress(LookupFailed):
+            for other in self._beside(watch):
+                await self.clear(other)
+            if await self._containerd.name(watch.name) is None:
+                watch.unwanted_from_ns = 0
+                return watch
+        self.watches.discard(watch)
+        return None
+
+    def inherit(self, name: str, began_ns: int, *, layers_only: bool) -> None:
+        self.watches.add(Watch(name, None, began_ns, began_ns if layers_only else None, time.monotonic()))
+
+    def is_due(self, name: str) -> bool:
+        return any(watch.name == name and not watch.is_clear for watch in self.watches)
+
+    async def keep(self, watch: Watch) -> bool:
+        """Its caller gets the image. False if that was just taken for another call's stray."""
+        self.watches.discard(watch)
+        if not (others := self._beside(watch)):
+            return True
+        async with self._lock(watch):
+            record = None
+            with suppress(LookupFailed):
+                record = await self._containerd.name(watch.name)
+            if record is None and any(other.removals for other in others):
+                return False
+            for other in others:
+                other.spared[watch.name] = record and record.target.digest
+        return True
+
+    async def take_back(self, watch: Watch) -> None:
+        """Its call has been answered, so it stores nothing more. After a failure, the sweep goes on."""
+        with suppress(LookupFailed):
+            await self.clear(watch)
+            watch.unwanted_from_ns = watch.stored = None
+
+    async def hide(self, ask: Callable[[], Awaitable[T]], shown: Callable[[T], list[cri.Image]]) -> T:
+        for _ in range(MAX_ASKS):
+            removals = {watch: watch.removals for watch in self.watches}
+            answer = await ask()
+            watches = self.watches | removals.keys()
+            images = shown(answer) if watches else ()
+            names = {repository_of(name) for each in images for name in (*each.repo_tags, *each.repo_digests)}
+            related = [watch for watch in watches if watch.repository in names]
+            for watch in related:
+                await self.clear(watch)
+            if all(watch.removals == removals.get(watch, 0) for watch in related):
+                return answer
+        raise LookupFailed(Code.ABORTED, "the runtime keeps showing an image that was removed")
+
+    async def sweep(self) -> None:
+        for watch in list(self.watches):
+            if watch.user and watch.user.done():
+                watch.leave()
+            if watch.left_at is not None:
+                is_over = time.monotonic() > watch.left_at + LATE_SECONDS
+                with suppress(LookupFailed):
+                    await self.clear(watch)
+                if is_over and watch.is_clear:
+                    self.watches.discard(watch)
+
+    async def clear(self, watch: Watch) -> None:
+        """Raises LookupFailed, unless all that is in doubt is whether an image is hollow."""
+        if watch.unwanted_from_ns is None and watch.left_at is None:
+            return
+        async with self._lock(watch):
+            watch.is_clear = False
+            try:
+                names = await self._strays(watch)
+            except LookupFailed:
+                if watch.unwanted_from_ns is not None:
+                    raise
+                names = []
+            if names:
+                await self._remove(watch, names)
+            watch.is_clear = True
+
+    async def tag(self, reference: str, by_digest: str) -> None:
+        """Give an image that was pulled by its digest the name that was asked for. Raises LookupFailed."""
+        if (record := await self._containerd.name(by_digest)) is None:
+            raise LookupFailed(Code.NOT_FOUND, "the image has gone")
+        await self._containerd.add_name(name := stored_name(reference), record)
+
+        async def is_shown() -> bool:
+            return name in (await self._client.image(by_digest)).repo_tags
+
+        await _until(is_shown)
+
+    async def _strays(self, watch: Watch) -> list[str]:
+        """The watched name comes last, so that a removal that was cut short is found again."""
+        record = await self._containerd.name(watch.name)
+        if record and watch.spared.get(watch.name, "") not in (record.target.digest, None):
+            image_id = (await self._client.image(watch.name)).id
+            if watch.left_at is not None and image_id and await self._containerd.is_hollow(image_id):
+                return [*(each.name for each in await self._twins(record) if each != record), watch.name]
+            if await self._is_unwanted(watch, record, image_id):
+                for each in (watch, *self._beside(watch)):
+                    each.stored = record if each.name == watch.name else each.stored
+                return [*await self._added_with(watch, record), watch.name]
+        # containerd may have gone on naming it after its first name was removed.
+        return await self._added_with(watch, watch.stored) if watch.stored and not record else []
+
+    async def _is_unwanted(self, watch: Watch, record: ImageRecord, image_id: str) -> bool:
+        if watch.unwanted_from_ns is None or record.created_at.ToNanoseconds() < watch.unwanted_from_ns:
+            return False
+        # With no daemon running, the kubelet may have pulled it by itself.
+        return watch.user is not None or not any(
+            each.created_at > watch.began_ns and image_id in (each.image_ref, each.image_id)
+            for each in await self._client.containers()
+        )
+
+    async def _added_with(self, watch: Watch, record: ImageRecord) -> list[str]:
+        """Its ID and its digest, if they are as new as it is, and no other name has brought them too."""
+        by_digest, created_ns = (
+            f"{watch.repository}@{record.target.digest}",
+            record.created_at.ToNanoseconds(),
+        )
+        unwanted = {each.name for each in (watch, *self.watches) if each.unwanted_from_ns is not None}
+        twins = [each for each in await self._twins(record) if each.name != watch.name]
+        added = [
+            each.name
+            for each in twins
+            if (each.name == by_digest or is_image_id(each.name)) and each.name not in watch.spared
+            if each.created_at.ToNanoseconds() >= created_ns
+        ]
+        staying = {each.name for each in twins} - {*added} - (unwanted - watch.spared.keys())
+        if watch.repository in map(repository_of, staying):
+            return []
+        return [name for name in added if not (staying and is_image_id(name))]
+
+    async def _twins(self, record: ImageRecord) -> list[ImageRecord]:
+        return [each for each in await self._containerd.names() if each.target.digest == record.target.digest]
+
+    async def _remove(self, watch: Watch, names: list[str]) -> None:
+        last = names[-1]
+
+        async def are_gone() -> bool:
+            """The CRI follows the deletions in their order. A pull may have put the name back."""
+            return not (await self._client.image(last)).id or bool(await self._containerd.name(last))
+
+        try:
+            for name in names:
+                await self._containerd.delete_name(name)
+            await _until(are_gone)
+        finally:
+            watch.removals += 1
+
+    def _beside(self, watch: Watch) -> list[Watch]:
+        repository = watch.repository
+        return [each for each in self.watches if each is not watch and each.repository == repository]
+
+    def _lock(self, watch: Watch) -> asyncio.Lock:
+        return self._locks.setdefault(watch.repository, asyncio.Lock())
+
+
+async def _until(is_so: Callable[[], Awaitable[bool]]) -> None:
+    deadline = time.monotonic() + LOOKUP_SECONDS
+    while not await is_so():
+        if time.monotonic() > deadline:
+            raise LookupFailed(Code.DEADLINE_EXCEEDED, "the CRI doesn't follow containerd's names")
+        await asyncio.sleep(LAG_SECONDS)
