@@ -13,7 +13,6 @@ import time
 from benchmarks.pull_cases import IMAGE_CACHE, RUNTIMES, split
 from criproxy.testing import FakeKubelet
 from tests.features.pulls.support import MIB, prepull, wait_state
-from tests.real.ahead import pull_secret
 from tests.real.harness import BUSYBOX, PRIVATE_REGISTRY, Node, why_unavailable
 
 RATE = 20
@@ -25,7 +24,7 @@ def seconds_to_ready(containerd, *, proxied):
         node.start_kubelet(node.start_proxy(kube=True).endpoint if proxied else None)
         node.run_pod("warm-up")
         init = {"name": "init", "image": BUSYBOX, "command": ["sleep", "12"]}
-        spec = (pull_secret(node) if proxied else node.create_pull_secret()) | {"initContainers": [init]}
+        spec = node.create_pull_secret() | {"initContainers": [init]}
         node.link.rate, began = RATE, time.monotonic()
         node.run_pod(
             "pod", containers=[{"name": each.repository, "image": each} for each in images], spec=spec

@@ -3,7 +3,7 @@
 import json
 import sys
 
-from tests.real.harness import BUSYBOX, PASSWORD, PRIVATE_REGISTRY, USERNAME
+from tests.real.harness import BUSYBOX, NODE_NAME, PASSWORD, PRIVATE_REGISTRY, USERNAME
 from tests.waiting import wait_for
 
 GATE_ON = {"featureGates": {"KubeletEnsureSecretPulledImages": True}}
@@ -36,14 +36,6 @@ def provider_flags(node, repository):
     return [f"--image-credential-provider-config={path}", f"--image-credential-provider-bin-dir={folder}"]
 
 
-def pull_secret(node):
-    """`create_pull_secret`, once the proxy is sure of the kubelet's version, and so would use it."""
-    command = [sys.executable, "-m", "criproxy", "doctor", f"--admin-socket={node.proxies[-1].admin_socket}"]
-    is_safe = "can be fetched ahead safely"
-    wait_for(lambda: is_safe in node.run(command, check=False).stdout, "the kubelet's report")
-    return node.create_pull_secret()
-
-
 def create_waiting_pod(node, name, *images, spec=None):
     """Its init container runs until `let_start`, so until then the kubelet asks for none of the images."""
     command = ["sh", "-c", "trap 'exit 0' TERM; until [ -e /tmp/go ]; do sleep 0.1; done"]
@@ -69,6 +61,25 @@ def ended(proxy, image):
         for pull in pulls
         if pull.image == str(image) and pull.result and pull.id
     ]
+
+
+def is_fetched(proxy, image):
+    return any(kind and result == "success" for kind, result in ended(proxy, image))
+
+
+def runs(node, name, image):
+    """Whether the pod's first container has that very image."""
+    return node.container_status(name)["imageID"] == image.by_digest
+
+
+def prepulled(node):
+    conditions = node.api.get(f"/api/v1/nodes/{NODE_NAME}")["status"]["conditions"]
+    return next((each for each in conditions if each["type"] == "criproxy/Prepulled"), {})
+
+
+def configure(proxy, text):
+    proxy.write_policy(text)
+    proxy.client.reload()
 
 
 def assert_cannot_use(node, name, image):

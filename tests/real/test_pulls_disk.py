@@ -1,26 +1,28 @@
 """A small disk, with a real kubelet that collects images and evicts pods: the disk guard, and Prepull."""
 
+import os
 import shutil
 import threading
 from contextlib import contextmanager
 
 import pytest
 
+from criproxy.testing import FakeKubelet
 from tests.features.pulls.support import MIB, policy, prepull, wait_state
-from tests.real.ahead import CRAWL, ended, is_present, pull_secret
-from tests.real.harness import NODE_NAME, PRIVATE_REGISTRY, settings
+from tests.real.ahead import CRAWL, configure, create_waiting_pod, ended, is_present, prepulled
+from tests.real.harness import NODE_NAME, REGISTRY, images, settings
 from tests.waiting import wait_for
 
-DISK_MIB = 500
+DISK_MIB, DISK_INODES = 500, 12_000
 
 
 @pytest.fixture(scope="module")
 def node(make_node):
-    with make_node(image_disk_mib=DISK_MIB) as node:
+    with make_node(image_disk_mib=DISK_MIB, image_disk_inodes=DISK_INODES) as node:
         proxy = node.start_proxy(kube=True)
         node.start_kubelet(
             proxy.endpoint,
-            config={"evictionHard": {"imagefs.available": "15%"}},
+            config={"evictionHard": {"imagefs.available": "15%", "imagefs.inodesFree": "5%"}},
             flags=["--minimum-image-ttl-duration=0s"],
         )
         node.run_pod("bystander")
@@ -36,13 +38,9 @@ def proxy(node):
     assert proxy.logs("feature.crashed") == []
 
 
-def configure(proxy, text):
-    proxy.write_policy(text)
-    proxy.client.reload()
-
-
 def used_share(node):
-    return shutil.disk_usage(node.path(settings.CONTAINERD_ROOT)).used / (DISK_MIB * MIB)
+    usage = shutil.disk_usage(node.path(settings.CONTAINERD_ROOT))
+    return usage.used / usage.total
 
 
 @contextmanager
@@ -66,11 +64,6 @@ def refusal(node, name, image):
     event = wait_for(lambda: next((e for e in node.pod_events(name) if "criproxy: " in e["message"]), None))
     node.delete_pod(name)
     return event["message"]
-
-
-def prepulled(node):
-    conditions = node.api.get(f"/api/v1/nodes/{NODE_NAME}")["status"]["conditions"]
-    return next((each for each in conditions if each["type"] == "criproxy/Prepulled"), {})
 
 
 @pytest.mark.parametrize("mib", [600, 300], ids=["downloaded", "unpacked"])
@@ -103,10 +96,62 @@ def test_background_work_stops_short_of_where_collection_begins(node, proxy):
     assert max(shares) < 0.6
 
 
+def has_had_pressure(node):
+    events = node.api.get(f"/api/v1/events?fieldSelector=involvedObject.name={NODE_NAME}")["items"]
+    return any(each["reason"] in ("EvictionThresholdMet", "NodeHasDiskPressure") for each in events)
+
+
+def remove(node, *images):
+    for image in images:
+        node.ctr("images", "remove", "--sync", str(image), image.by_digest, image.config.digest)
+
+
+def test_a_pod_that_cannot_start_gives_its_room_to_one_that_can(node, proxy):
+    unused = [node.push_image(f"stuck-{n}", [30]) for n in range(6)]
+    node.link.rate = 50
+    with peak_share(node) as shares:
+        create_waiting_pod(node, "stuck", *unused)
+        wait_for(lambda: ended(proxy, unused[-1]), "the last prefetch")
+        assert used_share(node) > 0.6
+        node.link.rate = 30
+        node.run_pod("ordinary", image := node.push_image("ordinary", [40]))
+    assert (max(shares) < 0.85, used_share(node) < 0.2, has_had_pressure(node)) == (True, True, False)
+    node.delete_pod("stuck", wait=False)
+    node.delete_pod("ordinary")
+    remove(node, image)
+
+
+def test_a_kept_image_of_very_many_files_does_not_stay(node, proxy):
+    image = node.push_image("files", [1.2 * DISK_INODES * images.SMALL_FILE_BYTES / MIB], small_files=True)
+    node.run(
+        ["sh", "-c", f"mount -n -o remount,nr_inodes={int(1.28 * DISK_INODES)} {settings.CONTAINERD_ROOT}"]
+    )
+    configure(proxy, prepull(image, keep=True))
+    wait_for(lambda: prepulled(node).get("reason") == "Failed")
+    assert "bytes or inodes" in prepulled(node)["message"]
+    configure(proxy, "")
+    wait_for(lambda: os.statvfs(node.path(settings.CONTAINERD_ROOT)).f_ffree > DISK_INODES, "its files to go")
+    assert not is_present(node, image)
+
+
+def test_on_a_disk_full_of_unused_images_a_prepull_takes_the_place_of_one(node, proxy):
+    old = [node.push_image(f"old-{n}", [mib]) for n, mib in enumerate((100, 95))]
+    for image in old:
+        node.pull_directly(image)
+    (filler := node.path(settings.CONTAINERD_ROOT) / "filler").write_bytes(
+        bytes(int((0.81 - used_share(node)) * DISK_MIB * MIB))
+    )
+    configure(proxy, prepull(small := node.push_image("small", [7])))
+    wait_for(lambda: prepulled(node).get("status") == "True", "the Prepull")
+    assert [is_present(node, image) for image in (*old, small)] == [False, True, True]
+    configure(proxy, "")
+    filler.unlink()
+    remove(node, old[1], small)
+
+
 def test_collection_makes_room_for_a_pull_and_spares_a_kept_image_until_its_policy_goes(node, proxy, cli):
-    kept = node.push_image("kept", [10], registry=PRIVATE_REGISTRY)
-    node.run_pod("with-secret", spec=pull_secret(node))  # a node may read only its pods' Secrets
-    configure(proxy, prepull(kept, keep=True, pullSecrets=["default/registry"]))
+    kept = node.push_image("kept", [10])
+    configure(proxy, prepull(kept, keep=True))
     wait_for(lambda: prepulled(node).get("status") == "True", "the kept image")
     assert 'criproxy_prepull_images{policy="model",state="present"} 1' in node.proxy_get(proxy)
 
@@ -122,7 +167,7 @@ def test_collection_makes_room_for_a_pull_and_spares_a_kept_image_until_its_poli
         wait_for(lambda: not is_present(node, unused), "the kubelet to collect")
         node.link.rate = None
         wait_state(proxy, wanted, "done")
-        node.ctr("images", "remove", "--sync", str(wanted), wanted.by_digest, wanted.config.digest)
+        remove(node, wanted)
 
     arrives_after_collection("first")
     assert is_present(node, kept)
@@ -130,3 +175,19 @@ def test_collection_makes_room_for_a_pull_and_spares_a_kept_image_until_its_poli
     wait_for(lambda: not prepulled(node), "the condition to go")
     arrives_after_collection("second")
     wait_for(lambda: not is_present(node, kept), "the image to be collected")
+
+
+def test_a_finished_jobs_files_count_as_free(make_node):
+    with make_node(image_disk_mib=200) as node:
+        proxy = node.start_proxy(kube=True)
+        node.start_kubelet(proxy.endpoint, config={"evictionHard": {"imagefs.available": "15%"}})
+        command = ["dd", "if=/dev/zero", "of=/result", "bs=1M", "count=150"]
+        node.create_pod("job", command=command, spec={"restartPolicy": "Never"})
+        wait_for(lambda: node.get_pod("job")["status"]["phase"] == "Succeeded", "the job to end")
+        image = node.push_image("next", [36])
+        node.link.weather[REGISTRY].hang = "layer"
+        with FakeKubelet(proxy.endpoint) as kubelet:
+            call = kubelet.start_pull(str(image))
+            wait_for(lambda: call.done() or used_share(node) < 0.5, "the kubelet to free it")
+            node.link.reset()
+            assert call.result(60).image_ref == image.config.digest

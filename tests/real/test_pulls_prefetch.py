@@ -2,17 +2,27 @@
 
 import pytest
 
+from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.testing import FakeKubelet
 from tests.features.pulls.support import MIB, policy, wait_state
 from tests.real.ahead import (
     CRAWL,
     create_waiting_pod,
     ended,
+    is_fetched,
     is_present,
     let_start,
     provider_flags,
-    pull_secret,
+    runs,
 )
-from tests.real.harness import NEWEST_CONTAINERD, PASSWORD, PRIVATE_REGISTRY, THIRD_REGISTRY
+from tests.real.harness import (
+    NEWEST_CONTAINERD,
+    PASSWORD,
+    PRIVATE_REGISTRY,
+    REGISTRY,
+    THIRD_REGISTRY,
+    settings,
+)
 from tests.waiting import wait_for
 
 pytestmark = pytest.mark.containerd("CRI-O gets no prefetch")
@@ -38,21 +48,71 @@ def proxy(node):
     for pod in node.list_pods():
         node.delete_pod(pod["metadata"]["name"], wait=False)
     wait_for(lambda: not proxy.client.pulls.list(), "all pulls to end")
-    wait_for(lambda: not node.leases(), "no lease to be left")
     assert proxy.logs("feature.crashed") == []
 
 
 def test_private_images_come_in_order_while_the_init_container_runs(node, proxy):
     images = [node.push_image(name, [4], registry=PRIVATE_REGISTRY) for name in ("first", "second")]
-    create_waiting_pod(node, "private", *images, spec=pull_secret(node))
+    create_waiting_pod(node, "private", *images, spec=node.create_pull_secret())
     wait_for(lambda: ended(proxy, images[1]), "the second image")
     assert [each["image"] for each in proxy.logs("pull.finished") if "background" in each][-2:] == [
         *map(str, images)
     ]
+    assert "first" not in node.ctr("images", "list")
+    assert images[0].config.digest not in node.ctr("images", "list")
+    sent = node.link.bytes_sent()
     let_start(node, "private")
     node.wait_ready("private")
-    assert [ended(proxy, image) for image in images] == [[("prefetch", "success")]] * 2
+    assert [ended(proxy, image) for image in images] == [[("prefetch", "success"), ("", "success")]] * 2
+    assert node.link.bytes_sent() == sent
+    wait_for(lambda: not node.leases(), "no lease to be left")
     assert PASSWORD not in proxy.log_path.read_text()
+
+
+def test_a_tag_that_moves_while_the_init_container_runs_gives_the_new_image(node, proxy):
+    old = node.push_image("moving", [("old", 1)])
+    create_waiting_pod(node, "moving", old)
+    wait_for(lambda: is_fetched(proxy, old))
+    new = node.push_image("moving", [("new", 1)])
+    let_start(node, "moving")
+    node.wait_ready("moving")
+    assert runs(node, "moving", new)
+
+
+def test_a_pod_that_never_started_leaves_its_private_image_to_nobody(node, proxy):
+    image = node.push_image("never", [1], registry=PRIVATE_REGISTRY)
+    create_waiting_pod(node, "never", image, spec=node.create_pull_secret())
+    wait_for(lambda: is_fetched(proxy, image))
+    node.delete_pod("never", wait=False)
+    for name, reference in (("by-tag", image), ("by-digest", image.by_digest)):
+        assert_cannot_use(node, name, reference)
+
+
+def test_a_pod_that_is_replaced_leaves_its_bytes_to_the_next(node, proxy):
+    image = node.push_image("replaced", [20])
+    node.link.weather[REGISTRY].hang = "layer"
+    node.create_pod("replaced-0", image)
+    wait_state(proxy, image, "downloading", lambda pull: not pull.background and pull.bytes_done > 10 * MIB)
+    node.delete_pod("replaced-0")
+    node.ctr("leases", "create", "--id", "collect")
+    node.ctr("leases", "delete", "--sync", "collect")
+    node.link.weather[REGISTRY].hang = None
+    node.run_pod("replaced-1", image)
+    assert node.link.bytes_sent("replaced") < 23 * MIB
+
+
+def test_it_yields_to_a_sandbox_that_pulls_its_image(node, proxy):
+    large = node.push_image("hog", [20, 20, 20, 20])
+    node.link.held = {"hog"}
+    create_waiting_pod(node, "hog", large)
+    wait_for(lambda: node.link.in_flight["hog"] == 3, "all download slots to be taken")
+    wait_for(lambda: "running" in node.container_status("hog", "init").get("state", {}))
+    with FakeKubelet(node.runtime_endpoint) as runtime:
+        runtime.call("RemoveImage", cri.RemoveImageRequest(image={"image": settings.PAUSE}))
+    node.push_image("pause", [("newer", 1)])
+    node.run_pod("small")
+    assert node.link.bytes_sent("pause") > MIB
+    assert wait_state(proxy, large, "downloading").pauses > 0
 
 
 def test_the_kubelet_goes_on_from_the_bytes_so_far(node, proxy):
@@ -111,7 +171,7 @@ def test_an_image_volume_that_cannot_be_pulled_fails_the_condition(node, proxy):
         "volumeMounts": [{"name": "weights", "mountPath": "/w"}],
     }
     node.create_pod("mounting", containers=[app], spec={"volumes": [volume]})
-    wait_for(lambda: is_present(node, app["image"]), "the container's own image")
+    wait_for(lambda: ended(proxy, app["image"]), "the container's own image")
     wait_for(lambda: "ImagePull" in str(node.container_status("mounting")), "the kubelet to give up")
     condition = wait_for(lambda: node.pod_condition("mounting", "criproxy/ImagesPulled"))
     assert (condition["status"], condition["reason"]) == ("False", "Failed")

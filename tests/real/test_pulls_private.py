@@ -1,76 +1,98 @@
 """Where the kubelet checks who may use an image (KEP-2535), fetching ahead opens none to another pod."""
 
-import json
+import os
+import signal
 
 import pytest
 
-from tests.features.pulls.support import find, prepull, wait_state
+from criproxy.testing import FakeKubelet
+from tests.features.pulls.support import MIB, find, prepull, wait_state
 from tests.real.ahead import (
     CRAWL,
     GATE_ON,
     assert_cannot_use,
+    configure,
     create_waiting_pod,
-    ended,
+    is_fetched,
     is_present,
     let_start,
+    prepulled,
 )
-from tests.real.harness import PRIVATE_REGISTRY
+from tests.real.harness import PRIVATE_REGISTRY, USERNAME
 from tests.waiting import wait_for
 
 pytestmark = pytest.mark.containerd("CRI-O gets no prefetch")
 
-SETTING = "imagePullCredentialsVerificationPolicy"
-ALWAYS = GATE_ON | {SETTING: "AlwaysVerify"}
-
 
 @pytest.fixture(scope="module")
 def proxy(node):
-    return node.start_proxy(kube=True)
+    proxy = node.start_proxy(kube=True)
+    node.start_kubelet(proxy.endpoint, config=GATE_ON | {"maxParallelImagePulls": 2})
+    return proxy
 
 
-def finding(node, proxy, cli):
-    pid = node.processes["kubelet"].pid
-    shown = cli("doctor", "-ojson", f"--kubelet-pid={pid}", daemon=proxy, code=None).stdout
-    return next(each for each in json.loads(shown) if each["check"] == "private-images")
-
-
-def test_by_default_only_what_needs_no_secret_is_fetched(node, proxy, cli):
-    node.start_kubelet(proxy.endpoint, config=GATE_ON)
-    private, public = node.push_image("closed", [1], registry=PRIVATE_REGISTRY), node.push_image("open", [1])
-    create_waiting_pod(node, "owner", private, public, spec=node.create_pull_secret())
-    proxy.write_policy(prepull(private, pullSecrets=["default/registry"]))
-    wait_for(lambda: is_present(node, public), "the public image")
-    wait_for(
-        lambda: "no pull secret was used" in str(proxy.client.status().warnings), "the Prepull's warning"
-    )
-    assert [request for request in node.link.requests if request.account] == []
-    assert f"{SETTING}: AlwaysVerify" in finding(node, proxy, cli)["cure"]
+def test_the_pods_own_account_pays_and_no_other_pod_gains_its_images(node, proxy):
+    node.link.reset()
+    weather = node.link.weather[PRIVATE_REGISTRY]
+    weather.auth, weather.anonymous = "bearer", 200
+    images = [node.push_image(f"paid-{n}", [1], registry=PRIVATE_REGISTRY) for n in range(4)]
+    create_waiting_pod(node, "owner", *images, spec=node.create_pull_secret())
+    wait_for(lambda: is_fetched(proxy, images[-1]), "the last image")
     let_start(node, "owner")
     node.wait_ready("owner")
-    assert_cannot_use(node, "stranger", private)
-    proxy.write_policy("")
+    assert {each.account for each in node.link.requests if each.repository and each.status == 200} == {
+        USERNAME
+    }
+    weather.anonymous = 401
+    assert_cannot_use(node, "stranger", images[0])
 
 
-def test_with_always_verify_secrets_are_used_also_after_a_kill(node, proxy, cli):
-    node.start_kubelet(proxy.endpoint, config=ALWAYS)
-    assert finding(node, proxy, cli)["severity"] == "ok"
-    image = node.push_image("resumed", [8], registry=PRIVATE_REGISTRY)
-    node.link.held = {"resumed"}
-    create_waiting_pod(node, "resumed", image, spec=node.create_pull_secret())
-    wait_state(proxy, image, "downloading")
-    proxy.kill()
+def test_a_prepull_with_a_secret_opens_its_image_to_nobody(node, proxy):
     node.link.reset()
+    image = node.push_image("closed", [4], registry=PRIVATE_REGISTRY)
+    node.run_pod("reader", spec=node.create_pull_secret())  # a node may read only its pods' Secrets
+    configure(proxy, prepull(image, pullSecrets=["default/registry"]))
+    wait_for(lambda: prepulled(node).get("status") == "True", "the layers")
+    assert_cannot_use(node, "stranger-closed", image)
+    node.run_pod("entitled", image, spec=node.create_pull_secret())
+    assert node.link.bytes_sent("closed") < 5 * MIB
+    configure(proxy, "")
+
+
+def test_prefetches_keep_to_the_kubelets_limit(node, proxy):
+    node.link.reset()
+    images = [node.push_image(f"limited-{n}", [1]) for n in range(4)]
+    node.link.held = {image.repository for image in images}
+    for image in images:
+        create_waiting_pod(node, image.repository, image)
+    wait_for(lambda: all(find(proxy, image) for image in images) and len(node.link.in_flight) == 2)
+    node.link.held = set()
+    wait_for(lambda: all(is_fetched(proxy, image) for image in images))
+    assert node.link.peak_repositories == 2
+
+
+def test_a_daemon_that_is_killed_as_the_image_is_stored_has_it_removed_before_it_serves_again(node, proxy):
+    node.link.reset()
+    image = node.push_image("frozen", [1], registry=PRIVATE_REGISTRY)
+    node.link.held = {"frozen"}
+    create_waiting_pod(node, "frozen", image, spec=node.create_pull_secret())
+    wait_state(proxy, image, "downloading")
+    os.kill(proxy.pid, signal.SIGSTOP)
+    node.link.held = set()
+    wait_for(lambda: is_present(node, image), "containerd to store it")
+    proxy.kill()
     proxy.start()
-    assert wait_for(lambda: ended(proxy, image)) == [("prefetch", "success")]
-    assert is_present(node, image)
-    assert_cannot_use(node, "stranger-resumed", image)
-    let_start(node, "resumed")
-    node.wait_ready("resumed")
+    with FakeKubelet(proxy.endpoint) as kubelet:
+        assert "frozen" not in str(kubelet.call("ListImages"))
+    assert_cannot_use(node, "stranger-frozen", image)
+    let_start(node, "frozen")
+    node.wait_ready("frozen")
+    assert node.link.bytes_sent("frozen") < 2 * MIB
 
 
 def test_a_kill_at_any_step_opens_nothing(node, proxy):
     """One kill finds a pod at each step. Then the kubelet goes past the proxy, as under the bypass."""
-    node.start_kubelet(proxy.endpoint, config=ALWAYS)
+    node.link.reset()
     steps = ("stored", "paused", "taken-over", "queued", "bound")
     images = {step: node.push_image(step, [8], registry=PRIVATE_REGISTRY) for step in steps}
 
@@ -90,9 +112,9 @@ def test_a_kill_at_any_step_opens_nothing(node, proxy):
     bind("bound")
     proxy.kill()
     node.link.reset()
-    node.start_kubelet(config=ALWAYS)
+    node.start_kubelet(config=GATE_ON)
 
-    assert is_present(node, images["stored"])
+    assert not is_present(node, images["stored"])
     for step in steps:
         assert_cannot_use(node, f"before-{step}", images[step])
     for step in {*steps} - {"taken-over"}:

@@ -5,12 +5,13 @@ from dataclasses import replace
 from functools import partial
 
 from criproxy.cri.client import LookupFailed, decode
+from criproxy.cri.methods import with_streams
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.pulls.ahead.pins import is_among, pin
 from criproxy.relay.call import Call, CallError, Forward, ForwardStream, Metadata, Reply, Sink
 from criproxy.runtimes.detect import Runtimes
 
-METHODS = ("ImageStatus", "ListImages", "StreamImages")
+METHODS = with_streams(("ImageStatus", "ListImages"))
 
 
 class _Buffer:

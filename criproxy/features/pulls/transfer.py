@@ -28,7 +28,7 @@ LAST_LOOK_SECONDS = 0.25
 #: How long a runtime may go on storing an image after its call was cancelled.
 SETTLE_SECONDS = 0.2
 STATUS_SECONDS = 1.0
-#: A resume asks the registry again. If that fails before this much has come, it is tried again after these waits.
+#: A resume that fails before this much has come is tried again, after each of these waits.
 RESUMED_BYTES = 8 * 2**20
 RESUME_WAITS = (0.0, 1.0, 3.0, 9.0)
 #: Among the notes of a call of ours that is to leave layers, and no image.
@@ -192,7 +192,7 @@ class Transfer:
             self._paused_at_bytes = self._bytes_done()
 
     async def _prepare_for_next(self) -> None:
-        """A pause mustn't make a pull fail, so a resume that gets nowhere is tried again, as it was asked for."""
+        """A pause mustn't make a pull fail, so a resume that gets nowhere is sent again, by the tag."""
         pull = self._pull
         if (
             isinstance(pull.outcome, CallError)

@@ -43,7 +43,7 @@ def no_room(byte_count: int, needed: int, room: int, others: int) -> CallError:
         Code.RESOURCE_EXHAUSTED,
         f"criproxy: no room for this image of {format_bytes(byte_count)}: it needs at least "
         f"{format_bytes(needed)} more to download and unpack, and the disk has {format_bytes(room)} "
-        f"once unused images and dead containers are gone{beside}; use a smaller image or a larger disk, or set "
+        f"once the kubelet has freed what it can{beside}; use a smaller image or a larger disk, or set "
         "diskGuard: false in the PullPolicy",
     )
 

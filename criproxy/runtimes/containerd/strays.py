@@ -18,6 +18,7 @@ from criproxy.cri.images import is_image_id, repository_of, stored_name
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.relay.call import Code
 from criproxy.runtimes.containerd.api import Containerd
+from criproxy.runtimes.disk import not_in_use
 
 T = TypeVar("T")
 
@@ -159,24 +160,24 @@ class Strays:
         """The watched name comes last, so that a removal that was cut short is found again."""
         record = await self._containerd.name(watch.name)
         if record and watch.spared.get(watch.name, "") not in (record.target.digest, None):
-            image_id = (await self._client.image(watch.name)).id
-            if watch.left_at is not None and image_id and await self._containerd.is_hollow(image_id):
+            image = await self._client.image(watch.name)
+            if watch.left_at is not None and image.id and await self._containerd.is_hollow(image.id):
                 return [*(each.name for each in await self._twins(record) if each != record), watch.name]
-            if await self._is_unwanted(watch, record, image_id):
+            if await self._is_unwanted(watch, record, image):
                 for each in (watch, *self._beside(watch)):
                     each.stored = record if each.name == watch.name else each.stored
                 return [*await self._added_with(watch, record), watch.name]
         # containerd may have gone on naming it after its first name was removed.
         return await self._added_with(watch, watch.stored) if watch.stored and not record else []
 
-    async def _is_unwanted(self, watch: Watch, record: ImageRecord, image_id: str) -> bool:
+    async def _is_unwanted(self, watch: Watch, record: ImageRecord, image: cri.Image) -> bool:
         if watch.unwanted_from_ns is None or record.created_at.ToNanoseconds() < watch.unwanted_from_ns:
             return False
+        if watch.user:
+            return True
         # With no daemon running, the kubelet may have pulled it by itself.
-        return watch.user is not None or not any(
-            each.created_at > watch.began_ns and image_id in (each.image_ref, each.image_id)
-            for each in await self._client.containers()
-        )
+        since = [each for each in await self._client.containers() if each.created_at > watch.began_ns]
+        return bool(not_in_use([image], since))
 
     async def _added_with(self, watch: Watch, record: ImageRecord) -> list[str]:
         """Its ID and its digest, if they are as new as it is, and no other name has brought them too."""

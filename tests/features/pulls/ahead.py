@@ -15,6 +15,7 @@ from criproxy.notices.cluster import NodeCondition
 from criproxy.testing.simulator.routes import Unary, containerd
 from criproxy.testing.simulator.routes import cri as cri_routes
 from tests.features.events.rig import NoState
+from tests.features.pulls.conftest import statvfs
 from tests.features.pulls.node import PullNode, policies
 from tests.features.pulls.support import MIB
 
@@ -39,7 +40,7 @@ class Objects(Cluster):
 
 
 class AheadNode(PullNode):
-    """On its disk a whole layer takes twice its size, and `other_mib` is not the runtime's."""
+    """On its disk a whole layer takes twice its size, `writable_mib` is a container's, and `other_mib` nobody's."""
 
     def __init__(self, folder, disk_mib=10_000, snapshotter="overlayfs", **options):
         self.cluster = Objects()
@@ -51,6 +52,7 @@ class AheadNode(PullNode):
             [],
             [],
         )
+        self.inodes_free, self.writable_mib = 1000, 0
         self.notices.subscribe(NodeCondition, self.conditions.append)
         self.intercept_pulls()
         snapshots = folder / f"io.containerd.snapshotter.v1.{snapshotter}"
@@ -65,7 +67,7 @@ class AheadNode(PullNode):
 
     async def __aenter__(self):
         self._patches = ExitStack()
-        self._patches.enter_context(mock.patch("shutil.disk_usage", self.disk_usage))
+        self._patches.enter_context(mock.patch("os.statvfs", self._statvfs))
         self._patches.enter_context(mock.patch.object(running, "PROC", self.folder / "proc"))
         return await super().__aenter__()
 
@@ -86,7 +88,7 @@ class AheadNode(PullNode):
 
     def run_kubelet(self, *flags, uid=0, **config):
         (process := self.folder / "proc/7").mkdir(parents=True, exist_ok=True)
-        (path := self.folder / "kubelet.yaml").write_text(json.dumps(config))
+        (path := self.folder / "kubelet.yaml").write_text(json.dumps({"serializeImagePulls": False} | config))
         os.utime(path, (0, 0))
         (self.folder / "proc/stat").write_text("cpu\nbtime 1000\n")
         (process / "stat").write_text("7 (kubelet) " + "0 " * 30)
@@ -116,6 +118,14 @@ class AheadNode(PullNode):
     def has(self, image):
         return self.simulator._images.find(image) is not None
 
+    async def sees(self, name):
+        """Whether a caller is told that it is present."""
+        request = cri.ImageStatusRequest(image={"image": name})
+        return cri.ImageStatusResponse.FromString(await self.call("ImageStatus", request)).HasField("image")
+
+    def has_layers(self, image):
+        return self.simulator._images.offers[image].image.chain_ids[-1] in self.simulator._store.snapshots
+
     def ended(self, image):
         views = self.feature.pulls(recent=True)
         return [
@@ -126,13 +136,19 @@ class AheadNode(PullNode):
 
     def disk_usage(self, path=None):
         store, total = self.simulator._store, self.disk_mib * MIB
-        used = self.other_mib * MIB + sum(status.offset for status in store.partial.values())
+        used = (self.other_mib + self.writable_mib) * MIB + sum(
+            status.offset for status in store.partial.values()
+        )
         used += 2 * sum(blob.size for blob in store.blobs.values())
         return SimpleNamespace(total=total, used=used, free=total - used)
+
+    def _statvfs(self, path):
+        usage = self.disk_usage()
+        return statvfs(usage.total, usage.free, 1000, self.inodes_free)
 
     def _snapshot_usage(self, request):
         images = self.simulator._store.images.values()
         sizes = {
             key: layer.size for each in images for key, layer in zip(each.chain_ids, each.layers, strict=True)
         }
-        return snapshots_pb2.UsageResponse(size=sizes[request.key])
+        return snapshots_pb2.UsageResponse(size=sizes.get(request.key, self.writable_mib * MIB))

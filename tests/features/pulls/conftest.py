@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -157,6 +158,18 @@ def no_kubelet(monkeypatch):
     monkeypatch.setattr(running, "PROC", Path("/dev/null"))
 
 
+@pytest.fixture(autouse=True)
+def disk(monkeypatch):
+    """In the place of the machine's own, which may be nearly full."""
+    usage = SimpleNamespace(total=100 * 2**30, free=50 * 2**30)
+    monkeypatch.setattr(os, "statvfs", lambda path: statvfs(usage.total, usage.free))
+    return usage
+
+
+def statvfs(total, free, inodes=0, inodes_free=0):
+    return os.statvfs_result((1, 1, total, free, free, inodes, inodes_free, inodes_free, 0, 255))
+
+
 @pytest.fixture
 async def make_rig(folder, monkeypatch):
     """`make_rig(runtime=None, **options of the simulated runtime)`."""
@@ -164,7 +177,6 @@ async def make_rig(folder, monkeypatch):
     # On a busy machine, the feature mustn't take the simulated runtime's slowness for one of its faults.
     monkeypatch.setattr(leases, "PATIENCE_SECONDS", SECONDS)
     monkeypatch.setattr(detect, "PATIENCE_SECONDS", SECONDS)
-    monkeypatch.setattr(leases, "SHORT_SHARE", 0)
     monkeypatch.setattr(transfer, "STATUS_SECONDS", SECONDS)
     monkeypatch.setattr(transfer, "LAST_LOOK_SECONDS", SECONDS)
     monkeypatch.setattr(progress, "RESUME_GRACE_SECONDS", SECONDS)

@@ -39,7 +39,7 @@ async def test_no_bytes_are_shown_while_a_strangers_folder_may_be_taken_for_ours
     stranger = folder / f"{downloads.PREFIX}stranger"
     pulls = downloads.Downloads(rig.feature._context.runtime)
     observer = downloads.FolderObserver(pulls)
-    await observer.prepare()
+    await observer.prepare("app")
     for each, size in ((stranger, 7), (folder / f"{downloads.PREFIX}ours", 5)):
         each.mkdir()
         (each / "1").write_bytes(bytes(size))

@@ -41,8 +41,19 @@ async def test_unused_images_count_as_free(folder, old):
         node.configure(prepull(image, keep=old == "kept"))
         if old == "unknown":
             node.runtime.errors["ListImages"] = Code.INTERNAL
-        assert await fits(node, node.define("new", 200)) == (old not in ("running", "kept"))
+        assert await fits(node, node.define("new", 200)) == (old != "running")
         assert await fits(node, node.define("larger", 400)) == (old == "unknown")
+
+
+@pytest.mark.parametrize("has_ended", [True, False])
+@virtual
+async def test_a_dead_containers_files_count_as_free(folder, has_ended):
+    async with AheadNode(folder, 500) as node:
+        _, container = await node.run_pod()
+        node.writable_mib = 375
+        if has_ended:
+            node.runtime.exit(container, 0)
+        assert await fits(node, node.define("new", 100)) == has_ended
 
 
 @virtual

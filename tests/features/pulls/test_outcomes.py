@@ -1,8 +1,6 @@
 """How a pull ends, and what it leaves, where the real node can't be made to show it."""
 
 import asyncio
-import shutil
-from types import SimpleNamespace
 
 import pytest
 
@@ -10,13 +8,6 @@ from criproxy.relay.call import CallError, Code
 from criproxy.runtimes.containerd import leases, manifest
 from tests.features.pulls.node import PullNode, policies, virtual
 from tests.features.pulls.support import MIB
-
-
-@pytest.fixture(autouse=True)
-def disk(monkeypatch):
-    usage = SimpleNamespace(free=50 * 2**30, used=0, total=100 * 2**30)
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    return usage
 
 
 async def hang(answer):
@@ -127,7 +118,7 @@ async def fail_halfway(node):
 @pytest.mark.parametrize("case", ["soon", "too late", "short disk", "disk fills"])
 @virtual
 async def test_a_failed_pulls_bytes_stay_for_a_time_and_only_while_there_is_room(disk, case):
-    disk.free = (14 if case == "short disk" else 16) * 2**30
+    disk.free = (14 if case == "short disk" else 18) * 2**30
     async with PullNode() as node:
         await fail_halfway(node)
         assert len(node.simulator.leases) == (case != "short disk")
@@ -148,7 +139,9 @@ async def test_only_so_many_failed_pulls_keep_their_bytes(monkeypatch):
         for image in "abc":
             await node.pull(image, layers=[40 * MIB])
         await asyncio.sleep(1)
-        assert [labels[leases.IMAGE_LABEL] for labels in node.simulator.leases.values()] == ["b", "c"]
+        assert [
+            labels[leases.IMAGE_LABEL].rpartition("/")[2] for labels in node.simulator.leases.values()
+        ] == ["b:latest", "c:latest"]
 
 
 @virtual

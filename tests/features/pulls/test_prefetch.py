@@ -3,20 +3,17 @@
 import asyncio
 import json
 import time
-from pathlib import Path
 
 import pytest
 
+from criproxy.core.errors import UserError
+from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.faults.notices import ArmedMethods
-from criproxy.node.images import Reported
-from criproxy.node.processes import Process
+from criproxy.relay.call import Reply
 from tests.features.pulls.ahead import ACCOUNT, AheadNode, docker_config
 from tests.features.pulls.node import virtual
 from tests.features.pulls.support import MIB
 
-GATE = "KubeletEnsureSecretPulledImages"
-POLICY = "imagePullCredentialsVerificationPolicy"
-ALLOWLIST = {POLICY: "NeverVerifyAllowlistedImages"}
 DONE = [("prefetch", "success")]
 
 
@@ -73,6 +70,80 @@ async def test_it_tries_once_and_goes_on_to_the_next_image(folder):
             node.pods.bind("web", *images)
             await asyncio.sleep(100)
         assert [*map(node.ended, images)] == [[("prefetch", "error")], DONE]
+
+
+@virtual
+async def test_the_layers_wait_for_their_pod_and_the_kubelet_makes_its_own_pull(folder):
+    async with AheadNode(folder) as node:
+        node.pods.bind("web", image := node.define("app", 100))
+        await asyncio.sleep(700)
+        assert (node.has_layers(image), node.simulator._store.names) == (True, {})
+        assert await seconds_for(node.pull(image)) < 0.3
+        await asyncio.sleep(10)
+        assert (node.has(image), node.simulator.bytes_fetched, node.simulator.leases) == (True, 100 * MIB, {})
+
+
+@pytest.mark.parametrize("seconds", [3, 10], ids=["halfway", "whole"])
+@virtual
+async def test_the_bytes_of_a_pod_that_is_gone_wait_a_little_for_its_successor(folder, seconds):
+    async with AheadNode(folder) as node:
+        for pod in ("old", "new"):
+            node.pods.bind(pod, node.define("app", 100))
+            await asyncio.sleep(seconds)
+            node.pods.bind(pod)
+            await asyncio.sleep(30)
+        assert 70 * MIB < node.simulator.bytes_fetched <= 100 * MIB
+        assert node.disk_usage().used > 70 * MIB
+        await asyncio.sleep(600)
+        assert (node.simulator.leases, node.disk_usage().used) == ({}, 0)
+
+
+@pytest.mark.parametrize(
+    ("config", "most"), [({}, 6), ({"maxParallelImagePulls": 2}, 2), ({"serializeImagePulls": True}, 1)]
+)
+@virtual
+async def test_it_keeps_to_the_kubelets_limit(folder, config, most):
+    async with AheadNode(folder) as node:
+        node.run_kubelet(**config)
+        for n in range(6):
+            node.pods.bind(f"web-{n}", node.define(f"app-{n}", 20))
+        await asyncio.sleep(20)
+        assert (node.simulator.peak_pulls, node.simulator.bytes_fetched) == (most, 120 * MIB)
+
+
+@pytest.mark.parametrize(("is_pinned", "seconds"), [(False, 2), (True, 12)])
+@virtual
+async def test_it_yields_to_a_slow_sandbox_for_a_time(folder, is_pinned, seconds):
+    async def hang(answer):
+        await asyncio.sleep(100)
+
+    async def listing(answer):
+        return Reply(cri.ListImagesResponse(images=[{"pinned": is_pinned}]).SerializeToString())
+
+    async with AheadNode(folder) as node:
+        node.pods.bind("web", image := node.define("app", 2000))
+        await asyncio.sleep(5)
+        node.intercept("RunPodSandbox", hang)
+        node.intercept("ListImages", listing)
+        node.start(node.run_pod())
+        await asyncio.sleep(seconds - 1.5)
+        assert node.view(image).state == "downloading"
+        await asyncio.sleep(1.5)
+        assert node.view(image).state == "paused"
+        await asyncio.sleep(31)
+        assert node.view(image).state == "downloading"
+
+
+@virtual
+async def test_no_other_account_pays_for_a_secret_that_cannot_be_read(folder):
+    async def away(namespace, name):
+        raise UserError("the API server is away")
+
+    async with AheadNode(folder) as node:
+        node.cluster.pull_secret = away
+        node.pods.bind("web", node.define("public"), pull_secrets=("registry",))
+        await asyncio.sleep(5)
+        assert node.requests == []
 
 
 @virtual
@@ -147,49 +218,9 @@ async def test_after_a_rate_limit_it_leaves_the_registry_alone_and_delays_no_pod
         await asyncio.sleep(2)
         assert await seconds_for(node.pull(node.define("now"), "now")) < 0.3
         await asyncio.sleep(600)
-        assert (node.has(app), node.has("other.example/db:1")) == (False, True)
+        assert (node.has_layers(app), node.has_layers("other.example/db:1")) == (False, True)
         assert node.metrics.get_sample_value("criproxy_pulls_queued") == 0
         assert await seconds_for(node.pull(app)) < 0.3
-
-
-@pytest.mark.parametrize(
-    ("version", "flags", "config", "is_used"),
-    [
-        ("v1.34.1", [], {}, True),
-        ("v1.35.0-eks-1", [], {}, False),
-        ("v2.0.0", [], {}, False),
-        ("", [], {}, False),
-        ("v1.34.1", [], {"featureGates": {GATE: True}}, False),
-        ("v1.34.1", [], {"featureGates": {"AllAlpha": True}}, False),
-        ("v1.34.1", [f"--feature-gates={GATE}=True", "--feature-gates", "A=false"], {}, False),
-        ("v1.34.1", ["--feature-gates=A=true"], {"featureGates": {GATE: True}}, False),
-        ("v1.34.1", ["--config-dir=/no/such/folder"], {}, False),
-        ("v1.34.1", [], {"uid": 1000}, False),
-        ("v1.36.0", [f"--feature-gates=A=true, {GATE}=false"], {"featureGates": {GATE: True}}, True),
-        ("", [], {POLICY: "AlwaysVerify"}, True),
-        ("v1.36.0", [], {POLICY: "NeverVerify"}, True),
-        ("v1.36.0", [], {POLICY: "NeverVerifyPreloadedImages"}, False),
-        ("v1.36.0", [], ALLOWLIST | {"preloadedImagesVerificationAllowlist": ["r.example/ap"]}, True),
-        ("v1.36.0", [], ALLOWLIST | {"preloadedImagesVerificationAllowlist": ["r.example/app"]}, False),
-        ("v1.36.0", [], ALLOWLIST | {"preloadedImagesVerificationAllowlist": ["r.example/*"]}, False),
-    ],
-)
-@virtual
-async def test_a_secret_is_used_only_where_that_is_known_to_be_safe(folder, version, flags, config, is_used):
-    async with AheadNode(folder) as node:
-        node.cluster.version = version
-        node.run_kubelet(*flags, **config)
-        node.pods.bind("web", image := node.define("app", credentials=ACCOUNT), pull_secrets=("registry",))
-        await asyncio.sleep(5)
-        assert [request.HasField("auth") for request in node.requests] == [is_used] == [node.has(image)]
-
-
-@pytest.mark.parametrize(
-    ("age", "reported_after", "is_its_own"), [(1, 0, True), (1, -1, False), (60, -1, True), (60, -3, False)]
-)
-def test_a_report_from_the_second_of_its_start_is_a_settled_kubelets_own(age, reported_after, is_its_own):
-    process = Process(1, Path("/"), (), Path("/"), time.time() - age, 0)
-    assert Reported("v1.34.1", process.started_at + reported_after).is_from(process) == is_its_own
 
 
 @virtual
@@ -204,7 +235,7 @@ async def test_secrets_are_tried_in_order_and_then_the_nodes_own(folder):
             "web", image := node.define("app", credentials=ACCOUNT), pull_secrets=("no", "bad", "old")
         )
         await asyncio.sleep(5)
-        assert ([request.auth.username for request in node.requests], node.has(image)) == (
+        assert ([request.auth.username for request in node.requests], node.has_layers(image)) == (
             ["old", "ann"],
             True,
         )

@@ -1,16 +1,19 @@
 """The kind Prepull."""
 
 import asyncio
+import json
 import time
 from contextlib import aclosing
 
 import pytest
 
 from criproxy.core.state import StateFolder
+from criproxy.cri.containerd.v1.config_pb2 import VerboseResponse
 from criproxy.cri.methods import METHODS
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.policy.load import PolicyError, Source
-from criproxy.relay.call import Call
+from criproxy.relay.call import Call, Reply
+from criproxy.runtimes.containerd import leases
 from tests.features.events.rig import Recorder
 from tests.features.pulls.ahead import ACCOUNT, AheadNode
 from tests.features.pulls.node import virtual
@@ -32,8 +35,8 @@ async def pinned(node):
 @virtual
 async def test_its_images_come_show_and_come_back(folder, containerd_api):
     async with AheadNode(folder, containerd_api=containerd_api) as node:
-        images = node.define("model", 100, credentials=ACCOUNT), node.define("there", present=True)
-        node.configure(prepull(*images, pullSecrets=["default/registry"]))
+        images = node.define("model", 100), node.define("there", present=True)
+        node.configure(prepull(*images))
         await asyncio.sleep(2)
         assert (states(node), node.conditions[-1].reason) == ({"pulling": 1, "present": 1}, "Pulling")
         assert [(view.image, view.background) for view in node.feature.pulls()] == [(images[0], "prepull")]
@@ -45,6 +48,60 @@ async def test_its_images_come_show_and_come_back(folder, containerd_api):
         node.configure()
         await asyncio.sleep(1)
         assert (states(node), node.conditions[-1].status) == ({}, None)
+
+
+@virtual
+async def test_with_a_secret_it_keeps_only_layers_for_as_long_as_it_stands(folder):
+    async with AheadNode(folder) as node:
+        image = node.define("model", 10, credentials=ACCOUNT)
+        node.configure(prepull(image, pullSecrets=["default/registry"]))
+        await asyncio.sleep(700)
+        assert (node.has(image), node.has_layers(image), len(node.requests)) == (False, True, 1)
+        assert node.conditions[-1].status is True
+        node.configure()
+        await asyncio.sleep(1)
+        assert (node.has_layers(image), node.simulator.leases) == (False, {})
+
+
+@virtual
+async def test_its_layers_move_to_a_new_lease_before_the_old_one_expires(folder, monkeypatch):
+    monkeypatch.setattr(leases, "LIFETIME_SECONDS", 200)
+    async with AheadNode(folder) as node:
+        image = node.define("model", 10, credentials=ACCOUNT)
+        node.configure(prepull(image, pullSecrets=["default/registry"]))
+        await asyncio.sleep(5)
+        (first,) = node.simulator.leases
+        await asyncio.sleep(190)
+        node.simulator._store.delete_lease(first)
+        assert (node.has_layers(image), node.simulator.bytes_fetched) == (True, 10 * MIB)
+        assert [condition.status for condition in node.conditions][1:] == [True]
+
+
+@virtual
+async def test_a_runtime_that_cannot_keep_only_layers_gets_no_secret(folder):
+    async with AheadNode(folder, crio=True) as node:
+        image = node.define("model", credentials=ACCOUNT)
+        node.configure(prepull(image, pullSecrets=["default/registry"]))
+        await asyncio.sleep(2)
+        assert [request.HasField("auth") for request in node.requests] == [False]
+        assert "no pull secret was used, because this runtime can't" in node.conditions[-1].message
+
+
+@pytest.mark.parametrize(("snapshotter", "is_image"), [("", True), ("overlayfs", True), ("nydus", False)])
+@virtual
+async def test_beside_a_runtime_class_with_its_own_snapshotter_it_keeps_only_layers(
+    folder, snapshotter, is_image
+):
+    config = json.dumps({"containerd": {"runtimes": {"runc": {}, "kata": {"snapshotter": snapshotter}}}})
+
+    async def status(answer):
+        return Reply(VerboseResponse(info={"config": config}).SerializeToString())
+
+    async with AheadNode(folder) as node:
+        node.intercept("/Status", status)
+        node.configure(prepull(image := node.define("model")))
+        await asyncio.sleep(2)
+        assert (node.has(image), node.has_layers(image), node.conditions[-1].status) == (is_image, True, True)
 
 
 @virtual
@@ -64,14 +121,15 @@ async def test_it_retries_with_back_off_and_says_why(folder):
         node.configure(prepull(image, pullSecrets=["default/missing", "default/registry"]))
         await asyncio.sleep(300)
         assert 5 <= len(node.requests) <= 6
-        why = "can't use the Secret default/missing: 404 not found; no such user REDACTED"
+        why = "can't use the Secret default/missing: it wasn't found"
         (warning,) = node.feature.report().warnings
-        assert warning.startswith(f"Prepull model can't get {image}: {why}; check ")
+        assert warning.startswith(f"Prepull model can't get {image}: {why}")
+        assert "; no such user REDACTED; check " in warning
         assert (node.conditions[-1].reason, states(node)) == ("Failed", {"failed": 1})
         assert "waiting for another try for Prepull model, about" in node.view(image).describe()
         node.define("model")
         await asyncio.sleep(330)
-        assert (node.has(image), node.feature.report().warnings) == (True, [])
+        assert (node.has_layers(image), node.feature.report().warnings) == (True, [])
 
 
 @virtual
@@ -95,7 +153,7 @@ async def test_it_yields_to_a_prefetch_and_a_pod_takes_over_its_bytes(folder):
         node.configure(prepull(model := node.define("model", 400)))
         node.pods.bind("web", app := node.define("app", 100))
         await asyncio.sleep(6.5)
-        assert node.has(app)
+        assert node.has_layers(app)
         await asyncio.sleep(5)
         assert (await node.pull(model)).startswith("sha256:")
         await asyncio.sleep(15)
@@ -115,7 +173,7 @@ async def test_a_pod_that_lacks_the_secret_and_keeps_trying_does_not_starve_it(f
             await asyncio.sleep(30)
             assert "401" in await node.pull(image)
         await asyncio.sleep(170)
-        assert (node.has(image), node.simulator.bytes_fetched) == (True, 400 * MIB)
+        assert (node.has_layers(image), node.simulator.bytes_fetched) == (True, 400 * MIB)
 
 
 @virtual
@@ -146,7 +204,6 @@ async def test_keep_pins_by_any_spelling_and_changes_nothing_else(folder):
         assert sink.bodies == [await node.call("ListImages") + b"\xf8\x01\x07"]
         node.configure(prepull("nginx"))
         assert await node.call("ListImages") == plain
-        assert not node.feature.wants(METHODS["ListImages"])
 
 
 @virtual

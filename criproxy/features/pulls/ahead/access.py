@@ -16,7 +16,6 @@ from criproxy.features.pulls.notices import CredentialsSkipped
 
 if TYPE_CHECKING:
     from criproxy.features.pulls.ahead.keyring import Entries
-    from criproxy.node.kubelet import Kubelet
 
 MAX_SECRETS = 16
 MAX_CREDENTIALS = 8
@@ -43,15 +42,8 @@ class Access:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._kubelet: Kubelet | None = None
         # A provider may hang, and the loop's own threads serve calls.
         self._threads = ThreadPoolExecutor(4, "credentials")
-
-    def reserves(self) -> list[str]:
-        """The kubelet's thresholds for the disk, as last read."""
-        from criproxy.node.images import reserves
-
-        return reserves(self._kubelet)
 
     async def credentials(self, image: str, secrets: Sequence[tuple[str, str]] = ()) -> Credentials:
         """Each secret is a namespace and a name."""
@@ -64,7 +56,7 @@ class Access:
         in_thread = partial(asyncio.get_running_loop().run_in_executor, self._threads)
         result.found = await in_thread(credentials_for, repository, configs)
         result.has_secret = bool(result.found)
-        self._kubelet = await in_thread(_add_node_wide, result, repository)
+        await in_thread(_add_node_wide, result, repository)
         result.found = list({(each.username, each.password): each for each in result.found}.values())
         if len(result.found) > MAX_CREDENTIALS:
             del result.found[MAX_CREDENTIALS:]
@@ -87,7 +79,7 @@ class Access:
             return {}
 
 
-def _add_node_wide(result: Credentials, repository: str) -> "Kubelet | None":
+def _add_node_wide(result: Credentials, repository: str) -> None:
     from criproxy.features.pulls.ahead.keyring import credentials_for
     from criproxy.features.pulls.ahead.providers import docker_config, provided
     from criproxy.node.running import running_kubelet
@@ -95,4 +87,3 @@ def _add_node_wide(result: Credentials, repository: str) -> "Kubelet | None":
     if (kubelet := running_kubelet()) and kubelet.process:
         result.found += credentials_for(repository, [docker_config(kubelet.process, result)])
         result.found += credentials_for(repository, provided(kubelet.process, repository, result))
-    return kubelet
