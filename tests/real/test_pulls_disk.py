@@ -122,15 +122,16 @@ def test_a_pod_that_cannot_start_gives_its_room_to_one_that_can(node, proxy):
 
 
 def test_a_kept_image_of_very_many_files_does_not_stay(node, proxy):
-    image = node.push_image("files", [1.2 * DISK_INODES * images.SMALL_FILE_BYTES / MIB], small_files=True)
-    node.run(
-        ["sh", "-c", f"mount -n -o remount,nr_inodes={int(1.28 * DISK_INODES)} {settings.CONTAINERD_ROOT}"]
-    )
+    def free():
+        return os.statvfs(node.path(settings.CONTAINERD_ROOT)).f_ffree
+
+    count = free() - 0.03 * DISK_INODES  # it would fit, below the kubelet's threshold
+    image = node.push_image("files", [count * images.SMALL_FILE_BYTES / MIB], small_files=True)
     configure(proxy, prepull(image, keep=True))
     wait_for(lambda: prepulled(node).get("reason") == "Failed")
     assert "bytes or inodes" in prepulled(node)["message"]
     configure(proxy, "")
-    wait_for(lambda: os.statvfs(node.path(settings.CONTAINERD_ROOT)).f_ffree > DISK_INODES, "its files to go")
+    wait_for(lambda: free() > count, "its files to go")
     assert not is_present(node, image)
 
 

@@ -7,6 +7,7 @@ from criproxy.testing import FakeKubelet
 from tests.features.pulls.support import MIB, policy, wait_state
 from tests.real.ahead import (
     CRAWL,
+    assert_cannot_use,
     create_waiting_pod,
     ended,
     is_fetched,

@@ -40,9 +40,10 @@ def test_the_pods_own_account_pays_and_no_other_pod_gains_its_images(node, proxy
     wait_for(lambda: is_fetched(proxy, images[-1]), "the last image")
     let_start(node, "owner")
     node.wait_ready("owner")
-    assert {each.account for each in node.link.requests if each.repository and each.status == 200} == {
-        USERNAME
-    }
+    served = [
+        each for each in node.link.requests if each.repository.startswith("paid") and each.status == 200
+    ]
+    assert {each.account for each in served} == {USERNAME}
     weather.anonymous = 401
     assert_cannot_use(node, "stranger", images[0])
 

@@ -5,7 +5,7 @@ import pytest
 from criproxy.testing import FakeKubelet
 from tests.features.pulls.support import SECONDS, policy, prepull, wait_state
 from tests.real.ahead import configure, is_present, prepulled, runs
-from tests.real.harness import NEWEST_CONTAINERD, REGISTRY
+from tests.real.harness import NEWEST_CONTAINERD, REGISTRY, settings
 from tests.waiting import wait_for
 
 CRI = 'plugins."io.containerd.grpc.v1.cri".containerd'
@@ -22,11 +22,13 @@ snapshotter = "native"
 PARALLEL_UNPACKS = """
 [plugins."io.containerd.transfer.v1.local"]
 max_concurrent_unpacks = 3
+max_concurrent_downloads = 16
 """
 
 
 def test_a_prepulled_image_starts_in_a_runtime_class_with_its_own_snapshotter(make_node):
     with make_node(NEWEST_CONTAINERD, runtime_config=OWN_SNAPSHOTTER) as node:
+        node.ctr("content", "fetch", "--plain-http", settings.PAUSE)  # or no such sandbox could start
         image = node.push_image("model", [2])
         proxy = node.start_proxy(kube=True, policies=prepull(image))
         node.start_kubelet(proxy.endpoint)
@@ -67,10 +69,9 @@ def test_no_cancel_of_ours_leaves_an_image_without_its_layers(node, proxy):
     images = [node.push_image(f"waits-{n}", [1, 1, 1]) for n in range(4)]
     configure(proxy, policy(preempt=False))
     with FakeKubelet(proxy.endpoint) as kubelet:
-        node.link.held = {layer.digest for layer in images[0].layers[1:2]}
+        node.link.held = {image.repository for image in images}
         calls = [kubelet.start_pull(str(images[0]))]
-        wait_for(lambda: node.link.in_flight)
-        node.link.held |= {layer.digest for image in images for layer in image.layers[1:2]}
+        wait_for(lambda: node.link.in_flight.total() == 3)
         for image in images[1:]:
             calls.append(kubelet.start_pull(str(image)))
             wait_state(proxy, image, "downloading")

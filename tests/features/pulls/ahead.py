@@ -40,7 +40,7 @@ class Objects(Cluster):
 
 
 class AheadNode(PullNode):
-    """On its disk a whole layer takes twice its size, `writable_mib` is a container's, and `other_mib` nobody's."""
+    """A whole layer takes twice its size. `writable_mib` is a container's, and `other_mib` nobody's."""
 
     def __init__(self, folder, disk_mib=10_000, snapshotter="overlayfs", **options):
         self.cluster = Objects()

@@ -8,7 +8,6 @@ import pytest
 from criproxy.core.state import StateFolder
 from criproxy.cri.containerd.v1 import leases_pb2
 from criproxy.cri.methods import METHODS
-from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.relay.call import Call, CallError, Code
 from criproxy.runtimes.detect import Runtimes
 from tests.features.events.rig import Recorder
@@ -215,7 +214,7 @@ async def test_a_pause_that_leaves_a_hollow_image_is_no_success_and_nobody_sees_
     async with AheadNode(folder) as node:
         leave_hollow_when_cancelled(node)
         call = await pause(node)
-        assert not (call.done() or await node.sees(APP))
+        assert (call.done(), await node.sees(APP)) == (False, False)
         assert (await call).startswith("sha256:")
         await asyncio.sleep(10)
         assert (await node.sees(APP), node.has_layers(APP)) == (True, True)
