@@ -169,9 +169,9 @@ class Transfer:
             if sending.cancelled():  # not by us, so this is no pause
                 pull.abort(Result.ERROR, verdicts.interrupted())
         finally:
-            observer.leave()
             for task in tasks:
                 task.cancel()
+            observer.leave()
             await asyncio.wait(tasks)  # the slot is ours until the runtime has been told
         if not sending.cancelled():
             sending.result()

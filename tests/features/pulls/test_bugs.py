@@ -8,6 +8,7 @@ import pytest
 from criproxy.admin.v1 import pulls_pb2 as pb
 from criproxy.core.pods import PodFacts
 from criproxy.core.subject import NOBODY
+from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.faults.notices import ArmedMethods, CallKept, CallLetGo
 from criproxy.runtimes.containerd import leases
 from criproxy.testing.simulator import registry
@@ -150,6 +151,39 @@ async def ahead(folder, bug):
         await node.assert_recovered(bug)
 
 
+async def borrowing(folder, bug):
+    """A Prepull takes an unused image's place, a prefetch yields to a sandbox, and then all room goes back."""
+    async with SweptAheadNode(folder, 100) as node:
+        node.define("unused", 40, present=True)
+        node.intercept("RunPodSandbox", answer_late)
+        model, app = node.define("model", 4, credentials=ACCOUNT), node.define("app", unpack_seconds=2)
+        chosen = policies(prepull(model, keep=True, pullSecrets=["default/registry"]))
+        await asyncio.sleep(0)
+        with bug.planted():
+            with node.guard("pulls", "configure"):
+                node.feature.configure(chosen)
+            await asyncio.sleep(2)
+            node.pods.bind("web", app)
+            await asyncio.sleep(0.5)
+            assert await node.call(
+                "RunPodSandbox", cri.RunPodSandboxRequest(config={"metadata": {"name": "web"}})
+            )
+            node.pods.bind("db", node.define("db", unpack_seconds=9))
+            await asyncio.sleep(2)
+            assert not await node.sees("absent")
+            node.other_mib = 90
+            await asyncio.sleep(1.5)
+            node.pods.bind("web")
+        node.configure()
+        node.other_mib = 0
+        await node.assert_recovered(bug)
+
+
+async def answer_late(answer):
+    await asyncio.sleep(1.5)
+    return await answer()
+
+
 async def send_one(call, sink):
     await sink.start(())
     await sink.send(b"")
@@ -159,7 +193,7 @@ def test_a_bug_costs_no_pull(monkeypatch, folder):
     monkeypatch.setattr(leases, "ABANDONED_SECONDS", 5)
     monkeypatch.setattr(registry, "_TICK_SECONDS", 0.1)
     packages, swept = ("criproxy.features.pulls", "criproxy.runtimes"), set()
-    for scenario in (opaque, limited, adapting, partial(ahead, folder)):
+    for scenario in (opaque, limited, adapting, partial(ahead, folder), partial(borrowing, folder)):
         swept |= sweep(scenario, *packages, skip=swept, loop_factory=VirtualLoop, limit_seconds=200)
     only_after_trouble = {"interrupted", "queue_full", "cannot_be_taken_over", "Sampler._lose_sight"}
     assert left_out("criproxy.features.pulls", swept) == only_after_trouble | {"remember", "_decode"}
