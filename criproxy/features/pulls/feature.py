@@ -51,11 +51,9 @@ class PullFeature(Feature):
         self._limits = KubeletLimits(gate.scheduler)
         self._room = room = Room(context, gate, self._limits)
         self._prefetcher = Prefetcher(context, access, partial(self._in_background, Need.PREFETCH))
-        self._prepuller = room.prepulled = Prepuller(
-            context, access, room, partial(self._in_background, Need.PREPULL)
-        )
+        self._prepuller = Prepuller(context, access, room, partial(self._in_background, Need.PREPULL))
         self._guard = Guard(gate, context.runtimes, room)
-        self._images = images.Images(context.runtimes, partial(self._prepuller.images, kept=True))
+        self._images = images.Images(context.runtimes, room)
         self._sandboxes = Sandboxes(context, gate)
         self.watchers = Watchers(self.pulls, gate.clock.busy, self._held.any, self._prepuller.any_waits)
         context.notices.subscribe(PullFinished, lambda _: self.watchers.ended(gate.recent[-1]))

@@ -1,6 +1,5 @@
 """What callers are told of the node's images: no stray, and those that a Prepull keeps as pinned."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -8,6 +7,7 @@ from criproxy.cri.client import LookupFailed, decode
 from criproxy.cri.methods import with_streams
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.pulls.ahead.pins import is_among, pin
+from criproxy.features.pulls.room import Room
 from criproxy.relay.call import Call, CallError, Forward, ForwardStream, Metadata, Reply, Sink
 from criproxy.runtimes.detect import Runtimes
 
@@ -28,9 +28,9 @@ class _Buffer:
 
 
 class Images:
-    def __init__(self, runtimes: Runtimes, kept: Callable[[], list[str]]) -> None:
+    def __init__(self, runtimes: Runtimes, room: Room) -> None:
         self._runtimes = runtimes
-        self._kept = kept
+        self._room = room
 
     async def unary(self, call: Call, forward: Forward) -> Reply:
         is_status = call.method.name == "ImageStatus"
@@ -67,7 +67,7 @@ class Images:
         return answer.end
 
     async def _pinned(self, message: bytes) -> bytes:
-        if not (kept := self._kept()):
+        if not (kept := self._room.kept):
             return message
         return pin(is_among(kept, any_registry=(await self._runtimes.current()).searches_registries), message)
 

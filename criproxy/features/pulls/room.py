@@ -9,7 +9,7 @@ import math
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from criproxy.core.backoff import wait_at_most
 from criproxy.core.recent import Recent
@@ -42,12 +42,6 @@ FREEING_SECONDS = 1.0
 REMOVAL_SECONDS = 60.0
 
 
-class Prepulled(Protocol):
-    def images(self, *, kept: bool = False) -> list[str]: ...
-
-    def holds_layers(self) -> bool: ...
-
-
 class Spare(NamedTuple):
     """How much may be taken before the kubelet acts, less a margin."""
 
@@ -59,9 +53,11 @@ class Spare(NamedTuple):
 
 
 class Room:
-    prepulled: Prepulled
-
     def __init__(self, context: Context, gate: Gate, limits: KubeletLimits) -> None:
+        #: The Prepulls' images, those with `keep`, and whether any is there only as layers.
+        self.prepulled: list[str] = []
+        self.kept: list[str] = []
+        self.holds_layers = False
         self._context = context
         self._gate = gate
         self._limits = limits
@@ -74,7 +70,7 @@ class Room:
         busy = self._gate.clock.busy
         while True:
             runtime = self._context.runtimes.last
-            holds = runtime.kept_pulls.pulls or self.prepulled.images(kept=True)
+            holds = runtime.kept_pulls.pulls or self.kept
             if holds or self._background():
                 await self._look()
             else:
@@ -142,16 +138,14 @@ class Room:
         if time.monotonic() < self._freed_at and free == spare.byte_count:
             return
         if min(free, spare.inodes) < 0 and self._context.runtimes.last.kept_pulls.pulls:
-            if not (self.prepulled.holds_layers() and await self._remove_one(self._is_other())):
+            if not (self.holds_layers and await self._remove_one(self._is_other())):
                 self._give_up_kept()
-        elif min(spare.bytes_before_eviction, spare.inodes) < 0 and (
-            kept := self.prepulled.images(kept=True)
-        ):
+        elif min(spare.bytes_before_eviction, spare.inodes) < 0 and self.kept:
             # The kubelet can't remove these, and would evict a pod in their place.
-            is_kept, unused = self._is_among(kept), await self._unused()
-            if not any(map(is_kept, unused)):
+            is_kept = self._is_among(self.kept)
+            if not any(map(is_kept, await self._unused())):
                 self._freed_at = time.monotonic() + IDLE_SECONDS
-            elif not await self._remove_one(lambda each: not is_kept(each)):
+            elif not await self._remove_one(self._is_other()):
                 await self._remove_one(is_kept)
 
     async def _spare(self) -> Spare | None:
@@ -201,7 +195,7 @@ class Room:
 
     def _is_other(self) -> ImageTest:
         """Than a Prepull's, which would only be fetched again."""
-        is_prepulled = self._is_among(self.prepulled.images())
+        is_prepulled = self._is_among(self.prepulled)
         return lambda image: not is_prepulled(image)
 
     async def _unused(self) -> list[cri.Image]:

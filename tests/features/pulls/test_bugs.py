@@ -152,12 +152,14 @@ async def ahead(folder, bug):
 
 
 async def borrowing(folder, bug):
-    """A Prepull takes an unused image's place, a prefetch yields to a sandbox, and then all room goes back."""
+    """A Prepull takes an unused image's place, a prefetch yields to a sandbox, and the room goes back."""
     async with SweptAheadNode(folder, 100) as node:
         node.define("unused", 40, present=True)
+        node.run_kubelet(maxParallelImagePulls=2)
+        node.cluster.secrets["default", "bad"] = b"[]"
         node.intercept("RunPodSandbox", answer_late)
         model, app = node.define("model", 4, credentials=ACCOUNT), node.define("app", unpack_seconds=2)
-        chosen = policies(prepull(model, keep=True, pullSecrets=["default/registry"]))
+        chosen = policies(prepull(model, keep=True, pullSecrets=["default/bad", "default/registry"]))
         await asyncio.sleep(0)
         with bug.planted():
             with node.guard("pulls", "configure"):
@@ -171,6 +173,7 @@ async def borrowing(folder, bug):
             node.pods.bind("db", node.define("db", unpack_seconds=9))
             await asyncio.sleep(2)
             assert not await node.sees("absent")
+            assert (await node.pull(node.define("now"), "now")).startswith("sha256:")
             node.other_mib = 90
             await asyncio.sleep(1.5)
             node.pods.bind("web")

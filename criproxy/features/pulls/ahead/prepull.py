@@ -76,13 +76,9 @@ class Prepuller:
 
     def configure(self, policies: Sequence[Prepull]) -> None:
         self._policies = policies
+        self._room.prepulled = [image for each in policies for image in each.spec.images]
+        self._room.kept = [image for each in policies if each.spec.keep for image in each.spec.images]
         self._changed.set()
-
-    def images(self, *, kept: bool = False) -> list[str]:
-        return [image for each in self._policies if each.spec.keep or not kept for image in each.spec.images]
-
-    def holds_layers(self) -> bool:
-        return any(job.has_layers for job in self._jobs.values())
 
     def views(self, *, present: bool) -> list[PullView]:
         """Of the images that are present, or else of those that wait for a try."""
@@ -118,7 +114,7 @@ class Prepuller:
         }
         for key in self._jobs.keys() - wanted.keys():
             (job := self._jobs.pop(key)).task.cancel()
-            if job.image not in self.images():
+            if job.image not in self._room.prepulled:
                 self._context.runtimes.last.keep_layers(job.image, longer=False)
         crashed = partial(self._context.notices.crashed, "pulls", "a Prepull")
         for key, (policy, image) in wanted.items():
@@ -176,6 +172,7 @@ class Prepuller:
 
     def _tell(self) -> None:
         notices, jobs = self._context.notices, list(self._jobs.values())
+        self._room.holds_layers = any(job.has_layers for job in jobs)
         (self.any_waits.set if self.views(present=False) else self.any_waits.clear)()
         if (counts := Counter[tuple[str, str]]((job.policy.name, job.state) for job in jobs)) != self._counts:
             self._counts = counts
