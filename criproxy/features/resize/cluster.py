@@ -4,9 +4,14 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
+from criproxy.core.recent import Recent
 from criproxy.core.subject import Pod
 from criproxy.features.base import Context
+from criproxy.features.resize.ledger import MAX_PODS
+from criproxy.features.resize.patch import targets_of
 from criproxy.features.resize.policy import ResizePolicy
+from criproxy.features.resize.rollback import POD
+from criproxy.features.resize.sizes import Size
 
 FIRST_LIST_SECONDS = 5.0
 _LOOK_SECONDS = 0.02
@@ -30,6 +35,8 @@ class Cluster:
         self.warnings: list[str] = []
         #: When the one wait for each list ends, from the first resize that needed it.
         self._deadlines: dict[str, float] = {}
+        #: By UID, for pods with pod-level resources: CRI can't tell their size unless we saw them start.
+        self.first_sizes = Recent[str, Size](MAX_PODS)
         context.pods.on_change(self._hear_of_pod)
 
     @property
@@ -78,3 +85,6 @@ class Cluster:
 
     def _hear_of_pod(self, uid: str) -> None:
         self._has_listed = True
+        spec = self._pods.spec(progress.pod) if (progress := self._pods.progress(uid)) else None
+        if spec and any(spec.resources) and uid not in self.first_sizes:
+            self.first_sizes[uid] = targets_of(spec)[POD].size

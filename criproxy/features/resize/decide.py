@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from criproxy.core.recent import Recent
 from criproxy.core.subject import Pod, Subject
@@ -25,6 +25,7 @@ from criproxy.features.resize.records import AcceptedPatch, PodRecord
 from criproxy.features.resize.resolve import Case
 from criproxy.features.resize.rollback import POD, Step
 from criproxy.features.resize.sizes import Target
+from criproxy.features.resize.stops import Stops
 from criproxy.features.resize.verdicts import Decision, Finding, Resize, Verdict
 
 MAX_CALLS_AHEAD = 1024
@@ -48,6 +49,30 @@ class Ruling:
     patch: Patch | None = None
     #: Why the call was judged alone. Empty if it wasn't.
     why_by_call: str = ""
+    #: All the calls that a policy was asked about just now.
+    asked: Sequence[Judged] = ()
+    #: The decline that doesn't hold, because a container restarts at its new size anyway.
+    overruled: Finding | None = None
+
+    def grown_already(self) -> list[Judged]:
+        """The pod's growth that would have come before this container's call, but for an earlier decline."""
+        own = self.own.inputs.resize
+        call = Step(POD, own.old, own.new)
+        return [
+            each
+            for each in self.asked
+            if own.scope == "Container" and (resize := each.inputs.resize).scope == "Pod"
+            if (step := Step(POD, resize.old, resize.new)).raised_limits
+            and step.is_memory_pass == call.is_memory_pass
+        ]
+
+    def overrule(self) -> "Ruling":
+        decline = self.deciding.decision.decline
+        assert decline is not None
+        why = f"a container's restart goes around ResizePolicy {decline.policy}"
+        passed = replace(self.deciding, decision=Decision(exemption=why))
+        own = passed if self.own is self.deciding else self.own
+        return replace(self, own=own, deciding=passed, overruled=decline)
 
 
 class Decider:
@@ -58,14 +83,15 @@ class Decider:
         ledger: Ledger,
         cluster: Cluster,
         sizes: Sizes,
-        clock: Callable[[], float],
+        stops: Stops,
     ) -> None:
         self._context = context
         self._judge = judge
         self._ledger = ledger
         self._cluster = cluster
-        self._clock = clock
-        self._forecaster = Forecaster(context, ledger, sizes)
+        self._clock = ledger.now
+        self._stops = stops
+        self._forecaster = Forecaster(context, ledger, cluster, sizes, stops)
         #: What was said of the calls of accepted patches, to be reported when each comes.
         self._remarks = Recent[tuple[str, str], list[Finding]](MAX_CALLS_AHEAD)
 
@@ -88,8 +114,12 @@ class Decider:
         else:
             for patch in patches:
                 ruling = await self._whole(case, lookups, record, pod, patch)
+                if ruling.deciding.decision.decline and patch.is_unstoppable:
+                    ruling = ruling.overrule()
                 if ruling.deciding.decision.decline or ruling.why_by_call:
-                    break
+                    return ruling
+            for name in patch.restarts:  # the verdict covers the rest of the patch
+                self._stops.forget(patch.containers[name].id)
             return ruling
         inputs = self._inputs(case, lookups, record, why)
         if case.subject is None:
@@ -97,7 +127,11 @@ class Decider:
         else:
             decision = await self._judge.decide(case.policies, inputs)
         own = Judged(case.policies, inputs, decision)
-        return Ruling(own, own, why_by_call=why)
+        ruling = Ruling(own, own, why_by_call=why, asked=[own])
+        restarts = (
+            case.scope == "Pod" and case.policies and await self._forecaster.is_for_a_restart(case, record)
+        )
+        return ruling.overrule() if restarts and decision.decline else ruling
 
     def _accepted(self, case: Case, record: PodRecord, pod: Pod) -> AcceptedPatch | None:
         """A patch that is replaced before anything has changed gets a fresh verdict."""
@@ -124,7 +158,7 @@ class Decider:
         values["sinceLastResize"] = record.timing.seconds_since(case.step, case.arrived_at, is_new_patch=True)
         # Slow policies add up over a patch. Past the kubelet's deadline, no retry would ever get further.
         halfway = case.deadline and (time.monotonic() + case.deadline) / 2
-        remarks, turn_ends = {}, time.monotonic() + TURN_SECONDS
+        remarks, asked, turn_ends = {}, list[Judged](), time.monotonic() + TURN_SECONDS
         for step in sorted(patch.steps, key=lambda step: step != at_hand):
             if own and record.rollback.leads_back(step):
                 continue
@@ -143,14 +177,17 @@ class Decider:
                     judged = Judged(policies, inputs, await self._judge.decide(policies, inputs))
             except TimeoutError:
                 assert own is not None
-                return Ruling(own, own, why_by_call="the policies were too slow for the whole patch")
+                return Ruling(
+                    own, own, why_by_call="the policies were too slow for the whole patch", asked=[own]
+                )
             own = own or judged
+            asked.append(judged)
             if judged.decision.decline:
-                return Ruling(own, judged, patch)
+                return Ruling(own, judged, patch, asked=asked)
             remarks[_key(case, next(iter(step.fields)))] = judged.decision.remarks[:MAX_REMARKS]
         assert own is not None
         self._remarks.update(remarks)
-        return Ruling(own, own, patch)
+        return Ruling(own, own, patch, asked=asked)
 
     async def _resize(self, record: PodRecord, pod: Pod, step: Step, container_id: str | None) -> Resize:
         if container_id is None:

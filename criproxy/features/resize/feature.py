@@ -27,6 +27,7 @@ from criproxy.features.resize.plugins.pool import Plugins
 from criproxy.features.resize.policy import ResizePolicy
 from criproxy.features.resize.restarts import Restarts
 from criproxy.features.resize.sizes import UNKNOWN, is_resize, whole_size
+from criproxy.features.resize.stops import Stops
 from criproxy.notices.bus import FeatureCrashed
 from criproxy.policy.load import PolicySet
 from criproxy.relay.call import Call, CallError, Forward, Method, Reply
@@ -46,16 +47,18 @@ class ResizeFeature(Feature):
         self._ledger = Ledger(context.state, clock)
         self._plugins = Plugins(self._report_bug)
         self._judge = Judge(self._plugins, self._report_bug)
-        self._restarts = Restarts(context.notices, self._ledger, self._ledger.now, cgroup_root)
+        stops = Stops(self._ledger.now)
+        self._restarts = Restarts(context.notices, self._ledger, stops, self._ledger.now, cgroup_root)
         self._cluster = Cluster(context)
         sizes = Sizes(context, self._ledger, cgroup_root)
-        gate = Gate(context, self._judge, self._plugins, self._ledger, self._cluster, sizes, self._ledger.now)
+        gate = Gate(context, self._judge, self._plugins, self._ledger, self._cluster, sizes, stops)
         self.history, self._fallback = gate.history, Fallback(context, self._judge)
         self._handlers: dict[str, Callable[[Call, Forward], Awaitable[Reply]]] = {
             "UpdateContainerResources": gate.update,
             "UpdatePodSandboxResources": gate.update,
             "CreateContainer": self._restarts.create,
             "StartContainer": self._restarts.start,
+            "StopContainer": stops.stop,
             "RunPodSandbox": self._run_sandbox,
             "RemovePodSandbox": self._remove_sandbox,
         }

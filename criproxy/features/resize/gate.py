@@ -6,7 +6,6 @@ The verdict goes into `call.verdicts` as soon as there is one, so that it stands
 import asyncio
 import math
 import time
-from collections.abc import Callable
 from contextlib import closing
 from weakref import WeakValueDictionary
 
@@ -21,11 +20,14 @@ from criproxy.features.resize.history import Entry, History
 from criproxy.features.resize.judge import Judge
 from criproxy.features.resize.ledger import Ledger
 from criproxy.features.resize.lookups import Lookups
+from criproxy.features.resize.notices import PatchJudged
 from criproxy.features.resize.plugins.pool import Plugins
 from criproxy.features.resize.records import MAX_NAME, AcceptedPatch, PodRecord
 from criproxy.features.resize.resolve import Case, Resolver
 from criproxy.features.resize.sizes import is_resize
-from criproxy.features.resize.verdicts import Finding, Verdict
+from criproxy.features.resize.stops import Stops
+from criproxy.features.resize.tally import Tally
+from criproxy.features.resize.verdicts import Decision, Finding, Verdict
 from criproxy.plugin import Outcome
 from criproxy.relay.call import Call, CallError, Code, Forward, Reply
 from criproxy.runtimes.base import is_unimplemented
@@ -43,15 +45,16 @@ class Gate:
         ledger: Ledger,
         cluster: Cluster,
         sizes: Sizes,
-        clock: Callable[[], float],
+        stops: Stops,
     ) -> None:
         self.history = History()
         self._context = context
         self._plugins = plugins
         self._ledger = ledger
-        self._clock = clock
+        self._clock = ledger.now
+        self._tally = Tally(ledger.now)
         self._resolver = Resolver(context, ledger, judge, cluster, sizes)
-        self._decider = Decider(context, judge, ledger, cluster, sizes, clock)
+        self._decider = Decider(context, judge, ledger, cluster, sizes, stops)
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def update(self, call: Call, forward: Forward) -> Reply:
@@ -86,7 +89,23 @@ class Gate:
             if decline and case.failure and case.failure.code is Code.UNAVAILABLE:
                 # What forwarding would say, without the chance that the runtime is back just in time.
                 raise CallError(case.failure.code, case.failure.message)
+            self._count(case, ruling)
             return await self._carry_out(call, forward, case, ruling, self._report(call, ruling, started))
+
+    def _count(self, case: Case, ruling: Ruling) -> None:
+        """Once for each patch and verdict."""
+        if not (findings := tuple(each for judged in ruling.asked for each in judged.decision.findings)):
+            return
+        whole = Decision(findings, decline=ruling.deciding.decision.decline)
+        verdict = "Bypassed" if ruling.overruled else whole.verdict.value
+        if not self._tally.is_news(case.sandbox_id, case.step, ruling.patch, verdict, case.arrived_at):
+            return
+        policy = whole.chief.policy if whole.chief and verdict != Verdict.ACCEPTED else ""
+        self._context.notices.publish(PatchJudged(policy=policy, verdict=verdict))
+        if ruling.overruled:
+            reports.announce_bypass(self._context.notices, ruling.deciding.inputs.resize, ruling.overruled)
+            if ruling.patch and (record := self._record(case)):
+                record.overruled(policy, ruling.patch)
 
     def _report(self, call: Call, ruling: Ruling, started: float) -> Entry | None:
         """A decline is listed under the call that it is for, so that one patch makes one entry."""
@@ -106,6 +125,10 @@ class Gate:
             if decline := ruling.deciding.decision.decline:
                 outcome = Outcome("Declined", decline.message(ruling.deciding.inputs.resize))
                 await self._remember_decline(case, ruling, decline, wait=bool(entry and entry.count == 1))
+                if ruling.patch and ruling.patch.makes_room(case.step):
+                    # A container that crashes comes back at the declined size. Until then its own call is
+                    # declined, and the pod counts as unchanged, as under a kubelet that ignores our answer.
+                    return await forward(call)
                 raise CallError(_CODES[decline.verdict], outcome.message)
             if ruling.patch and (record := self._record(case)):
                 record.patch = AcceptedPatch.of(ruling.patch, self._clock())
@@ -126,6 +149,8 @@ class Gate:
                 entry.runtime_code = code
             if outcome.result == "Applied":
                 self.history.settle(own.inputs.resize)
+                for earlier in ruling.grown_already():
+                    self._plugins.tell(earlier.policies, earlier.decision, earlier.inputs, outcome)
             self._plugins.tell(own.policies, own.decision, own.inputs, outcome)
 
     async def _remember_decline(self, case: Case, ruling: Ruling, decline: Finding, *, wait: bool) -> None:

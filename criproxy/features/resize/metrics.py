@@ -1,7 +1,7 @@
 """Metrics from the resize notices."""
 
 import re
-from collections import Counter as Tally
+from collections import Counter
 from collections.abc import Iterator
 
 from prometheus_client.core import CounterMetricFamily, Metric
@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from criproxy.features.resize.notices import (
     ContainerRescued,
+    PatchJudged,
     ResizeJudged,
     ResizePoliciesChanged,
     RestartedAtDeclinedSize,
@@ -22,37 +23,50 @@ def _label(verdict: str) -> str:
     return re.sub(r"(?<=.)(?=[A-Z])", "_", verdict).lower()
 
 
-class _Verdicts(Collector):
-    """Has series only for the policies in force, which bounds them."""
+class _ByPolicy(Collector):
+    """Has series only for the policies in force, which bounds them. Those of `verdicts` begin at zero."""
 
-    def __init__(self) -> None:
-        self._counts: dict[str, Tally[str]] = {}
+    def __init__(self, name: str, text: str, *verdicts: str) -> None:
+        self._name, self._text, self._verdicts = name, text, verdicts
+        self.counts: dict[str, Counter[str]] = {}
 
     def follow(self, notice: ResizePoliciesChanged) -> None:
-        self._counts = {
-            name: self._counts.get(name) or Tally(Accepted=0, Declined=0) for name in notice.policies
+        self.counts = {
+            name: self.counts.get(name) or Counter(dict.fromkeys(self._verdicts, 0))
+            for name in (*notice.policies, *self.counts.keys() & {""})
         }
 
-    def count(self, notice: ResizeJudged) -> None:
-        for name, verdict in notice.policies:
-            if name in self._counts:
-                self._counts[name][verdict] += 1
+    def count(self, policy: str, verdict: str) -> None:
+        if policy in self.counts:
+            self.counts[policy][verdict] += 1
 
     def collect(self) -> Iterator[Metric]:
-        family = CounterMetricFamily(
-            "criproxy_resize_verdicts_total",
-            "What each policy said, retries included: accepted, declined, would_decline, failed or ignored.",
-            labels=["policy", "verdict"],
-        )
-        for name, counts in self._counts.items():
+        family = CounterMetricFamily(self._name, self._text, labels=["policy", "verdict"])
+        for name, counts in self.counts.items():
             for verdict, count in list(counts.items()):
                 family.add_metric([name, _label(verdict)], count)
         yield family
 
 
 def register(registry: Registry) -> None:
-    verdicts = _Verdicts()
-    registry.register(verdicts)
+    verdicts = _ByPolicy(
+        "criproxy_resize_verdicts_total",
+        "What each policy said, retries included: accepted, declined, would_decline, failed or ignored.",
+        "Accepted",
+        "Declined",
+    )
+    patches = _ByPolicy(
+        "criproxy_resize_patches_total",
+        "Patches, once for each verdict that they got: declined, would_decline or bypassed, with the policy "
+        "that objected; or accepted.",
+        "Declined",
+        "WouldDecline",
+        "Bypassed",
+    )
+    patches.counts[""] = Counter(Accepted=0)
+    for each in (verdicts, patches):
+        registry.register(each)
+        registry.on(ResizePoliciesChanged, each.follow)
     resizes = registry.counter(
         "criproxy_resizes_total",
         "Calls that a policy matched, retries included, by verdict: accepted, declined or would_decline.",
@@ -74,16 +88,17 @@ def register(registry: Registry) -> None:
         "Containers created with their CPU quota held to what the pod's cgroup allows.",
     )
     bypasses = registry.counter(
-        "criproxy_resize_bypasses_total", "Containers that restarted at a declined size."
+        "criproxy_resize_bypasses_total", "Declines that a container's restart went around."
     )
 
     def judged(notice: ResizeJudged) -> None:
-        verdicts.count(notice)
+        for policy, verdict in notice.policies:
+            verdicts.count(policy, verdict)
         resizes.labels(notice.scope.lower(), _label(notice.verdict)).inc()
         ways.labels(notice.judged_as.lower()).inc()
         duration.observe(notice.seconds)
 
-    registry.on(ResizePoliciesChanged, verdicts.follow)
+    registry.on(PatchJudged, lambda notice: patches.count(notice.policy, notice.verdict))
     registry.on(ResizeJudged, judged)
     registry.on(ContainerRescued, lambda _: rescues.inc())
     registry.on(RestartedAtDeclinedSize, lambda _: bypasses.inc())

@@ -86,6 +86,17 @@ class ResizeJudged(Notice):
     judged_as: str
 
 
+class PatchJudged(Notice):
+    """Once for each verdict that a patch gets."""
+
+    name = "resize.patch_judged"
+    level = None
+
+    #: Empty if it was accepted.
+    policy: str
+    verdict: str
+
+
 class ResizePoliciesChanged(Notice):
     name = "resize.policies_changed"
     level = None

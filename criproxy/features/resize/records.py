@@ -109,6 +109,8 @@ class PodRecord:
     resized_at: float = 0.0
     #: Never reset: lifting a decline doesn't always bring the pod's cgroup up to date.
     ever_declined: bool = False
+    #: The decline of its own call, where the patch wasn't known.
+    declined_alone: Declined | None = None
     containers: dict[str, ContainerRecord] = field(default_factory=dict)
     rollback: Annotated[Rollback, Field(alias="rounds")] = field(default_factory=Rollback)
     timing: Timing = field(default_factory=Timing)
@@ -178,6 +180,7 @@ class PodRecord:
     def _resize(self, step: Step, now: float) -> None:
         if step.target == POD:
             self.size, self.previous_size, self.resized_at = step.new, step.old, now
+            self.declined_alone = None
             for each in self.containers.values():
                 if each.hold and each.hold.by_pod and each.hold.asked <= (step.new.cpu_limit or 0):
                     each.hold = None
@@ -197,11 +200,22 @@ class PodRecord:
         self.rollback.refused(step, now)
         if step.target != POD:
             self.previous_size = None
+        elif patch is None:
+            self.declined_alone = Declined(policy, step.old, step.new)
+        if patch and (own := patch.changes.get(POD)):  # after a restart of ours, the spec won't tell
+            self.size = self.size.over(Size(**{name: own.old[name] for name in patch.pod_level}))
         for change in patch.changes.values() if patch else [step]:
             if change.target != POD:
                 self.container(change.target).declined = Declined(policy, change.old, change.new)
         if self.patch and not self.patch.has_begun:
             self.patch = None
+
+    def overruled(self, policy: str, patch: Patch) -> None:
+        """A patch that can't be stopped goes through."""
+        for container in self.containers.values():
+            container.declined = None
+        for name, step in patch.restarts.items():
+            self.container(name).bypassed = Declined(policy, step.old, step.new)
 
     def failed(self, step: Step, now: float) -> None:
         """The runtime's error cuts a resize short just as a decline does."""
@@ -216,6 +230,9 @@ class PodRecord:
         container = self.container(name)
         if not container.quota_refused:
             container.earlier_cpu_limit = container.size.cpu_limit
+        raised = Step(name, container.size, size).raised_limits
+        if self.declined_alone and raised & Step(POD, self.size, size).raised_limits:
+            container.declined = Declined(self.declined_alone.policy, container.size, size)
         container.id, container.size, container.hold = container_id, size, hold
         declined, container.declined = container.declined, None
         if declined and declined.is_reached_by(size):

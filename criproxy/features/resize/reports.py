@@ -11,6 +11,7 @@ from criproxy.features.resize.notices import (
     ResizePolicyIgnored,
     ResizeVerdict,
     ResizeWouldDecline,
+    RestartedAtDeclinedSize,
 )
 from criproxy.features.resize.verdicts import Decision, Finding, Resize, Verdict
 from criproxy.notices.bus import Notices
@@ -59,6 +60,26 @@ def announce(notices: Notices, entry: Entry, decision: Decision, seconds: float)
                 reason=_EVENT_REASONS[chief.verdict],
                 message=chief.message(resize),
                 warning=chief.declines,
+            )
+        )
+
+
+def announce_bypass(notices: Notices, resize: Resize, decline: Finding) -> None:
+    reason = "the resize went through, since a container restarts at its new size anyway"
+    notices.publish(
+        RestartedAtDeclinedSize(
+            subject=resize.subject,
+            scope=resize.scope,
+            change=resize.change,
+            policy=decline.policy,
+            reason=reason,
+        )
+    )
+    if pod := resize.subject.pod:
+        message = f"{reason}; {decline.message(resize)}"
+        notices.publish(
+            ClusterEvent(
+                pod=pod, key="ResizeBypassed", reason="ResizeBypassed", message=message, warning=True
             )
         )
 

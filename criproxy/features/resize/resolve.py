@@ -88,6 +88,8 @@ class Resolver:
             case.sandbox_id, name, record = found
             case.step = Step(name, record.size, stated.over(record.size))
         await self._look_up(case, container_id, update)
+        if self._drops_borrowed_request(case):
+            case.step = replace(case.step, old=replace(case.step.old, cpu_request=0.0))
         return case
 
     async def pod(self, sandbox_id: str, update: cri.LinuxContainerResources, give_up_at: float) -> Case:
@@ -97,6 +99,14 @@ class Resolver:
         if case.step.fields:
             await self._look_up(case, sandbox_id, update)
         return case
+
+    def _drops_borrowed_request(self, case: Case) -> bool:
+        """A container with no CPU request is created with its pod's limit for one, until its first update."""
+        old, new = case.step.old, case.step.new
+        if new.cpu_request != 0 or old.cpu_request != old.cpu_limit:
+            return False
+        spec = self._pods.spec(case.subject.pod) if case.subject and case.subject.pod else None
+        return bool(spec.resources.cpu_limit) if spec else len(case.step.fields) > 1
 
     async def _look_up(self, case: Case, any_id: str, update: cri.LinuxContainerResources) -> None:
         if self._cluster.is_linked:

@@ -30,6 +30,7 @@ from criproxy.features.resize.sizes import (
     stated_size,
     whole_size,
 )
+from criproxy.features.resize.stops import Stops
 from criproxy.notices.bus import Notices
 from criproxy.notices.cluster import ClusterEvent
 from criproxy.policy.quantities import format_cpu
@@ -38,10 +39,11 @@ from criproxy.relay.call import Call, CallError, Forward, Reply
 
 class Restarts:
     def __init__(
-        self, notices: Notices, ledger: Ledger, clock: Callable[[], float], cgroup_root: Path
+        self, notices: Notices, ledger: Ledger, stops: Stops, clock: Callable[[], float], cgroup_root: Path
     ) -> None:
         self._notices = notices
         self._ledger = ledger
+        self._stops = stops
         self._clock = clock
         self._cgroup_root = cgroup_root
 
@@ -76,6 +78,8 @@ class Restarts:
                 container.quota_refused = True
                 self._ledger.keep(sandbox_id)
             raise
+        finally:
+            self._stops.started(id_in(call) or "")
 
     def warnings(self) -> Iterator[str]:
         for pod in self._ledger:

@@ -8,10 +8,11 @@ When a call is refused, what the resize has changed so far may go back, for as l
 closes when the refused call goes through after all, or one of those values moves on to a third.
 """
 
+import math
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from criproxy.features.resize.sizes import Amount, Size, changed_fields
+from criproxy.features.resize.sizes import LIMITS, Amount, Size, changed_fields
 
 #: The calls of a resize are milliseconds apart, unless a plugin is slow or the proxy restarts between them.
 CALL_GAP_SECONDS = 30.0
@@ -37,6 +38,10 @@ class Step:
     @property
     def is_memory_pass(self) -> bool:
         return self.old.memory_limit != self.new.memory_limit
+
+    @property
+    def raised_limits(self) -> set[str]:
+        return {name for name in LIMITS if (self.new[name] or 0) > (self.old[name] or math.inf)}
 
     @property
     def touches(self) -> set[str]:

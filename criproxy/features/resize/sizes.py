@@ -22,6 +22,7 @@ Amount = Annotated[float, PlainSerializer(lambda amount: "inf" if amount == math
 
 _NAMES = {"memory_limit": "memory limit", "cpu_request": "CPU request", "cpu_limit": "CPU limit"}
 FIELDS = tuple(_NAMES)
+LIMITS = ("memory_limit", "cpu_limit")
 
 
 @dataclass(frozen=True, slots=True)

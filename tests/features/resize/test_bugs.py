@@ -35,7 +35,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 
 
 class Spy:
-    """Notes whether the policies have reached a decline."""
+    """Notes whether the policies have reached a decline of the latest call."""
 
     def __init__(self, world):
         judge = world.feature._judge
@@ -45,7 +45,11 @@ class Spy:
             self.has_declined |= decision.decline is not None
             return decision
 
-        judge.decide, self.has_declined = decide, False
+        async def call(*arguments, **options):
+            self.has_declined = False
+            return await World.call(world, *arguments, **options)
+
+        judge.decide, world.call, self.has_declined = decide, call, False
 
 
 def verdicts(failure_policy, *, linked, is_older=False):
@@ -145,6 +149,17 @@ async def rescue(bug):
             assert raised.value.code is Code.ABORTED
 
 
+def by_restart(*, linked):
+    async def scenario(bug):
+        async with World(policy("false", scope="Pod"), linked=linked, obeys_pod_declines=True) as world:
+            pod = await world.run_pod(app={}, side={}, by_restart=["app"])
+            with bug.planted():
+                assert await pod.resize(app=BAD, side=GOOD) is None or bug.strikes
+            assert pod.actuated["app"] == START | BAD
+
+    return scenario
+
+
 def test_under_ignore_a_decline_that_was_reached_stands_and_nothing_else_fails():
     swept = sweep(verdicts("Ignore", linked=True), PACKAGE, loop_factory=VirtualLoop)
     assert f"{PACKAGE}.verdicts:Finding.message" in swept
@@ -154,7 +169,7 @@ def test_under_fail_no_bug_lets_a_declined_resize_through():
     swept = sweep(verdicts("Fail", linked=True), PACKAGE, loop_factory=VirtualLoop)
     older = verdicts("Fail", linked=False, is_older=True)
     swept |= sweep(other_calls, PACKAGE, loop_factory=VirtualLoop, limit_seconds=1000)
-    for scenario in (older, troubles, first_call, rescue):
+    for scenario in (older, troubles, first_call, rescue, by_restart(linked=True), by_restart(linked=False)):
         swept |= sweep(scenario, PACKAGE, loop_factory=VirtualLoop, skip=swept)
     missed = [name for name in sorted(functions(PACKAGE) - swept) if not re.search(ELSEWHERE, name)]
     assert not missed, " ".join(missed)

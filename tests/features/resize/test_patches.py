@@ -43,7 +43,7 @@ async def test_a_bad_call_of_one_container_declines_the_first_call_of_another(ob
             error = await pod.resize(app={"memory": 256}, side={"cpu": 500})
             assert "declined resizing container side (CPU limit 200m -> 500m)" in error.message
         assert pod.actuated == {"app": START, "side": START}
-        assert pod.cgroup["memory"] == (256 if obeys else 384)
+        assert pod.cgroup == {"request": 200, "cpu": 400, "memory": 384}  # room for a restart
         assert world.history == [("CPU limit 200m -> 500m", "Declined", "Patch")]
 
 

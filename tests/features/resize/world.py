@@ -111,8 +111,20 @@ class World:
         call = Call(METHODS[name], request.SerializeToString(), deadline=time.monotonic() + 120)
         return (await (self.runtime.unary if direct else self._chain.unary(call.method))(call)).body
 
-    async def run_pod(self, name="web", *, direct=False, image="r.example/app:1", **containers):
-        pod = Pod(self, name, image, {key: START | each for key, each in (containers or {"app": {}}).items()})
+    async def run_pod(
+        self,
+        name="web",
+        *,
+        direct=False,
+        image="r.example/app:1",
+        by_restart=(),
+        sidecars=(),
+        whole=None,
+        **containers,
+    ):
+        """`whole` is its pod-level resources. `by_restart` and `sidecars` name containers."""
+        sizes = {key: START | each for key, each in (containers or {"app": {}}).items()}
+        pod = Pod(self, name, image, sizes, by_restart, sidecars, whole or {})
         await pod.run(direct)
         return pod
 
@@ -121,10 +133,19 @@ class World:
 
 
 class Pod:
-    def __init__(self, world, name, image, sizes):
+    def __init__(self, world, name, image, sizes, by_restart, sidecars, whole):
         self.world, self.name, self.image = world, name, image
-        self.spec, self.actuated, self.cgroup = sizes, dict(sizes), total(sizes)
-        self.ids, self.generation, self._attempt = {}, 1, 0
+        self.by_restart, self.sidecars, self.whole, self._whole_actuated = by_restart, sidecars, whole, whole
+        self.spec, self.actuated, self.cgroup = sizes, dict(sizes), total(sizes) | whole
+        self.ids, self.generation, self._attempt, self._dead = {}, 1, 0, []
+
+    def _inheriting(self, size):
+        return size | {key: size[key] or self.whole.get(key) for key in ("cpu", "memory")}
+
+    def crash(self, name):
+        """It comes back with the next `sync`."""
+        self.world.runtime.exit(self.ids[name], 137)
+        self._dead.append(name)
 
     async def run(self, direct):
         metadata = {"name": self.name, "namespace": "default", "uid": self.name}
@@ -142,17 +163,18 @@ class Pod:
 
     async def start(self, name, direct=False):
         self._attempt += 1
+        size = self._inheriting(self.spec[name])
         config = cri.ContainerConfig(
             metadata={"name": name, "attempt": self._attempt},
             image={"image": self.image},
-            linux={"resources": cgroup_values(self.spec[name])},
+            linux={"resources": cgroup_values(size | {"request": size["request"] or size["cpu"]})},
         )
         request = cri.CreateContainerRequest(
             pod_sandbox_id=self.sandbox_id, config=config, sandbox_config=self._config
         )
         created = cri.IdRequest.FromString(await self.world.call("CreateContainer", request, direct=direct))
         await self.world.call("StartContainer", created, direct=direct)
-        self.ids[name], self.actuated[name] = created.id, self.spec[name]
+        self.ids[name], self.actuated[name] = created.id, size
 
     def show(self, observed=0, **conditions):
         """Let the watch see the pod. Each condition is given its generation."""
@@ -160,17 +182,23 @@ class Pod:
         def amounts(cpu, memory):
             return ({"cpu": f"{cpu}m"} if cpu else {}) | ({"memory": f"{memory}Mi"} if memory else {})
 
-        containers = [
-            {
-                "name": name,
-                "image": self.image,
-                "resources": {
-                    "requests": amounts(size["request"], 32),
-                    "limits": amounts(size["cpu"], size["memory"]),
-                },
+        def resources(size):
+            return {
+                "requests": amounts(size.get("request"), 32),
+                "limits": amounts(size.get("cpu"), size.get("memory")),
             }
-            for name, size in self.spec.items()
-        ]
+
+        spec = {"containers": [], "initContainers": []} | (
+            {"resources": resources(self.whole)} if self.whole else {}
+        )
+        restart = [{"resourceName": each, "restartPolicy": "RestartContainer"} for each in ("cpu", "memory")]
+        for name, size in self.spec.items():
+            container = {"name": name, "image": self.image, "resources": resources(size)}
+            container["resizePolicy"] = restart if name in self.by_restart else []
+            if name in self.sidecars:
+                spec["initContainers"].append(container | {"restartPolicy": "Always"})
+            else:
+                spec["containers"].append(container)
         pod = {
             "metadata": {
                 "name": self.name,
@@ -178,7 +206,7 @@ class Pod:
                 "uid": self.name,
                 "generation": self.generation,
             },
-            "spec": {"containers": containers},
+            "spec": spec,
             "status": {
                 "observedGeneration": observed,
                 "conditions": [{"type": k, "observedGeneration": v} for k, v in conditions.items()],
@@ -187,7 +215,8 @@ class Pod:
         if self.world.linked:
             self.world.watch.update(read_pod(json.dumps(pod).encode()))
 
-    def patch(self, *, show=True, **changes):
+    def patch(self, *, show=True, whole=None, **changes):
+        self.whole = self.whole | (whole or {})
         self.spec = {name: size | changes.get(name, {}) for name, size in self.spec.items()}
         self.generation += 1
         if show:
@@ -199,22 +228,36 @@ class Pod:
 
     async def sync(self, spec=None, *, calls=math.inf):
         """One attempt of the kubelet's, or its first `calls`. Returns the error that ended it, if one did."""
+        spec = {name: self._inheriting(size) for name, size in (spec or self.spec).items()}
+        dead, self._dead = self._dead, []
+        stopped = [name for name in self.by_restart if name not in dead and spec[name] != self.actuated[name]]
+        for name in stopped:
+            await self.world.call("StopContainer", cri.IdRequest(id=self.ids[name]))
+        for name in (*dead, *stopped):
+            if name in self.sidecars:
+                await self.start(name)
         try:
-            for number, (name, size) in enumerate(self._calls(spec or self.spec)):
+            for number, (name, size) in enumerate(self._calls(spec, (*dead, *stopped), bool(stopped))):
                 if number >= calls:
                     break
                 await (self.update(name, size) if name else self.update_pod(size))
         except CallError as error:
             return error
+        finally:
+            for name in (*dead, *stopped):
+                if name not in self.sidecars:
+                    await self.start(name)
+        self._whole_actuated = self.whole
         return None
 
-    def _calls(self, spec):
-        wanted = total(spec)
+    def _calls(self, spec, not_running, has_stopped_one):
+        wanted = total(spec) | self.whole
         for keys in (["memory"], ["cpu", "request"]):
             part = {name: {key: size[key] for key in keys} for name, size in spec.items()}
-            if not (
-                names := [name for name in spec if self.actuated[name] | part[name] != self.actuated[name]]
-            ):
+            names = [name for name in spec if self.actuated[name] | part[name] != self.actuated[name]]
+            names = [name for name in names if name not in not_running]
+            names.sort(key=lambda name: (spec[name][keys[0]] or 0) > (self.actuated[name][keys[0]] or 0))
+            if not (names or has_stopped_one or self.whole != self._whole_actuated):
                 continue
             for key in keys:
                 if wanted[key] and wanted[key] > (self.cgroup[key] or math.inf):
