@@ -1,14 +1,27 @@
 """A pod on the real node, as the resize tests handle it."""
 
 import json
+import re
+import subprocess
 
 import pytest
 
-from tests.features.resize.samples import MI
+from tests.features.resize.samples import MI, ROOT
+from tests.real.harness.programs import find_program
 from tests.waiting import wait_for
 
 START = {"requests": {"cpu": "100m", "memory": "64Mi"}, "limits": {"cpu": "200m", "memory": "128Mi"}}
 SECONDS = 180
+
+
+def kubelet_is_at_least(minor):
+    kubelet = find_program("kubelet")
+    output = subprocess.check_output([kubelet, "--version"], text=True) if kubelet else "v1.0"
+    return int(re.search(r"v1\.(\d+)", output)[1]) >= minor
+
+
+def shipped(name):
+    return (ROOT / "policies" / "resize" / f"{name}.yaml").read_text()
 
 
 class Pod:
@@ -31,6 +44,33 @@ class Pod:
             spec.setdefault(key, []).append({"name": name, "resources": each})
         patch = json.dumps({"spec": spec})
         self.node.kubectl("patch", "pod", self.name, "--subresource", "resize", "--patch", patch)
+
+    def patch_whole(self, **limits):
+        """Its pod-level resources."""
+        self.node.api.patch(f"{self._path}/resize", {"spec": {"resources": {"limits": limits}}})
+
+    def autoscale(self, millicores, memory_bytes):
+        """As the Vertical Pod Autoscaler does: each container's requests, with limits in the old ratio."""
+        operations = [
+            {"op": "add", "path": f"/spec/containers/{index}/resources/{kind}/{name}", "value": value}
+            for index in range(len(self.node.get_pod(self.name)["spec"]["containers"]))
+            for kind, factor in (("requests", 1), ("limits", 2))
+            for name, value in (("cpu", f"{millicores * factor}m"), ("memory", str(memory_bytes * factor)))
+        ]
+        mark = {"op": "add", "path": "/metadata/annotations", "value": {"vpaInPlaceUpdated": "true"}}
+        self.node.api.request("PATCH", f"{self._path}/resize", operations, "application/json-patch+json")
+        self.node.api.request("PATCH", self._path, [mark], "application/json-patch+json")
+
+    @property
+    def _path(self):
+        return f"/api/v1/namespaces/default/pods/{self.name}"
+
+    @property
+    def pod_limits(self):
+        quota, memory = (
+            self.node.pod_cgroup(self.name, name) for name in ("cpu.cfs_quota_us", "memory.limit_in_bytes")
+        )
+        return quota // 100, memory // MI
 
     @property
     def limits(self):
@@ -69,6 +109,14 @@ class Pod:
     def wait_resized(self, millicores, mebibytes):
         wanted = (millicores, mebibytes)
         wait_for(lambda: self.limits == wanted and not self.in_progress, f"limits of {wanted}", SECONDS)
+
+    def wait_restarted(self, container, millicores, mebibytes):
+        def is_back():
+            status = self.node.container_status(self.name, container)
+            return status["restartCount"] and "running" in status["state"]
+
+        wait_for(is_back, "the container to come back", SECONDS)
+        assert self.limits_of(container) == (millicores, mebibytes)
 
     def crash(self):
         dead = self.node.crash_container(self.name)

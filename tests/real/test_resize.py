@@ -7,8 +7,9 @@ import pytest
 from criproxy.core.endpoints import is_live
 from tests.features.resize.samples import NEVER_SHRINK, SOCKET_PLUGIN, install_example, policy
 from tests.real.harness import api
-from tests.real.harness.pods import NODE_NAME
-from tests.real.resizes import SECONDS, run_pod
+from tests.real.harness.pods import BUSYBOX, NODE_NAME
+from tests.real.harness.programs import INSTALLED_CONTAINERD
+from tests.real.resizes import SECONDS, START, run_pod
 from tests.waiting import wait_for
 
 __all__ = ["run_pod"]
@@ -115,7 +116,7 @@ def test_a_container_that_crashes_during_a_decline_comes_back(run_pod, node, pro
     assert node.pod_cgroup(pod.name, "cpu.cfs_quota_us") == 20_000
 
     pod.crash()
-    assert pod.limits == (200, 256)
+    assert pod.limits == pod.pod_limits == (200, 256)
     assert node.container_status(pod.name)["restartCount"] == 1  # no start failed on the way
     rescued, bypassed = (line for line in proxy.client.status().warnings if "default/crash" in line)
     assert "held to 200m instead of 500m" in rescued
@@ -133,6 +134,25 @@ def test_a_container_that_crashes_during_a_decline_comes_back(run_pod, node, pro
     pod.resize(cpu="600m")
     pod.wait_resized(600, 256)
     assert not any("was rescued" in line for line in proxy.client.status().warnings)
+
+
+@pytest.mark.parametrize("is_sidecar", [False, True], ids=["container", "sidecar"])
+def test_a_resize_by_restart_goes_through_whole_and_is_reported(run_pod, proxy, is_sidecar):
+    by_restart = [{"resourceName": "memory", "restartPolicy": "RestartContainer"}]
+    jvm = {"name": "jvm", "image": BUSYBOX, "resources": START, "resizePolicy": by_restart}
+    if is_sidecar:
+        pod = run_pod("sidecar", spec={"initContainers": [jvm | {"restartPolicy": "Always"}]})
+    else:
+        pod = run_pod("restart", containers=[{}, jvm])
+    pod.enforce(policy('new.memoryLimit <= quantity("256Mi")', name="total", scope="Pod"))
+    pod.patch(["jvm"] if is_sidecar else [], jvm={"limits": {"memory": "512Mi", "cpu": "300m"}})
+    pod.wait_restarted("jvm", 300, 512)
+    wait_for(lambda: pod.pod_limits == (500, 640), "the pod's cgroup to follow", SECONDS)
+    assert [line["policy"] for line in pod.logs("resize.bypassed")] == ["total"]
+    assert {(each.verdict, each.judged_as) for each in pod.verdicts} == {("Accepted", proxy.judged_as)}
+    if proxy.judged_as == "Patch":
+        (event,) = wait_for(lambda: pod.events("ResizeBypassed"), "the Event", SECONDS)
+        assert "total declined resizing the pod (memory limit 256Mi -> 640Mi)" in event["message"]
 
 
 def test_the_rescue_follows_a_failed_start_where_the_proxy_sees_no_cgroups(run_pod, proxy):
@@ -189,4 +209,4 @@ def test_a_pod_policy_sees_the_pods_size_and_usage(run_pod):
     (verdict,) = pod.verdicts
     assert (verdict.scope, verdict.change) == ("Pod", "memory limit 128Mi -> 256Mi")
     assert (verdict.verdict, verdict.reason) == ("WouldDecline", "too large for bronze")
-    assert verdict.runtime_code == ("OK" if pod.node.is_crio else "Unimplemented")
+    assert verdict.runtime_code == ("Unimplemented" if pod.node.runtime in INSTALLED_CONTAINERD else "OK")

@@ -5,19 +5,15 @@ import pytest
 from criproxy.node.pressure import FOLDER
 from criproxy.testing import FakeKubelet
 from tests.features.resize.rig import declined
-from tests.features.resize.samples import MI, NEVER_SHRINK, ROOT, policy
+from tests.features.resize.samples import MI, NEVER_SHRINK, policy
 from tests.real.harness.pods import BUSYBOX, NODE_NAME
-from tests.real.resizes import SECONDS, START, run_pod
+from tests.real.resizes import SECONDS, START, run_pod, shipped
 from tests.waiting import wait_for
 
 __all__ = ["run_pod"]
 
 CPU = policy("new.cpuLimit <= 0.3", name="cpu")
 GUARANTEED = {"limits": START["limits"]}
-
-
-def shipped(name):
-    return (ROOT / "policies" / "resize" / f"{name}.yaml").read_text()
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +112,9 @@ def test_a_declined_patch_stays_whole_behind_one_that_doesnt_fit_the_node(run_po
     pod.enforce(CPU)
     pod.resize(cpu="500m", memory="256Mi")
     pod.wait_declined("(CPU limit 200m -> 500m)")
-    huge = {"memory": "900Ti"}
+    run_pod("neighbour")  # from 1.36 the API server refuses what wouldn't fit an empty node
+    allocatable = node.api.get(f"/api/v1/nodes/{NODE_NAME}")["status"]["allocatable"]["memory"]
+    huge = {"memory": f"{int(allocatable.removesuffix('Ki')) - 65 * 1024}Ki"}
     pod.patch(app={"limits": {"cpu": "300m"}}, side={"requests": huge, "limits": huge})
     wait_for(lambda: node.pod_condition(pod.name, "PodResizePending"), "the kubelet's refusal", SECONDS)
     pod.wait_retried()
@@ -144,7 +142,28 @@ def test_the_five_minute_rule_passes_one_whole_patch_and_declines_the_next(run_p
     assert pod.limits == (333, 190)
 
 
-def test_a_pod_policy_holds_although_this_kubelet_ignores_the_pods_own_decline(run_pod):
+def test_the_autoscalers_patches_grow_a_pod_at_once_and_shrink_it_when_the_time_is_up(run_pod, node, proxy):
+    pod = run_pod(
+        "autoscaled", containers=[{}, {"name": "side"}], labels={"example.com/resize": "autoscaled"}
+    )
+    pod.enforce(shipped("autoscaler"))
+    pod.autoscale(126, 109_814_751)
+    pod.wait_resized(252, 209)
+    pod.autoscale(163, 126_805_489)
+    pod.wait_resized(326, 241)
+
+    pod.autoscale(182, 93_633_096)
+    pod.wait_declined("five minutes after its last resize")
+    pod.wait_retried()
+    assert pod.limits == pod.limits_of("side") == (326, 241)
+    assert 'patches_total{policy="autoscaler",verdict="declined"} 1.0' in node.proxy_get(proxy)
+    pod.enforce(shipped("autoscaler").replace('"5m"', '"8s"'))
+    pod.wait_resized(364, 178)
+    assert (pod.limits_of("side"), pod.pod_limits) == ((364, 178), (728, 357))
+    assert {each.judged_as for each in pod.verdicts} == {"Patch"}
+
+
+def test_a_pod_policy_holds_whether_or_not_the_kubelet_obeys_the_pods_own_decline(run_pod):
     pod = run_pod("total")
     pod.enforce(policy("new.cpuLimit <= 0.3", name="total", scope="Pod"))
     pod.resize(cpu="500m", memory="256Mi")
@@ -190,7 +209,7 @@ def test_the_nodes_labels_and_pressure_and_the_pods_priority(run_pod, node):
 
 def test_labels_are_current_so_removing_one_lifts_a_freeze(run_pod, node):
     pod = run_pod("frozen", labels={"example.com/resize": "frozen"})
-    pod.enforce((ROOT / "policies" / "resize" / "freeze.yaml").read_text())
+    pod.enforce(shipped("freeze"))
     pod.resize(cpu="300m")
     pod.wait_declined("is frozen")
     node.kubectl("label", "pod", "frozen", "example.com/resize-")

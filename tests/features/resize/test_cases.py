@@ -41,7 +41,7 @@ def test_each_example_passes_its_cases(file):
 
 
 def test_the_examples_load_together():
-    assert len(load(SHIPPED).of(ResizePolicy)) == 11
+    assert len(load(SHIPPED).of(ResizePolicy)) == 12
 
 
 def test_a_difference_is_readable_and_exits_non_zero(suite, cli):
