@@ -3,4 +3,4 @@
 The public modules are `criproxy.client`, `criproxy.plugin` and `criproxy.testing`. The rest is internal.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -15,7 +15,7 @@ from criproxy.policy.load import Source
 from tests.policy.samples import load, parse
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 POLICIES = sorted(path for path in ROOT.glob("policies/**/*.yaml") if is_policy_file(path.name))
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -65,7 +65,7 @@ def test_each_metric_that_is_named_exists(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
 def test_the_reference_is_current():
@@ -80,7 +80,14 @@ def test_the_gallery_names_every_shipped_policy():
 
 
 def test_the_guides_can_be_read_in_an_hour():
-    assert sum(len(page.read_text().split()) for page in PAGES if page.name != "reference.md") < 12_000
+    assert (
+        sum(
+            len(page.read_text().split())
+            for page in PAGES
+            if page.name not in ("reference.md", "CHANGELOG.md")
+        )
+        < 12_000
+    )
 
 
 def flags_of(command):

@@ -97,7 +97,8 @@ class PullSpec(Spec):
         description="Above this disk pressure, in percent, pulls run one at a time.",
     )
     prefetch: bool = Field(
-        default=True, description="With `--kubeconfig`, fetch a new pod's images before the kubelet asks."
+        default=True,
+        description="With `--kubeconfig`, fetch the layers of a new pod's images before the kubelet asks.",
     )
     max_image_size: Annotated[Bytes, Field(gt=0)] | None = Field(
         default=None, description="Refuse to download an image whose compressed layers add up to more."
@@ -162,7 +163,9 @@ class PrepullSpec(Spec):
         min_length=1, max_length=100, description="Up to 100. Each is pulled whenever the node lacks it."
     )
     pull_secrets: tuple[Annotated[str, AfterValidator(_check_secret)], ...] = Field(
-        default=(), max_length=16, description="Up to 16 Secrets, each as `NAMESPACE/NAME`, tried in order."
+        default=(),
+        max_length=16,
+        description="Up to 16 Secrets, as `NAMESPACE/NAME`, tried in order. With one, only layers are kept.",
     )
     spread_over: Duration = Field(
         default="0s",
@@ -170,7 +173,8 @@ class PrepullSpec(Spec):
         description="Each node begins at a moment of its own within this time.",
     )
     keep: bool = Field(
-        default=False, description="Keep the kubelet from collecting the images while the policy stands."
+        default=False,
+        description="Keep the images while the policy stands, unless a pod would be evicted for them.",
     )
 
 

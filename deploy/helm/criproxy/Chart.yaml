@@ -2,5 +2,5 @@ apiVersion: v2
 name: criproxy
 description: A proxy between the kubelet and the container runtime, on every node
 type: application
-version: 0.2.0
-appVersion: 0.2.0
+version: 0.3.0
+appVersion: 0.3.0
