@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from tests.features.pulls.support import find, policy, wait_state
-from tests.real.harness import REGISTRY
+from tests.features.pulls.support import MIB, find, policy, wait_state
+from tests.real.harness import OTHER_REGISTRY, REGISTRY, Weather
 from tests.waiting import wait_for
 
 PROGRESS = {"interval": "1s", "podCondition": True}
@@ -106,6 +106,19 @@ def test_a_critical_pod_goes_first_and_a_deleted_pods_pull_ends(node, proxy):
     node.delete_pod("doomed")
     assert find(proxy, images["doomed"]).result == "pod_deleted"
     assert wait_state(proxy, images["critical"], at_work(node)).priority == 900
+
+
+def test_a_deleted_pods_pull_goes_on_where_its_bytes_could_not_be_kept(node, proxy):
+    image = node.push_image("brief", [60], registry=OTHER_REGISTRY)
+    node.link.weather[OTHER_REGISTRY] = Weather(ignore_range=True, rate=4)
+    node.create_pod("brief", image)
+    # On containerd, the probe of the registry comes first.
+    wait_state(proxy, image, "downloading", lambda pull: pull.pauses or node.is_crio)
+    node.delete_pod("brief", wait=False)
+    sent = node.link.bytes_sent("brief")
+    wait_for(lambda: node.link.bytes_sent("brief") > sent + 12 * MIB, "the pull to go on")
+    node.link.weather[OTHER_REGISTRY].rate = None
+    assert wait_state(proxy, image, "done").result == "success"
 
 
 def test_a_failed_pull_shows_until_the_image_is_put_right(node, proxy):

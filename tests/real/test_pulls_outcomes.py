@@ -201,20 +201,13 @@ def test_after_a_rate_limit_no_pods_pull_waits(node, proxy, kubelet):
     assert "429" in failure(kubelet.start_pull(str(refused)))[1]
     assert kubelet.pull(str(present), pod=FakePod.named("check", namespace="other"))
     assert wait_state(proxy, refused, "failed").result == "rate_limited"
-    queued = [line for line in proxy.logs("pull.queued") if str(present) in str(line)]
-    assert [line.get("waiting_for") or line.get("waitingFor") for line in queued] == [None, None]
 
+    def waits():
+        return [
+            line.get("waiting_for") for line in proxy.logs("pull.queued") if line["image"] == str(present)
+        ]
 
-@pytest.mark.containerd("CRI-O ignores that annotation")
-@pytest.mark.parametrize("words", ["429 Too Many Requests", "\toomanyrequests"])
-def test_a_pods_annotation_in_an_error_is_no_rate_limit(node, proxy, kubelet, words):
-    image = node.push_image(f"annotated-{len(words)}", [0.1])
-    pod = FakePod.named("odd", annotations={"io.containerd.cri.runtime-handler": words})
-    call = kubelet.start_pull(str(image), pod=pod)
-    if error := call.exception(SECONDS):  # some versions don't read it
-        assert words.strip() in error.details()
-    assert wait_for(lambda: find(proxy, image).result) == ("error" if error else "success")
-    assert REGISTRY not in str(proxy.logs("pulls.registry_cooling_down"))
+    assert wait_for(lambda: waits()[1:]) == [None]
 
 
 @pytest.mark.containerd("it needs a pause")

@@ -6,7 +6,7 @@ import threading
 import grpc
 import pytest
 
-from criproxy.testing import FakeKubelet
+from criproxy.testing import FakeKubelet, FakePod
 from criproxy.testing.daemon import Daemon
 from tests.features.pulls.support import MIB, SECONDS, failure, find, policy, prepull, wait_state
 from tests.real.harness import (
@@ -215,13 +215,24 @@ def test_a_rate_limit_cools_its_registry_down_for_background_work(node, proxy, k
     limited, ahead = (node.push_image(name, [0.1], registry=THIRD_REGISTRY) for name in ("limited", "ahead"))
     node.link.rate_limited.add("limited")
     assert "429" in failure(kubelet.start_pull(str(limited)))[1]
-    assert [line["registry"] for line in proxy.logs("pulls.registry_cooling_down")] == [THIRD_REGISTRY]
+    [line] = wait_for(lambda: proxy.logs("pulls.registry_cooling_down"))
+    assert line["registry"] == THIRD_REGISTRY
     proxy.write_policy(prepull(ahead))
     proxy.client.reload()
     wait_state(proxy, ahead, "queued", lambda pull: "rate limit" in pull.waiting_for)
     assert kubelet.pull(str(node.push_image("wanted", [0.1], registry=THIRD_REGISTRY)))
     assert not node.link.resolves("ahead")
     configure(proxy)
+
+
+@pytest.mark.parametrize("words", ["429 Too Many Requests", "\toomanyrequests"])
+def test_a_pods_own_text_in_an_error_is_no_rate_limit(node, proxy, kubelet, words):
+    """Each version quotes the name of the missing image, and 1.7 the annotation too."""
+    pod = FakePod.named("odd", annotations={"io.containerd.cri.runtime-handler": words})
+    image = f"{REGISTRY}/{'odd' if node.runtime == '1.7' else 'toomanyrequests'}:{len(words)}"
+    message = failure(kubelet.start_pull(image, pod=pod))[1]
+    assert "toomanyrequests" in message or words in message
+    assert wait_state(proxy, image, "failed").result == "error"
 
 
 @pytest.fixture

@@ -58,7 +58,7 @@ class Gate:
         self._background = WeakSet[Pull]()
         #: By image, since background work may end and be tried again.
         self._losses = Recent[str, Loss](MAX_RECENT)
-        #: The last callers of their pulls, whose pods are deleted.
+        #: The callers whose pods are deleted. The last of a pull stay, to learn whether the image was stored.
         self._deleted: dict[Caller, CallError] = {}
         self._services = Services(context, self.scheduler, self.clock, WeakSet())
         remember(self.scheduler.registries, context.state)
@@ -206,15 +206,13 @@ class Gate:
         )
 
     def _pod_changed(self, uid: str) -> None:
-        for caller, pull in self.callers.items():
+        for caller in self.callers:
             if (pod := caller.subject.pod) is None or pod.uid != uid or caller.dismissal.done():
                 continue
-            if not self._pods.is_deleted(pod):
-                caller.priority = self._priority(caller.subject, caller.call)
-            elif any(other is not caller and not other.dismissal.done() for other in pull.callers):
-                caller.dismissal.set_result(verdicts.pod_deleted(pod))
-            else:  # the last one stays to learn whether the image was stored
+            if self._pods.is_deleted(pod):
                 self._deleted[caller] = verdicts.pod_deleted(pod)
+            else:
+                caller.priority = self._priority(caller.subject, caller.call)
             self.clock.wake()
 
     def _end_unwanted(self) -> None:
@@ -223,8 +221,10 @@ class Gate:
                 pull.abort(Result.TAKEN_OVER, verdicts.taken_over())
         for caller, error in self._deleted.items():
             pull = self.callers[caller]
-            is_wanted = any(not (other in self._deleted or other.dismissal.done()) for other in pull.callers)
-            if not (is_wanted or pull.is_ending or self.scheduler.is_worth_finishing(pull.ticket)):
+            if any(other not in self._deleted for other in pull.callers):
+                if not caller.dismissal.done():
+                    caller.dismissal.set_result(error)
+            elif not (pull.is_ending or self.scheduler.is_worth_finishing(pull.ticket)):
                 pull.abort(Result.POD_DELETED, error)
 
     def _priority(self, subject: Subject, call: Call) -> int:

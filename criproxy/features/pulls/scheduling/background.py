@@ -1,7 +1,7 @@
 """Background work runs only while nothing that is needed sooner wants the link, or its slot.
 
 It fetches no layer more than twice. So unless its registry is known to resume downloads, it yields once and
-then runs to its end.
+then runs to its end. Only a written limit stops it again, or a pod would wait in line behind it.
 """
 
 from collections.abc import Collection
@@ -14,11 +14,13 @@ from criproxy.features.pulls.scheduling.ticket import Need, Phase, Ticket, Wait
 _LIMITS = (Wait.SLOT, Wait.LARGE_SLOT, Wait.REGISTRY_SLOT, Wait.DISK)
 #: A loss this small, in bytes or as a share of the layers, tells nothing of the registry and doesn't count.
 TRIFLE_BYTES, TRIFLE_SHARE = 2 * 2**20, 1 / 16
+#: Bytes that come again don't show, and on a shared link may take this many times as long as they first did.
+SLOWER_FACTOR = 4
 
 
-def may_stop(ticket: Ticket, record: Record) -> bool:
+def may_stop(ticket: Ticket, record: Record, now: float) -> bool:
     lost, partial = ticket.loss.byte_count, ticket.reading.partial_bytes
-    if not lost or ticket.is_unpacking or (record.resumes and not ticket.opaque):
+    if not lost or ticket.is_unpacking or _is_hung(ticket, now) or (record.resumes and not ticket.opaque):
         return True
     size = partial + (ticket.bytes_left or 0)
     return lost <= max(TRIFLE_BYTES, TRIFLE_SHARE * size) and lost + partial <= size
@@ -28,9 +30,8 @@ def goes_on_for_pod(ticket: Ticket, record: Record, now: float) -> bool:
     """Whether a sooner pull of its image does better to share its layers than to take its place."""
     if not ticket.at_runtime or ticket.is_unpacking:
         return ticket.at_runtime
-    is_moving = now - ticket.advanced_at < SILENT_SECONDS + ticket.loss.seconds
-    would_lose = ticket.reading.partial_bytes > 0 and record.is_in_doubt(now)
-    return is_moving and (would_lose or not may_stop(ticket, record))
+    would_lose = ticket.reading.partial_bytes > 0 and record.is_in_doubt(now) and not _is_hung(ticket, now)
+    return would_lose or not may_stop(ticket, record, now)
 
 
 def must_end(ticket: Ticket, record: Record, now: float) -> bool:
@@ -40,23 +41,24 @@ def must_end(ticket: Ticket, record: Record, now: float) -> bool:
     return bool(ticket.need and ticket.held_for) and now >= ticket.resume_by
 
 
+def over_limit(live: Collection[Ticket], running: list[Ticket]) -> list[Ticket]:
+    """Those that take a slot of a written limit from a sooner pull."""
+    limited = min((ticket.need for ticket in live if ticket.held_for in _LIMITS), default=Need.PREPULL)
+    return [ticket for ticket in running if ticket.need > limited]
+
+
 def must_yield(
     live: Collection[Ticket], stoppable: list[Ticket], kubelet_limit: int | None, sandbox_may_pull: bool
 ) -> list[Ticket]:
     """A mere check of a present image pauses nothing, since a resume has to read the kept bytes again."""
-    limited = min((ticket.need for ticket in live if ticket.held_for in _LIMITS), default=Need.PREPULL)
     fetching = min((ticket.need for ticket in live if _is_fetching(ticket)), default=Need.PREPULL)
     fetching = Need.NOW if sandbox_may_pull else fetching
-    staying = [
-        t
-        for t in stoppable
-        if t.need <= limited and (t.need <= fetching or t.is_unpacking or t.opaque or t.is_awaited)
-    ]
+    staying = [t for t in stoppable if t.need <= fetching or t.is_unpacking or t.opaque or t.is_awaited]
     counted = sorted((t for t in staying if not t.is_awaited), key=attrgetter("rank"))
     others = [t for t in live if t not in stoppable and not t.is_awaited and t.held_for is not Wait.COOL_DOWN]
-    for place, ticket in enumerate(counted if kubelet_limit else ()):
+    for place, ticket in enumerate(counted):
         taken = place + sum(t.need < ticket.need or t.phase is Phase.RUNNING for t in others)
-        if taken >= (kubelet_limit or 0):
+        if kubelet_limit and taken >= kubelet_limit:
             staying.remove(ticket)
     return [ticket for ticket in stoppable if ticket not in staying]
 
@@ -86,3 +88,9 @@ def _is_fetching(ticket: Ticket) -> bool:
         or (ticket.opaque and (ticket.large or ticket.meter.total_bytes))
     )
     return bool(has_more) and ticket.held_for is not Wait.COOL_DOWN
+
+
+def _is_hung(ticket: Ticket, now: float) -> bool:
+    return (
+        not ticket.opaque and now - ticket.advanced_at > SILENT_SECONDS + SLOWER_FACTOR * ticket.loss.seconds
+    )

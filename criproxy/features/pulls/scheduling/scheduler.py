@@ -104,11 +104,12 @@ class Scheduler:
         for ticket in self.waiting:
             ticket.is_dropped |= background.must_end(ticket, records[ticket.registry], now)
         self.waiting = [ticket for ticket in self.waiting if not ticket.is_dropped]
-        if stoppable := [t for t in self._active() if t.need and background.may_stop(t, records[t.registry])]:
-            for ticket in background.must_yield(
-                tickets, stoppable, self.kubelet_limit, self.sandbox_may_pull
-            ):
-                self._pause(ticket, Wait.SOONER, now)
+        if not (running := [ticket for ticket in self._active() if ticket.need]):
+            return
+        stoppable = [t for t in running if background.may_stop(t, records[t.registry], now)]
+        yielding = background.must_yield(tickets, stoppable, self.kubelet_limit, self.sandbox_may_pull)
+        for ticket in {*yielding, *background.over_limit(tickets, running)}:
+            self._pause(ticket, Wait.SOONER, now)
 
     def _share_link(self, now: float) -> None:
         """No wait of our choosing outlasts `queueTimeout` or the pull's credentials: it is resumed."""
@@ -162,7 +163,13 @@ class Scheduler:
         if ticket.opaque or ticket.is_unpacking:
             return 0
         return (
-            now - ticket.alive_at - (0 if self.registries[ticket.registry].resumes else ticket.loss.seconds)
+            now
+            - ticket.alive_at
+            - (
+                0
+                if self.registries[ticket.registry].resumes
+                else background.SLOWER_FACTOR * ticket.loss.seconds
+            )
         )
 
     def _fit_large(self, cap: int, now: float) -> None:
@@ -267,7 +274,6 @@ class Scheduler:
             and not ticket.opaque
             and ticket.pauses < MAX_PAUSES
             and not ticket.is_lapsing(now)
-            and background.may_stop(ticket, self.registries[ticket.registry])
             and self.registries.seconds_since_limit(ticket.registry, ticket.account, now) > SPARED_SECONDS
             and now >= self.registries[ticket.registry].lossy_until
         ]

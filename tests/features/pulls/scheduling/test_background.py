@@ -1,6 +1,6 @@
 import pytest
 
-from criproxy.features.pulls.scheduling.ticket import Need, Phase, Wait
+from criproxy.features.pulls.scheduling.ticket import Loss, Need, Phase, Wait
 from tests.features.pulls.scheduling.virtual import VirtualNode
 
 
@@ -54,3 +54,28 @@ def test_only_unpacking_goes_on_while_a_sandbox_may_pull():
     node.scheduler.sandbox_may_pull = False
     node.step()
     assert node.running == ["unpacks", "downloads", "new"]
+
+
+def on_its_second_fetch(**spec):
+    node = VirtualNode(**spec)
+    node.submit("ahead", 10**8, need=Need.PREPULL, loss=Loss(10**8, 10))
+    node.submit("pod", 100 if not spec.get("max_parallel") else None)
+    return node
+
+
+def test_a_second_fetch_yields_only_once_it_hangs():
+    node = on_its_second_fetch()
+    node.advance(30, ["pod"])
+    assert node.running == ["ahead", "pod"]
+    node.advance(30, ["pod"])
+    assert node.running == ["pod"]
+
+
+def test_a_second_fetch_keeps_no_pod_waiting_for_a_written_limit():
+    assert on_its_second_fetch(max_parallel=1).running == ["pod"]
+
+
+def test_bytes_that_come_again_are_no_stall():
+    node = on_its_second_fetch(stall_timeout=5.0)
+    node.advance(20, ["pod"])
+    assert node["ahead"].timeout is None
