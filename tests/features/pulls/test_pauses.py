@@ -99,7 +99,7 @@ async def test_a_prepull_that_waits_too_long_is_tried_again_with_fresh_credentia
         await call
         await asyncio.sleep(35)
         passwords = [request.auth.password for request in node.requests if request.image.image == image]
-        assert (passwords[1:], node.has(image)) == (["renewed"], True)
+        assert (passwords[1:], node.ended(image)[-1]) == (["renewed"], ("prepull", "success"))
         assert node.simulator.bytes_fetched == (56 + 2 * TRUSTED_SECONDS) * MIB
 
 
@@ -124,8 +124,8 @@ async def test_background_work_and_the_kubelet_fetch_a_layer_at_most_twice(folde
             await node.pull(image, "later")
         assert node.has(image)
         assert node.simulator.bytes_fetched <= (80 + 2 * 200) * MIB
-        sent = sum(request.image.image == image for request in node.requests)
-        assert sent <= 3 + (first_after < 1) - is_prepull
+        pauses = sum(view.pauses for view in node.feature.pulls(recent=True) if view.image == image)
+        assert pauses <= 1 + (first_after < 1)
 
 
 @pytest.mark.parametrize("resumable", [True, False])
