@@ -6,6 +6,7 @@ Only a Prepull may take the place of unused images, which the kubelet would remo
 
 import asyncio
 import math
+import sys
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -37,6 +38,8 @@ LIMITS_SECONDS = 60.0
 USUAL_GROWTH = 2
 #: Work must end in time, even if the disk fills this many times as much as it did since the last look.
 LOOKS_AHEAD = 2
+#: Before that can be seen, a layer may have made a file for each so many bytes, up to this many.
+BYTES_PER_FILE, FILES_BETWEEN_LOOKS = 4096, 4096
 #: How long the runtime may take to delete bytes that were given up, and to remove an image.
 FREEING_SECONDS = 1.0
 REMOVAL_SECONDS = 60.0
@@ -126,12 +129,11 @@ class Room:
         is_filling = (
             LOOKS_AHEAD * (last.byte_count - spare.byte_count) > spare.byte_count
             or LOOKS_AHEAD * (last.inodes - spare.inodes) > spare.inodes
-            or spare.inodes < 0
         )
         claims: list[Pull] = []
         for pull in sorted(self._background(), key=lambda pull: pull.ticket.need):
             others, both = (bytes_due(pulls, copies, USUAL_GROWTH) for pulls in (claims, [*claims, pull]))
-            if both <= free and not is_filling:
+            if both <= free and _files_unseen([*claims, pull]) <= spare.inodes and not is_filling:
                 claims.append(pull)
             else:
                 self._end(pull, both - others, free - others)
@@ -154,7 +156,7 @@ class Room:
             return None
         return Spare(
             space.available - limits.collection.reserve(space.total),
-            space.inodes_free - limits.inodes.reserve(space.inodes) if space.inodes else 0,
+            space.inodes_free - limits.inodes.reserve(space.inodes) if space.inodes else sys.maxsize,
             space.available - limits.eviction.reserve(space.total),
             space.total,
         )
@@ -234,3 +236,8 @@ def bytes_due(pulls: Iterable[Pull], copies: int, growth: int = 1) -> int:
         copies * (layer.bytes_total - layer.bytes_done) + growth * layer.bytes_total
         for layer in layers.values()
     )
+
+
+def _files_unseen(pulls: Iterable[Pull]) -> int:
+    sizes = (pull.progress.bytes_fetched + pull.progress.bytes_left for pull in pulls if pull.progress)
+    return min(sum(sizes) // BYTES_PER_FILE, FILES_BETWEEN_LOOKS)

@@ -26,6 +26,8 @@ T = TypeVar("T")
 LATE_SECONDS = 5.0
 #: The CRI's view of the names follows containerd's own by about this much.
 LAG_SECONDS = 0.005
+#: A pull is answered within this time of storing its first name.
+ANSWER_SECONDS = 1.0
 MAX_ASKS = 8
 
 
@@ -92,8 +94,10 @@ class Strays:
             record = None
             with suppress(LookupFailed):
                 record = await self._containerd.name(watch.name)
-            if record is None and any(other.removals for other in others):
-                return False
+                if any(other.removals for other in others) and not (
+                    record and await self._has_all_names(record)
+                ):
+                    return False
             for other in others:
                 other.spared[watch.name] = record and record.target.digest
         return True
@@ -133,6 +137,8 @@ class Strays:
         """Raises LookupFailed, unless all that is in doubt is whether an image is hollow."""
         if watch.unwanted_from_ns is None and watch.left_at is None:
             return
+        with suppress(LookupFailed):
+            await self._let_others_finish(watch)
         async with self._lock(watch):
             watch.is_clear = False
             try:
@@ -155,6 +161,20 @@ class Strays:
             return name in (await self._client.image(by_digest)).repo_tags
 
         await _until(is_shown)
+
+    async def _let_others_finish(self, watch: Watch) -> None:
+        """The name may be from a pod's pull that is about to be answered, and would have to be repeated."""
+        others = {
+            each
+            for each in self._beside(watch)
+            if each.name == watch.name and each.left_at is None and each.unwanted_from_ns is None
+        }
+
+        async def have_finished() -> bool:
+            return others.isdisjoint(self.watches)
+
+        if others and await self._containerd.name(watch.name):
+            await _until(have_finished, ANSWER_SECONDS)
 
     async def _strays(self, watch: Watch) -> list[str]:
         """The watched name comes last, so that a removal that was cut short is found again."""
@@ -198,6 +218,12 @@ class Strays:
             return []
         return [name for name in added if not (staying and is_image_id(name))]
 
+    async def _has_all_names(self, record: ImageRecord) -> bool:
+        names = {each.name for each in await self._twins(record)}
+        return f"{repository_of(record.name)}@{record.target.digest}" in names and any(
+            map(is_image_id, names)
+        )
+
     async def _twins(self, record: ImageRecord) -> list[ImageRecord]:
         return [each for each in await self._containerd.names() if each.target.digest == record.target.digest]
 
@@ -223,8 +249,8 @@ class Strays:
         return self._locks.setdefault(watch.repository, asyncio.Lock())
 
 
-async def _until(is_so: Callable[[], Awaitable[bool]]) -> None:
-    deadline = time.monotonic() + LOOKUP_SECONDS
+async def _until(is_so: Callable[[], Awaitable[bool]], seconds: float = LOOKUP_SECONDS) -> None:
+    deadline = time.monotonic() + seconds
     while not await is_so():
         if time.monotonic() > deadline:
             raise LookupFailed(Code.DEADLINE_EXCEEDED, "the CRI doesn't follow containerd's names")

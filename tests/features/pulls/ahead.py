@@ -52,7 +52,7 @@ class AheadNode(PullNode):
             [],
             [],
         )
-        self.inodes_free, self.writable_mib = 1000, 0
+        self.inodes_free, self.writable_mib = 100_000, 0
         self.notices.subscribe(NodeCondition, self.conditions.append)
         self.intercept_pulls()
         snapshots = folder / f"io.containerd.snapshotter.v1.{snapshotter}"
@@ -144,7 +144,7 @@ class AheadNode(PullNode):
 
     def _statvfs(self, path):
         usage = self.disk_usage()
-        return statvfs(usage.total, usage.free, 1000, self.inodes_free)
+        return statvfs(usage.total, usage.free, 100_000, self.inodes_free)
 
     def _snapshot_usage(self, request):
         images = self.simulator._store.images.values()

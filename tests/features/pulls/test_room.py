@@ -1,4 +1,4 @@
-"""The room that we borrow. Each disk has 500 MiB and 1,000 inodes, and an image takes twice its size."""
+"""The room that we borrow. Each disk has 500 MiB and 100,000 inodes, and an image takes twice its size."""
 
 import asyncio
 
@@ -35,10 +35,10 @@ async def test_layers_go_before_the_kubelet_would_act(folder, what):
     async with AheadNode(folder, 500) as node:
         node.pods.bind("web", image := node.define("app", 50))
         await asyncio.sleep(60)
-        node.other_mib, node.inodes_free = 310, 75
+        node.other_mib, node.inodes_free = 310, 7500
         await asyncio.sleep(10)
         assert node.has_layers(image)
-        node.other_mib, node.inodes_free = (320, 75) if what == "bytes" else (310, 65)
+        node.other_mib, node.inodes_free = (320, 7500) if what == "bytes" else (310, 6500)
         await asyncio.sleep(0.6)
         assert not node.has_layers(image)
 
@@ -48,11 +48,21 @@ async def test_work_that_uses_up_inodes_ends_before_they_run_short(folder):
     async with AheadNode(folder, 500) as node:
         node.configure(prepull(image := node.define("files", unpack_seconds=60), keep=True))
         while not node.ended(image):
-            node.inodes_free -= 20
+            node.inodes_free -= 2000
             await asyncio.sleep(0.02)
-        assert (node.ended(image), node.inodes_free > 50) == ([("prepull", "no_room")], True)
+        assert (node.ended(image), node.inodes_free > 5000) == ([("prepull", "no_room")], True)
         await asyncio.sleep(3)
         assert "bytes or inodes" in node.conditions[-1].message
+
+
+@pytest.mark.parametrize(("inodes", "result"), [(7900, "no_room"), (8100, "success")])
+@virtual
+async def test_it_needs_inodes_for_the_files_that_could_come_before_the_next_look(folder, inodes, result):
+    async with AheadNode(folder, 500) as node:
+        node.inodes_free = inodes
+        node.pods.bind("web", image := node.define("files", 4, unpack_seconds=1))
+        await asyncio.sleep(5)
+        assert node.ended(image) == [("prefetch", result)]
 
 
 @pytest.mark.parametrize("credentials", [None, ACCOUNT], ids=["image", "layers"])

@@ -123,6 +123,19 @@ async def test_whatever_the_timing_a_name_is_seen_only_once_a_pod_has_pulled_it(
 
 
 @virtual
+async def test_a_pull_that_took_over_is_not_repeated_because_somebody_looked_before_its_answer(folder):
+    async with AheadNode(folder) as node:
+        delay(node, "PullImage", 0.5)
+        node.pods.bind("web", node.define("app", 20))
+        await asyncio.sleep(1.5)
+        call = node.pull(APP)
+        while not node.has(APP):
+            await asyncio.sleep(0.01)
+        assert await node.sees(APP)
+        assert ((await call).startswith("sha256:"), len(node.requests)) == (True, 2)
+
+
+@virtual
 async def test_an_image_that_is_stored_after_the_cancel_goes_too(folder):
     async def store_anyway(answer):
         await asyncio.shield(answer())
