@@ -46,30 +46,32 @@ class BlockReader:
     def feed(self, data: bytes) -> bytes:
         """Returns whole frames only: the binding never credits the window for a part of one that is reset."""
         self.blocks.clear()
-        view = memoryview(self._rest + data)
-        parts: list[bytes | memoryview] = []
-        copied, size = 0, len(view)
+        data = self._rest + data
+        parts: list[bytes] = []
+        copied, size = 0, len(data)
         at = min(self._preface_bytes, size)
         self._preface_bytes -= at
         while at + 9 <= size:
-            word, flags, stream = _FRAME.unpack_from(view, at)
+            word, flags, stream = _FRAME.unpack_from(data, at)
+            kind, end = word & 0xFF, at + 9 + (word >> 8)
             if word >> 8 > MAX_FRAME_BYTES:
                 raise Malformed("a frame is too long")
-            if (end := at + 9 + (word >> 8)) > size:
+            if end > size:
                 break
-            if word & 0xFF == _HEADERS or self._open:
-                parts += view[copied:at], self._take(word & 0xFF, flags, stream, view[at + 9 : end])
+            if kind == _HEADERS or self._open:
+                is_whole = flags & ~_END_STREAM == _END_HEADERS and not self._open
+                take = self._replace if is_whole else self._collect
+                parts += data[copied:at], take(kind, flags, stream, data[at + 9 : end])
                 copied = end
             at = end
-        parts.append(view[copied:at])
-        self._rest = bytes(view[at:])
+        parts.append(data[copied:at])
+        self._rest = data[at:]
         return b"".join(parts)
 
-    def _take(self, kind: int, flags: int, stream: int, payload: memoryview) -> bytes:
+    def _collect(self, kind: int, flags: int, stream: int, payload: bytes) -> bytes:
+        """A block that is padded, or comes in several frames."""
         if self._open is None:
-            self._open = stream, flags
-            if flags & (_PADDED | _PRIORITY):
-                payload = _fragment(flags, payload)
+            self._open, payload = (stream, flags), _fragment(flags, payload)
         elif kind != _CONTINUATION or stream != self._open[0]:
             raise Malformed("a header block is interrupted")
         self._encoded += payload
@@ -80,17 +82,20 @@ class BlockReader:
         encoded, flags = bytes(self._encoded), self._open[1] & _END_STREAM | _END_HEADERS
         self._encoded.clear()
         self._open = None
+        return self._replace(_HEADERS, flags, stream, encoded)
+
+    def _replace(self, kind: int, flags: int, stream: int, encoded: bytes) -> bytes:
         block = self._known.get(encoded) or self._decode(encoded)
         stand_in = _REQUEST if ":path" in block.values else _RESPONSE if ":status" in block.values else b""
         self.blocks.setdefault((stream & _STREAM_BITS, not stand_in), block)
-        return _FRAME.pack(len(stand_in) << 8 | _HEADERS, flags, stream) + stand_in
+        return _FRAME.pack(len(stand_in) << 8 | kind, flags, stream) + stand_in
 
     def _decode(self, encoded: bytes) -> Block:
         """The same bytes mean the same for as long as HPACK's table stays as it is."""
         table = self._decoder.header_table
         before = table.maxsize, table.dynamic_entries.copy()
         try:
-            block = Block.of(self._decoder.decode(encoded, raw=True))
+            block = Block(self._decoder.decode(encoded, raw=True))
         except hpack.HPACKError:
             raise Malformed("a header block is too long, or can't be decoded") from None
         if before != (table.maxsize, table.dynamic_entries) or len(self._known) == _KNOWN_BLOCKS:
@@ -100,7 +105,7 @@ class BlockReader:
         return block
 
 
-def _fragment(flags: int, payload: memoryview) -> memoryview:
+def _fragment(flags: int, payload: bytes) -> bytes:
     start = bool(flags & _PADDED) + 5 * bool(flags & _PRIORITY)
     end = len(payload) - (payload[0] if flags & _PADDED and payload else 0)
     if start > end:

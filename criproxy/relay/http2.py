@@ -39,35 +39,34 @@ _SETTINGS = {
     ngh2.Setting.MAX_CONCURRENT_STREAMS: MAX_CALLS,
     ngh2.Setting.MAX_HEADER_LIST_SIZE: MAX_METADATA_BYTES,
 }
-#: Any other reset is Internal.
-_RESET_CODES: dict[int, Code] = {
-    ngh2.ErrorCode.REFUSED_STREAM: Code.UNAVAILABLE,
-    ngh2.ErrorCode.CANCEL: Code.CANCELLED,
-    ngh2.ErrorCode.ENHANCE_YOUR_CALM: Code.RESOURCE_EXHAUSTED,
-    ngh2.ErrorCode.INADEQUATE_SECURITY: Code.PERMISSION_DENIED,
+_RESETS: dict[int, tuple[Code, str]] = {
+    ngh2.ErrorCode.REFUSED_STREAM: (Code.UNAVAILABLE, "the HTTP/2 stream was refused"),
+    ngh2.ErrorCode.CANCEL: (Code.CANCELLED, "the HTTP/2 stream was cancelled"),
+    ngh2.ErrorCode.ENHANCE_YOUR_CALM: (Code.RESOURCE_EXHAUSTED, "the HTTP/2 stream was reset for its load"),
+    ngh2.ErrorCode.INADEQUATE_SECURITY: (Code.PERMISSION_DENIED, "the HTTP/2 stream was reset as insecure"),
 }
+_OTHER_RESET = Code.INTERNAL, "the HTTP/2 stream was reset"
 
 
 class Stream:
     """One call. Once it is closed, what is sent is dropped, and what arrived can still be read."""
 
-    #: The peer's. In a trailers-only reply the two are one block.
-    headers: wire.Block | None = None
-    trailers: wire.Block | None = None
-    #: Why it was closed. That matters only to a reader or writer that isn't done.
-    closed: tuple[Code, str] | None = None
-    on_close: Callable[[], None] | None = None
-    #: The compression that our own headers announced.
-    encoding: str | bytes | None = None
-    largest_message_bytes = 0
-    _has_ended = False
-    _is_ignored = False
-    _unacknowledged_bytes = 0
-
     def __init__(self, connection: "Connection", number: int) -> None:
-        self._connection = connection
+        self.connection = connection
+        #: The peer's. In a trailers-only reply the two are one block.
+        self.headers: wire.Block | None = None
+        self.trailers: wire.Block | None = None
+        #: Why it was closed. That matters only to a reader that isn't done.
+        self.closed: tuple[Code, str] | None = None
+        self.on_close: Callable[[], None] | None = None
+        #: The compression that our own headers announced.
+        self.encoding: str | bytes | None = None
+        #: Of what passed, in both directions.
+        self.size_bytes = 0
         self._session = connection.session
         self._number = number
+        self._has_ended = self._is_ignored = False
+        self._unacknowledged_bytes = 0
         self._partial = bytearray()
         self._messages: deque[bytes] = deque()
         self._waiters: list[asyncio.Future[None]] = []
@@ -86,37 +85,38 @@ class Stream:
                 return None
             await self._change()
         message = self._messages.popleft()
-        if not self._messages and self._unacknowledged_bytes:
+        if not (self._has_ended or self._messages):
             self._acknowledge()
-            if not self._has_ended:
-                self._connection.flush()
+            self.connection.flush_soon()
         if message[0]:
             assert self.headers is not None
             return wire.inflate(message, self.headers.values.get("grpc-encoding"))
         return message[5:]
 
     def ignore_rest(self) -> None:
-        self._is_ignored = True
-        self._messages.clear()
-        self._partial.clear()
-        self._acknowledge()
+        if not self._has_ended:
+            self._is_ignored = True
+            self._messages.clear()
+            self._partial.clear()
+            self._acknowledge()
+            self.connection.flush_soon()
 
     async def room(self) -> None:
-        """Wait until another message may be sent."""
-        while self.closed or self._session.queued_body_size(self._number) > BACKLOG_BYTES:
-            if not self.closed:
-                self._connection.blocked.add(self)
+        """Wait until another message may be sent, or would be dropped."""
+        while self._session.queued_body_size(self._number) > BACKLOG_BYTES and not self.closed:
+            self.connection.blocked.add(self)
             await self._change()
 
     def send_headers(self, fields: wire.Fields, *, end: bool = False) -> None:
         if not self.closed:
             self._session.send_response(self._number, fields, end_stream=end)
 
-    def send(self, message: bytes) -> None:
-        self.largest_message_bytes = max(self.largest_message_bytes, len(message))
+    def send(self, message: bytes, *, end: bool = False) -> None:
+        self.size_bytes += len(message)
         if not self.closed:
-            for part in wire.framed(message, self.encoding):
-                self._session.send_data(self._number, part)
+            prefix, body = wire.framed(message, self.encoding)
+            self._session.send_data(self._number, prefix)
+            self._session.send_data(self._number, body, end_stream=end)
 
     def send_trailers(self, fields: wire.Fields) -> None:
         if not self.closed:
@@ -126,19 +126,16 @@ class Stream:
         if not self.closed:
             self._session.end_stream(self._number)
 
-    def flush(self) -> None:
-        self._connection.flush()
-
     def cancel(self, code: Code = Code.CANCELLED, reason: str = "the call was cancelled") -> None:
         if not self.closed:
             self._session.reset_stream(self._number, ngh2.ErrorCode.CANCEL)
             self._close(code, reason)
-            self._connection.flush()
+            self.connection.flush_soon()
 
     async def _change(self) -> None:
         if self.closed:
             raise CallError(*self.closed)
-        self._waiters.append(waiter := self._connection.loop.create_future())
+        self._waiters.append(waiter := self.connection.loop.create_future())
         try:
             await waiter
         finally:
@@ -151,27 +148,32 @@ class Stream:
 
     def _receive(self, data: bytes, is_last: bool) -> None:
         self._unacknowledged_bytes += len(data)
+        self.size_bytes += len(data)
         self._has_ended = is_last
         partial = self._partial
-        if not self._is_ignored:
+        if self._is_ignored:
+            pass
+        elif not partial and len(data) == 5 + int.from_bytes(data[1:5]):
+            self._messages.append(data)
+        else:
             partial += data
-        while len(partial) >= 5 and len(partial) >= (size := 5 + int.from_bytes(partial[1:5])):
-            self._messages.append(bytes(memoryview(partial)[:size]))
-            self.largest_message_bytes = max(self.largest_message_bytes, size)
-            del partial[:size]
+            while len(partial) >= (size := 5 + int.from_bytes(partial[1:5])):
+                self._messages.append(bytes(memoryview(partial)[:size]))
+                del partial[:size]
         if self._messages or is_last:
             self._wake()
-        if not self._messages:
+        else:
             self._acknowledge()
 
     def _acknowledge(self) -> None:
-        self._connection.acknowledge(self._number, self._unacknowledged_bytes)
-        self._unacknowledged_bytes = 0
+        if self._unacknowledged_bytes:
+            self.connection.acknowledge(self._number, self._unacknowledged_bytes)
+            self._unacknowledged_bytes = 0
 
     def _close(self, code: Code, reason: str) -> None:
         self.closed = code, reason
-        del self._connection.streams[self._number]
-        self._connection.blocked.discard(self)
+        del self.connection.streams[self._number]
+        self.connection.blocked.discard(self)
         self._acknowledge()  # the connection's own window counts these bytes too
         self._wake()
         if on_close := self.on_close:
@@ -194,7 +196,7 @@ class Connection(asyncio.Protocol):
         self._on_call = on_call
         self._reader = BlockReader(CLIENT_PREFACE_BYTES if on_call else 0)
         self._transport: asyncio.Transport | None = None
-        self._is_paused = False
+        self._is_paused = self._will_flush = False
         self._abort: asyncio.TimerHandle | None = None
         self.session.initiate_connection(_SETTINGS)
         self.session.set_local_window_size(_LARGEST)
@@ -236,8 +238,15 @@ class Connection(asyncio.Protocol):
         except ngh2.ConnectionStateError:  # the connection ended with the bytes that we are working through
             pass
 
+    def flush_soon(self) -> None:
+        """After the tasks that are ready, whose calls are more urgent, and which may add to it."""
+        if not self._will_flush:
+            self._will_flush = True
+            self.loop.call_soon(self.flush)
+
     def flush(self) -> None:
         """Sending can close streams, and that can leave more to send."""
+        self._will_flush = False
         while self._transport is not None and not self.is_closed:
             try:
                 if not self._is_paused and (data := self.session.data_to_send()):
@@ -252,11 +261,12 @@ class Connection(asyncio.Protocol):
             for stream in [each for each in self.blocked if backlog(each._number) <= BACKLOG_BYTES]:
                 self.blocked.remove(stream)
                 stream._wake()
-        if not (self._on_call or self.streams or self.takes_calls):
+        if not (self._on_call or self.streams or self.takes_calls):  # nothing will use it again
             self.close()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(0)  # uvloop then writes at once, and not after other work
         if self.is_closed:
             transport.close()
         self.flush()
@@ -268,14 +278,14 @@ class Connection(asyncio.Protocol):
             return self.close(f"the connection broke: {error}", ngh2.ErrorCode.PROTOCOL_ERROR)
         self._handle(self.session.events())
         self._reader.blocks.clear()
-        self.flush()
+        self.flush_soon()
 
     def pause_writing(self) -> None:
         self._is_paused = True
 
     def resume_writing(self) -> None:
         self._is_paused = False
-        self.loop.call_soon(self.flush)
+        self.flush_soon()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._transport = None
@@ -305,11 +315,11 @@ class Connection(asyncio.Protocol):
             elif kind is ngh2.DataReceived:
                 stream._receive(event.data, event.end_stream)
             elif kind is ngh2.StreamClosed:
-                code = _RESET_CODES.get(event.error_code, Code.INTERNAL)
-                stream._close(code, f"criproxy: the stream was reset with HTTP/2 error {event.error_code}")
+                stream._close(*_RESETS.get(event.error_code, _OTHER_RESET))
             elif kind is ngh2.TrailersReceived:
                 stream.trailers = self._reader.blocks[event.stream_id, True]
-                stream._receive(b"", True)
+                stream._has_ended = True
+                stream._wake()
             elif kind is ngh2.RequestReceived or kind is ngh2.ResponseReceived:
                 stream.headers = self._reader.blocks[event.stream_id, False]
                 if event.end_stream:

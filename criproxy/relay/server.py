@@ -4,7 +4,7 @@ import asyncio
 import socket
 import time
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from weakref import WeakSet
 
@@ -112,7 +112,7 @@ class Relay:
         path = stream.headers.values[":path"]
         method = self._methods.get(path) or Method(path, _printable(path), Shape.UNKNOWN)
         caller = _Caller(stream, method, self._trimmer)
-        caller.task = task = asyncio.create_task(self._serve(caller, stream, stream.headers))
+        caller.task = task = stream.connection.loop.create_task(self._serve(caller, stream, stream.headers))
         self._callers[task] = caller
         task.add_done_callback(self._callers.pop)
 
@@ -126,7 +126,7 @@ class Relay:
             call = Call(method, b"", headers.metadata)
             if (timeout := headers.values.get("grpc-timeout")) is not None:
                 call.deadline = time.monotonic() + (seconds := wire.read_timeout(timeout))
-                timer = asyncio.get_running_loop().call_later(
+                timer = stream.connection.loop.call_later(
                     seconds, caller.interrupt, Code.DEADLINE_EXCEEDED, "context deadline exceeded"
                 )
             if method.shape is Shape.UNKNOWN:
@@ -146,18 +146,18 @@ class Relay:
         finally:
             if timer is not None:
                 timer.cancel()
-            caller.finish(Code.INTERNAL, "a bug in criproxy ended this call")  # if nothing else has
+            if caller.task is not None:
+                caller.finish(Code.INTERNAL, "a bug in criproxy ended this call")
 
 
 class _Caller:
     """A call's way back, and its `Sink`. Only the first answer counts."""
 
-    #: Until the call has its answer.
-    task: asyncio.Task[None] | None = None
-    _has_started = False
-
     def __init__(self, stream: Stream, method: Method, trimmer: Trimmer) -> None:
         self.method = method
+        #: Until the call has its answer.
+        self.task: asyncio.Task[None] | None = None
+        self._has_started = False
         self._stream = stream
         self._trimmer = trimmer
         stream.on_close = self._on_close
@@ -165,16 +165,15 @@ class _Caller:
     async def start(self, headers: Metadata) -> None:
         if self.task is not None:
             self._start(headers)
-            self._stream.flush()
+            self._stream.connection.flush_soon()
 
     async def send(self, message: bytes) -> None:
-        with suppress(CallError):
-            await self._stream.room()
+        await self._stream.room()
         if self.task is None:  # a feature may write from a task of its own, which nobody has cancelled
             raise CallError(Code.CANCELLED, "the caller has left")
         self._start(())
         self._stream.send(message)
-        self._stream.flush()
+        self._stream.connection.flush_soon()
         self._trimmer.saw(len(message))
 
     def finish(
@@ -188,15 +187,15 @@ class _Caller:
         """This never waits: what a slow caller hasn't read stays queued, and the status behind it."""
         if self.task is None:
             return
-        stream, trailers = self._stream, wire.with_status(code, text, trailers)
+        stream, status = self._stream, wire.status_fields(code, text, trailers)
         if headers or body is not None:
             self._start(headers)
         if body is not None:
             stream.send(body)
         if self._has_started:
-            stream.send_trailers(wire.fields_of(trailers))
+            stream.send_trailers(status)
         else:
-            stream.send_headers(wire.opening(_OK, trailers)[0], end=True)
+            stream.send_headers(wire.opening(_OK, ())[0] + status, end=True)
         self._end()
 
     def refuse(self, http_status: bytes) -> None:
@@ -216,14 +215,14 @@ class _Caller:
 
     def _end(self) -> None:
         self.task = None
+        self._stream.connection.flush()
         self._stream.ignore_rest()
-        self._stream.flush()
 
     def _on_close(self) -> None:
         if self.task is not None:
             self.task.cancel()
             self.task = None
-        self._trimmer.saw(self._stream.largest_message_bytes)
+        self._trimmer.saw(self._stream.size_bytes)
 
 
 async def _requests(stream: Stream) -> AsyncIterator[bytes]:

@@ -41,7 +41,7 @@ class Upstream:
     async def unary(self, call: Call) -> Reply:
         stream, timer = await self._open(call)
         try:
-            headers = await _headers(stream)
+            headers = _headers(await stream.read_headers(), stream)
             body = await stream.read()
             if body is not None and await stream.read() is not None:
                 raise CallError(Code.INTERNAL, "the runtime sent several replies to one call")
@@ -60,7 +60,7 @@ class Upstream:
         stream, timer = await self._open(call)
         sending = asyncio.create_task(_send_all(call.requests, stream)) if call.requests else None
         try:
-            if (headers := await _headers(stream)) is not None:
+            if (headers := _headers(await stream.read_headers(), stream)) is not None:
                 await sink.start(headers)
             while (message := await stream.read()) is not None:
                 await sink.send(message)
@@ -93,9 +93,8 @@ class Upstream:
         stream = connection.open(fields)
         stream.encoding = encoding
         if call.requests is None:
-            stream.send(call.request)
-            stream.send_end()
-        stream.flush()
+            stream.send(call.request, end=True)
+        connection.flush()
         return stream, connection.loop.call_later(seconds, stream.cancel, *_TOO_LATE) if seconds else None
 
     async def _connect(self, call: Call) -> None:
@@ -130,13 +129,12 @@ class Upstream:
                 connection.close()
 
 
-async def _headers(stream: Stream) -> Metadata | None:
+def _headers(block: wire.Block, stream: Stream) -> Metadata | None:
     """None if the reply is trailers-only."""
-    block = await stream.read_headers()
     if block is stream.trailers:
         return None
     if block.values[":status"] != "200" or not block.is_grpc:
-        code, message, _ = wire.read_status(block)
+        code, message, _ = block.status
         raise CallError(code or Code.UNKNOWN, message)
     return block.metadata
 
@@ -144,7 +142,7 @@ async def _headers(stream: Stream) -> Metadata | None:
 def _trailers(stream: Stream, headers: Metadata) -> Metadata:
     if stream.trailers is None:
         raise CallError(Code.INTERNAL, "the runtime ended the call without a status", headers)
-    code, message, trailers = wire.read_status(stream.trailers)
+    code, message, trailers = stream.trailers.status
     if code is not Code.OK:
         raise CallError(code, message, headers, trailers)
     return trailers
@@ -161,8 +159,8 @@ async def _send_all(requests: AsyncIterator[bytes], stream: Stream) -> None:
         async for request in requests:
             await stream.room()
             stream.send(request)
-            stream.flush()
+            stream.connection.flush_soon()
         stream.send_end()
-        stream.flush()
+        stream.connection.flush_soon()
     except CallError as error:  # the runtime must not take a part for the whole
         stream.cancel(error.code, error.message)

@@ -6,7 +6,7 @@ import re
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import cached_property
 from urllib.parse import quote, unquote
 
 from criproxy.relay.call import CallError, Code, Metadata
@@ -31,22 +31,48 @@ _HTTP_CODES = {"400": Code.INTERNAL, "401": Code.UNAUTHENTICATED, "403": Code.PE
 _HTTP_CODES |= {"404": Code.UNIMPLEMENTED} | dict.fromkeys(("429", "502", "503", "504"), Code.UNAVAILABLE)
 
 
-@dataclass(frozen=True, slots=True)
+class Received(tuple[tuple[str, str], ...]):
+    """Metadata that remembers its spelling, so that it needn't be spelled again unless it is changed."""
+
+    fields: Fields
+    encoding: str | None
+
+
 class Block:
-    """Headers or trailers that have arrived. Values stay as they were spelled, those in base64 too."""
+    """Headers or trailers that have arrived. Values stay as they were spelled, those in base64 too.
 
-    #: The last value of every field.
-    values: dict[str, str]
-    metadata: Metadata
+    Calls that repeat a block share it, and so the work of reading it.
+    """
 
-    @classmethod
-    def of(cls, fields: Iterable[tuple[bytes, bytes]]) -> "Block":
-        pairs = [(_text(key), _text(value)) for key, value in fields]
-        return cls(dict(pairs), tuple([p for p in pairs if p[0][:1] != ":" and p[0] not in _NOT_METADATA]))
+    def __init__(self, fields: Iterable[tuple[bytes, bytes]]) -> None:
+        #: The last value of every field.
+        self.values: dict[str, str] = {}
+        pairs, spelled = [], []
+        for field in fields:
+            key, value = _text(field[0]), _text(field[1])
+            self.values[key] = value
+            if key[:1] != ":" and key not in _NOT_METADATA:
+                pairs.append((key, value))
+                spelled.append(field)
+        self.metadata = Received(pairs)
+        self.metadata.fields, self.metadata.encoding = spelled, self.values.get("grpc-encoding")
+        self.is_grpc = self.values.get("content-type", "").startswith(CONTENT_TYPE)
 
-    @property
-    def is_grpc(self) -> bool:
-        return self.values.get("content-type", "").startswith(CONTENT_TYPE)
+    @cached_property
+    def status(self) -> tuple[Code, str, Metadata]:
+        """The code, the text and the trailers.
+
+        A status that the first two can't express, such as code 17 or text that isn't UTF-8, stays among the
+        trailers as well, so that it goes on as it came.
+        """
+        number, escaped = self.values.get("grpc-status"), self.values.get("grpc-message", "")
+        if number is None:
+            http = self.values.get(":status", "200")
+            return _HTTP_CODES.get(http, Code.UNKNOWN), f"the runtime sent no gRPC status (HTTP {http!a})", ()
+        code, message = _CODES.get(number, Code.UNKNOWN), unquote(escaped.encode("utf-8", "surrogateescape"))
+        is_plain = number in _CODES and (not escaped or (code is not Code.OK and _escape(message) == escaped))
+        dropped = ("content-type", *_STATUS) if is_plain else ("content-type",)
+        return code, message, tuple(pair for pair in self.metadata if pair[0] not in dropped)
 
 
 def _text(data: bytes) -> str:
@@ -65,6 +91,8 @@ def fields_of(metadata: Metadata) -> Fields:
 
 def opening(first: Fields, metadata: Metadata) -> tuple[Fields, str | bytes | None]:
     """The headers of a request or a reply, and the compression that they announce."""
+    if isinstance(metadata, Received):
+        return first + metadata.fields, metadata.encoding
     values = dict(metadata)
     if "content-type" not in values:
         metadata = (("content-type", CONTENT_TYPE), *metadata)
@@ -85,30 +113,13 @@ def timeout_field(seconds: float) -> tuple[bytes, bytes]:
     return b"grpc-timeout", f"{min(count, _MAX_TIMEOUT_COUNT)}{unit}".encode()
 
 
-def read_status(block: Block) -> tuple[Code, str, Metadata]:
-    """The code, the text and the trailers.
-
-    A status that the first two can't express, such as code 17 or text that isn't UTF-8, stays among the
-    trailers as well, so that it goes on as it came.
-    """
-    number, escaped = block.values.get("grpc-status"), block.values.get("grpc-message", "")
-    if number is None:
-        http = block.values.get(":status", "200")
-        return _HTTP_CODES.get(http, Code.UNKNOWN), f"the runtime sent no gRPC status (HTTP {http!a})", ()
-    code, message = _CODES.get(number, Code.UNKNOWN), ""
-    if escaped:
-        message = unquote(escaped.encode("utf-8", "surrogateescape"))
-    is_plain = number in _CODES and (not escaped or (code is not Code.OK and _escape(message) == escaped))
-    dropped = ("content-type", *_STATUS) if is_plain else ("content-type",)
-    return code, message, tuple([pair for pair in block.metadata if pair[0] not in dropped])
-
-
-def with_status(code: Code, message: str, trailers: Metadata) -> Metadata:
+def status_fields(code: Code, message: str, trailers: Metadata) -> Fields:
     if trailers and "grpc-status" in dict(trailers):
-        return trailers
+        return fields_of(trailers)
+    fields = [(b"grpc-status", b"%d" % code)]
     if message:
-        trailers = (("grpc-message", _escape(message)), *trailers)
-    return (("grpc-status", str(int(code))), *trailers)
+        fields.append((b"grpc-message", _escape(message).encode()))
+    return fields + fields_of(trailers) if trailers else fields
 
 
 def _escape(message: str) -> str:
@@ -137,8 +148,8 @@ def inflate(original: bytes, encoding: str | None) -> Inflated:
     return message
 
 
-def framed(message: bytes, encoding: str | bytes | None) -> tuple[bytes, ...]:
+def framed(message: bytes, encoding: str | bytes | None) -> tuple[bytes, bytes]:
     """The parts of a message on a stream whose headers announced `encoding`."""
     if isinstance(message, Inflated) and message.encoding == encoding:
-        return (message.original,)
+        return b"", message.original
     return len(message).to_bytes(5), message

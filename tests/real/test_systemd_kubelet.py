@@ -10,6 +10,7 @@ from tests.real.harness import PRIVATE_REGISTRY, settings
 from tests.real.harness.pods import NODE_NAME
 from tests.real.harness.programs import find_program
 from tests.real.systemd import UNITS, Installation, Systemd, why_no_systemd
+from tests.real.test_systemd import PATIENCE
 from tests.waiting import wait_for
 
 pytestmark = pytest.mark.containerd("the units are the same for each runtime")
@@ -139,8 +140,15 @@ def test_the_kubelet_goes_through_the_bypass_and_comes_back(node, systemd):
     systemd.installation.repair()
     systemd.wait_for_proxy()
     wait_for(lambda: "ListPodSandbox" in methods_seen(systemd), "the kubelet to return")
+    # On a busy machine a healthy restart may take longer than the shipped 3 s.
+    systemd.write(PATIENCE, "[Service]\nEnvironment=PATIENCE_SECONDS=600\n")
+    failed_calls = systemd.journal("--unit=kubelet").count("rpc error: code = Unavailable")
     systemd.criproxy("upgrade")
     node.run_pod("upgraded")
+    assert systemd.journal("--unit=kubelet").count("rpc error: code = Unavailable") == failed_calls
+    systemd.path(PATIENCE).unlink()
+    systemd.path(PATIENCE).parent.rmdir()
+    systemd.systemctl("daemon-reload")
     assert "RunPodSandbox" in methods_seen(systemd, pod="upgraded")
     assert systemd.main_pid("kubelet") == kubelet
 

@@ -1,9 +1,16 @@
 import asyncio
+import gc
 
 import pytest
+import uvloop
 
 from tests.relay.raw import RawRuntime, raw_client
 from tests.relay.scripted import ScriptedRuntime, relay_before
+
+
+def pytest_asyncio_loop_factories():
+    """The daemon's own loop. The tests of features run the relay on asyncio's."""
+    return {"uvloop": uvloop.new_event_loop}
 
 
 @pytest.fixture
@@ -31,6 +38,7 @@ async def raw_proxy(folder, raw):
     asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
     async with relay_before(folder / "raw.sock", folder / "proxy.sock") as proxy:
         yield proxy
+    gc.collect()  # a task reports its exception only now
     assert errors == proxy.crashes == []
 
 

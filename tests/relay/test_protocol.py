@@ -3,7 +3,9 @@
 import asyncio
 import gc
 import gzip
+import os
 import random
+import socket
 import zlib
 
 import hpack
@@ -210,6 +212,21 @@ async def test_thousands_of_cancellations_cost_nobody_the_connection_and_leave_n
     raw.script = echo
     assert status(await caller.ask(UNARY)) == 0
     await until(lambda: not any(type(each) is http2.Stream for each in (gc.collect(), gc.get_objects())[1]))
+
+
+async def test_a_caller_that_vanishes_just_as_its_answers_come_harms_nobody(folder, raw, raw_proxy, caller):
+    raw.script = hold
+    async with raw_client(folder / "proxy.sock") as leaving:
+        for _ in range(5):
+            await leaving.call(UNARY)
+        await (await arrived(raw, 5)).finished()
+        leaving.writer.transport.pause_reading()
+        with socket.socket(fileno=os.dup(leaving.writer.get_extra_info("socket").fileno())) as same:
+            same.shutdown(socket.SHUT_RD)  # so that a write is the first to notice
+        for served in raw.streams:
+            await echo(served)
+        raw.script = echo
+        assert status(await caller.ask(UNARY)) == 0
 
 
 async def settled(measure, other_call):
