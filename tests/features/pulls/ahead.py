@@ -22,6 +22,13 @@ from tests.features.pulls.support import MIB
 ACCOUNT = ("ann", "open-sesame")
 
 
+def provider_answer(**fields):
+    """A command that prints it. A field that is None is left out."""
+    usual = {"apiVersion": "v1", "kind": "CredentialProviderResponse", "cacheKeyType": "Image"}
+    usual["auth"] = {"*.example": {"username": ACCOUNT[0], "password": ACCOUNT[1]}}
+    return f"echo '{json.dumps({key: each for key, each in (usual | fields).items() if each is not None})}'"
+
+
 def docker_config(host="r.example", account=ACCOUNT):
     return json.dumps({"auths": {host: dict(zip(("username", "password"), account, strict=True))}}).encode()
 

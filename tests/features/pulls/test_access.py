@@ -6,7 +6,7 @@ from criproxy.core.errors import UserError
 from criproxy.features.pulls.ahead.access import Access
 from criproxy.node import running
 from criproxy.node.root import Root
-from tests.features.pulls.ahead import AheadNode, docker_config
+from tests.features.pulls.ahead import AheadNode, docker_config, provider_answer
 
 
 async def ask(node, *secrets):
@@ -18,7 +18,7 @@ async def ask(node, *secrets):
     [
         (docker_config(), True, True),
         (docker_config("other.example"), False, True),
-        (b"{", False, True),
+        (b"{", False, False),
         (None, False, True),
         (UserError("503"), False, False),
     ],
@@ -40,11 +40,16 @@ async def test_what_a_secret_means_for_the_credentials(folder, secret, has_secre
 @pytest.mark.parametrize(
     ("script", "settings", "is_complete"),
     [
-        ("echo {}", {}, True),
+        (provider_answer(), {}, True),
+        (provider_answer(auth=None, cacheKeyType="Global", cacheDuration="1h30m"), {}, True),
+        *((provider_answer(**{key: None}), {}, False) for key in ("apiVersion", "kind", "cacheKeyType")),
+        *((provider_answer(**{key: "v2"}), {}, False) for key in ("apiVersion", "kind", "cacheKeyType")),
+        (provider_answer(expires="soon"), {}, False),
+        (provider_answer(auth={"r.example": {"username": "ann", "email": ""}}), {}, False),
         ("exit 1", {}, False),
         ("exit 1", {"matchImages": ["other.example"]}, True),
         ("exit 1", {"tokenAttributes": {"requireServiceAccount": False}}, False),
-        ("echo {}", {"tokenAttributes": {"requireServiceAccount": True}}, False),
+        (provider_answer(), {"tokenAttributes": {"requireServiceAccount": True}}, False),
     ],
 )
 async def test_a_provider_that_gives_no_answer_is_named(folder, script, settings, is_complete):
@@ -52,6 +57,7 @@ async def test_a_provider_that_gives_no_answer_is_named(folder, script, settings
         node.add_provider(script, settings)
         credentials = await ask(node)
     assert credentials.is_complete == is_complete == ("provider cloud" not in str(credentials.problems))
+    assert is_complete or credentials.found == []
 
 
 async def test_files_are_searched_in_the_kubelets_order_and_the_first_valid_one_counts(folder, monkeypatch):

@@ -14,7 +14,7 @@ from criproxy.runtimes.containerd import leases
 from criproxy.testing.simulator import registry
 from tests.features.events.rig import Recorder
 from tests.features.node import left_out
-from tests.features.pulls.ahead import ACCOUNT, AheadNode
+from tests.features.pulls.ahead import ACCOUNT, AheadNode, provider_answer
 from tests.features.pulls.node import PullNode, policies
 from tests.features.pulls.support import MIB, prepull
 from tests.sweep import VirtualLoop, sweep
@@ -120,7 +120,7 @@ class SweptAheadNode(SweptNode, AheadNode):
 
 async def ahead(folder, bug):
     async with SweptAheadNode(folder, 100) as node:
-        node.add_provider("echo {}")
+        node.add_provider(provider_answer(auth=None))
         (folder / "config.json").write_text("{}")
         model, app = node.define("model", 12, credentials=ACCOUNT), node.define("app", 12)
         old, unused = node.define("old", present=True), node.define("unused", 5, present=True)

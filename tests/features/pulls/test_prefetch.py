@@ -1,7 +1,6 @@
 """What is prefetched, when, and with which credentials."""
 
 import asyncio
-import json
 import time
 
 import pytest
@@ -10,7 +9,7 @@ from criproxy.core.errors import UserError
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.faults.notices import ArmedMethods
 from criproxy.relay.call import Reply
-from tests.features.pulls.ahead import ACCOUNT, AheadNode, docker_config
+from tests.features.pulls.ahead import ACCOUNT, AheadNode, docker_config, provider_answer
 from tests.features.pulls.node import virtual
 from tests.features.pulls.support import MIB
 
@@ -226,14 +225,9 @@ async def test_after_a_rate_limit_it_leaves_the_registry_alone_and_delays_no_pod
 @virtual
 async def test_secrets_are_tried_in_order_and_then_the_nodes_own(folder):
     async with AheadNode(folder) as node:
-        node.cluster.secrets |= {
-            ("default", "old"): docker_config(account=("old", "x")),
-            ("default", "bad"): b"{",
-        }
+        node.cluster.secrets["default", "old"] = docker_config(account=("old", "x"))
         (folder / "config.json").write_bytes(docker_config())
-        node.pods.bind(
-            "web", image := node.define("app", credentials=ACCOUNT), pull_secrets=("no", "bad", "old")
-        )
+        node.pods.bind("web", image := node.define("app", credentials=ACCOUNT), pull_secrets=("no", "old"))
         await asyncio.sleep(5)
         assert ([request.auth.username for request in node.requests], node.has_layers(image)) == (
             ["old", "ann"],
@@ -241,18 +235,28 @@ async def test_secrets_are_tried_in_order_and_then_the_nodes_own(folder):
         )
 
 
-ANSWER = json.dumps({"auth": {"*.example": {"username": ACCOUNT[0], "password": ACCOUNT[1]}}})
+@virtual
+async def test_nothing_is_fetched_for_a_pod_whose_malformed_secret_fails_the_kubelets_pull(folder):
+    async with AheadNode(folder) as node:
+        node.cluster.secrets["default", "good"] = docker_config()
+        node.cluster.secrets["default", "bad"] = b'{"auths": {"other.example": {"auth": "no base64"}}}'
+        node.pods.bind("web", node.define("app", credentials=ACCOUNT), pull_secrets=("good", "bad"))
+        await asyncio.sleep(5)
+        assert node.requests == []
+
+
+ANSWER = provider_answer()
 
 
 @pytest.mark.parametrize(
     ("script", "settings", "uid", "problem"),
     [
-        (f"grep -q r.example/app && [ $1$ZONE = one2 ] && echo '{ANSWER}'", {}, 0, None),
-        (f"echo '{ANSWER}'", {}, 1000, "401"),
-        (f"echo '{ANSWER}'", {"matchImages": ["other.example"]}, 0, "401"),
-        (f"echo '{ANSWER}'", {"tokenAttributes": {}}, 0, "401"),
-        (f"echo '{ANSWER}'; exit 3", {}, 0, "the credential provider cloud: it exited with status 3"),
-        (f"echo '{ANSWER}' | tr -d :", {}, 0, "printed no CredentialProviderResponse"),
+        (f"grep -q r.example/app && [ $1$ZONE = one2 ] && {ANSWER}", {}, 0, None),
+        (ANSWER, {}, 1000, "401"),
+        (ANSWER, {"matchImages": ["other.example"]}, 0, "401"),
+        (ANSWER, {"tokenAttributes": {}}, 0, "401"),
+        (f"{ANSWER}; exit 3", {}, 0, "the credential provider cloud: it exited with status 3"),
+        (f"{ANSWER} | tr -d :", {}, 0, "printed no CredentialProviderResponse"),
         ("", {"name": "missing"}, 0, "can't be run"),
         ("", {"matchImages": 1}, 0, "providers.yaml"),
     ],

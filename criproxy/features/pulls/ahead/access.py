@@ -29,7 +29,7 @@ class Credentials:
     problems: list[str] = field(default_factory=list)
     #: Whether a pull secret gave one.
     has_secret: bool = False
-    #: False if the kubelet may have one that we couldn't get.
+    #: False if the kubelet may have one that we couldn't get, or will make no pull with these.
     is_complete: bool = True
 
     def skip(self, problem: str, *, kubelet_too: bool = False) -> None:
@@ -68,14 +68,14 @@ class Access:
     async def _read_secret(self, result: Credentials, namespace: str, name: str) -> "Entries":
         from criproxy.features.pulls.ahead.keyring import entries_in
 
-        is_read = False
+        is_missing = False  # the kubelet goes on without such a Secret, but a malformed one fails its pull
         try:
-            config, is_read = await self._context.cluster.pull_secret(namespace, name), True
-            if config is None:
+            if not (config := await self._context.cluster.pull_secret(namespace, name)):
+                is_missing = True
                 raise UserError("it wasn't found, or its type isn't kubernetes.io/dockerconfigjson")
             return entries_in(config)
         except UserError as error:
-            result.skip(f"can't use the Secret {namespace}/{name}: {error}", kubelet_too=is_read)
+            result.skip(f"can't use the Secret {namespace}/{name}: {error}", kubelet_too=is_missing)
             return {}
 
 

@@ -19,7 +19,7 @@ _ADDRESS = re.compile(r"(?:[^/]*@)?(\[[^\]]*\]|[^/:]*)(?::(\d*))?(/.*|)", re.DOT
 _HUB_INDEX = "index.docker.io"
 
 
-class Entry(msgspec.Struct):
+class Entry(msgspec.Struct, forbid_unknown_fields=True):
     username: str | None = None
     password: str | None = None
 

@@ -6,7 +6,7 @@ Everything here blocks. No answer is kept, so a program runs once for each image
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
@@ -45,7 +45,13 @@ class _Provider(msgspec.Struct, rename="camel"):
     token_attributes: _TokenAttributes | None = None
 
 
-class _Response(msgspec.Struct):
+class _Response(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
+    """As strict as the kubelet, which would otherwise pull without the credentials that we use."""
+
+    api_version: str
+    kind: Literal["CredentialProviderResponse"]
+    cache_key_type: Literal["Image", "Registry", "Global"]
+    cache_duration: str | None = None
     auth: dict[str, Entry] | None = None
 
 
@@ -101,6 +107,9 @@ def _ask(kubelet: Process, programs: Path, provider: _Provider, repository: str)
     stdin = msgspec.json.encode(request) + b"\n"
     try:
         output = output_of(command, variables, PROGRAM_SECONDS, stdin, kubelet.working_folder)
-        return msgspec.json.decode(output, type=_Response).auth or {}
+        response = msgspec.json.decode(output, type=_Response)
     except (ValueError, RecursionError, msgspec.MsgspecError):
-        raise ProgramFailed("printed no CredentialProviderResponse") from None
+        raise ProgramFailed("printed no CredentialProviderResponse that the kubelet would take") from None
+    if response.api_version != provider.api_version:
+        raise ProgramFailed(f"answered with another apiVersion than {provider.api_version}")
+    return response.auth or {}
