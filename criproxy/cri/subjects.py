@@ -19,8 +19,6 @@ CONTAINER_ID_METHODS = frozenset(
 _ID_METHODS = SANDBOX_ID_METHODS | CONTAINER_ID_METHODS
 _MAX_ID_LENGTH = 256
 _NAMING: dict[str, type[Message]] = {
-    "RunPodSandbox": cri.RunPodSandboxRequest,
-    "RestorePod": cri.RestorePodRequest,
     "CreateContainer": cri.CreateContainerRequest,
     "PullImage": cri.PullImageRequest,
     "ImageStatus": cri.ImageStatusRequest,
@@ -65,13 +63,23 @@ def id_in(call: Call) -> str | None:
     return None if request is None else request.id[:_MAX_ID_LENGTH] or None
 
 
+def sandbox_in(call: Call) -> cri.PodSandboxConfig | None:
+    """The sandbox that the call makes, if it makes one."""
+    if call.method.name == "RunPodSandbox" and (run := decode(cri.RunPodSandboxRequest, call.request)):
+        return run.config
+    if call.method.name == "RestorePod" and (restore := decode(cri.RestorePodRequest, call.request)):
+        # The field's number is from the proposal. Another message in its place would have no UID.
+        return restore.config if restore.config.metadata.uid else None
+    return None
+
+
 def subject_in(call: Call, *, labels: bool = True) -> Subject:
     """What the request itself says."""
+    if config := sandbox_in(call):
+        return Subject(pod_of(config, labels=labels))
     if (kind := _NAMING.get(call.method.name)) is None:
         return NOBODY
     match request := decode(kind, call.request):
-        case cri.RunPodSandboxRequest() | cri.RestorePodRequest():
-            return Subject(pod_of(request.config, labels=labels))
         case cri.CreateContainerRequest():
             name, image = request.config.metadata.name, request.config.image
             return Subject(pod_of(request.sandbox_config, labels=labels), name or None, images_of(image))

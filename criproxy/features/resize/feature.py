@@ -5,14 +5,17 @@ runtime, because a policy may be added at any moment and a lifted one may have l
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from criproxy.core.cgroups import relative_path
 from criproxy.core.text import counted
 from criproxy.cri.client import LookupFailed, decode
-from criproxy.cri.subjects import id_in, pod_of
+from criproxy.cri.subjects import id_in, pod_of, sandbox_in
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.base import Context, Feature, Report
 from criproxy.features.resize import cgroups
@@ -26,7 +29,7 @@ from criproxy.features.resize.notices import ResizePoliciesChanged
 from criproxy.features.resize.plugins.pool import Plugins
 from criproxy.features.resize.policy import ResizePolicy
 from criproxy.features.resize.restarts import Restarts
-from criproxy.features.resize.sizes import UNKNOWN, is_resize, whole_size
+from criproxy.features.resize.sizes import LIMITS, UNKNOWN, is_resize, stated_size, whole_size
 from criproxy.features.resize.stops import Stops
 from criproxy.notices.bus import FeatureCrashed
 from criproxy.policy.load import PolicySet
@@ -43,6 +46,7 @@ class ResizeFeature(Feature):
         self, context: Context, clock: Callable[[], float] = time.monotonic, cgroup_root: Path = cgroups.ROOT
     ) -> None:
         self._context = context
+        self._cgroup_root = cgroup_root
         self._policy_count = 0
         self._ledger = Ledger(context.state, clock)
         self._plugins = Plugins(self._report_bug)
@@ -60,6 +64,7 @@ class ResizeFeature(Feature):
             "StartContainer": self._restarts.start,
             "StopContainer": stops.stop,
             "RunPodSandbox": self._run_sandbox,
+            "RestorePod": self._run_sandbox,
             "RemovePodSandbox": self._remove_sandbox,
         }
 
@@ -106,14 +111,18 @@ class ResizeFeature(Feature):
 
     async def _run_sandbox(self, call: Call, forward: Forward) -> Reply:
         reply = await forward(call)
-        request, created = decode(cri.RunPodSandboxRequest, call.request), decode(cri.IdRequest, reply.body)
-        if request and created and created.id:
-            resources = request.config.linux.resources
-            record = self._ledger.succeed(created.id, pod_of(request.config))
+        config, created = sandbox_in(call), decode(cri.IdRequest, reply.body)
+        if config and created and created.id:
+            resources = config.linux.resources
+            record = self._ledger.succeed(created.id, pod_of(config))
             record.size, record.previous_size = (
                 whole_size(resources) if is_resize(resources) else UNKNOWN,
                 None,
             )
+            if call.method.name == "RestorePod":  # we see none of its containers, and one may have no limit
+                held = cgroups.read_limits(self._cgroup_root, relative_path(config.linux.cgroup_parent))
+                lifted = {name: math.inf for name in LIMITS if stated_size(held.values)[name] == math.inf}
+                record.size = replace(record.size, **lifted)
             self._ledger.keep(created.id)
         return reply
 

@@ -36,7 +36,7 @@ class Case:
     deadline: float | None = None
     #: On the ledger's clock.
     arrived_at: float = 0.0
-    #: Those that may match another call of the same patch. Empty without the API server.
+    #: Those that may match another call of the same patch, and need to know of this one.
     pod_policies: Sequence[ResizePolicy] = ()
     subject: Subject | None = None
     #: Empty if unknown.
@@ -111,6 +111,9 @@ class Resolver:
     async def _look_up(self, case: Case, any_id: str, update: cri.LinuxContainerResources) -> None:
         if self._cluster.is_linked:
             case.pod_policies = [*self._judge.policies["Container"], *self._judge.policies["Pod"]]
+        elif not case.sandbox_id:  # a pod's last resize is that of its containers, seen to start or not
+            timed = (each for each in self._judge.policies["Pod"] if each.spec.needs("sinceLastResize"))
+            case.pod_policies = list(timed)
         if not case.policies and not case.pod_policies:
             return
         find = self._directory.sandbox if case.scope == "Pod" else self._directory.container

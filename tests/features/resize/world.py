@@ -13,6 +13,7 @@ from criproxy.cri.client import RuntimeClient
 from criproxy.cri.directory import Directory
 from criproxy.cri.methods import METHODS
 from criproxy.cri.v1 import cri_pb2 as cri
+from criproxy.features.resize import cgroups
 from criproxy.features.resize.feature import ResizeFeature
 from criproxy.kube.pods import PodTable
 from criproxy.kube.wire import read_pod
@@ -21,6 +22,7 @@ from criproxy.policy.load import Source
 from criproxy.relay.call import Call, CallError, Code
 from criproxy.relay.chain import Chain
 from criproxy.runtimes.detect import Runtimes
+from criproxy.testing.simulator.routes import Unary
 from tests.features.node import LocalRuntime, NoState
 from tests.features.resize.samples import MI
 from tests.policy.samples import parse
@@ -65,7 +67,8 @@ class MemoryState:
 
 
 class World:
-    def __init__(self, *documents, linked=True, obeys_pod_declines=False):
+    def __init__(self, *documents, linked=True, obeys_pod_declines=False, cgroup_root=cgroups.ROOT):
+        self._cgroup_root = cgroup_root
         self.runtime, self.state, self.notices = LocalRuntime(), MemoryState(), Notices()
         self.crashes, self.linked, self.obeys_pod_declines = [], linked, obeys_pod_declines
         self.notices.subscribe(FeatureCrashed, self.crashes.append)
@@ -83,7 +86,7 @@ class World:
             directory=directory,
             pods=self.watch,
         )
-        self.feature = ResizeFeature(context, asyncio.get_running_loop().time)
+        self.feature = ResizeFeature(context, asyncio.get_running_loop().time, self._cgroup_root)
         self.feature.configure(self._policies)
         self._chain.wire([self.feature, directory])
         self._work = asyncio.create_task(
@@ -116,6 +119,7 @@ class World:
         name="web",
         *,
         direct=False,
+        restored=False,
         image="r.example/app:1",
         by_restart=(),
         sidecars=(),
@@ -125,7 +129,7 @@ class World:
         """`whole` is its pod-level resources. `by_restart` and `sidecars` name containers."""
         sizes = {key: START | each for key, each in (containers or {"app": {}}).items()}
         pod = Pod(self, name, image, sizes, by_restart, sidecars, whole or {})
-        await pod.run(direct)
+        await (pod.restore() if restored else pod.run(direct))
         return pod
 
     def _crashed(self, *crash):
@@ -138,6 +142,10 @@ class Pod:
         self.by_restart, self.sidecars, self.whole, self._whole_actuated = by_restart, sidecars, whole, whole
         self.spec, self.actuated, self.cgroup = sizes, dict(sizes), total(sizes) | whole
         self.ids, self.generation, self._attempt, self._dead = {}, 1, 0, []
+        self._config = cri.PodSandboxConfig(
+            metadata={"name": name, "namespace": "default", "uid": name},
+            linux={"resources": cgroup_values(self.cgroup), "cgroup_parent": f"/absent/{name}"},
+        )
 
     def _inheriting(self, size):
         return size | {key: size[key] or self.whole.get(key) for key in ("cpu", "memory")}
@@ -147,11 +155,18 @@ class Pod:
         self.world.runtime.exit(self.ids[name], 137)
         self._dead.append(name)
 
+    async def restore(self, request=None):
+        """The simulator has no checkpoints, so it starts the pod anew behind the proxy."""
+
+        async def answer(_):
+            await self.run(direct=True)
+            made = [{"name": name, "container_id": each} for name, each in self.ids.items()]
+            return cri.RestorePodResponse(pod_sandbox_id=self.sandbox_id, restored_containers=made)
+
+        self.world.runtime._routes[METHODS["RestorePod"].path] = Unary(cri.Empty, answer)
+        await self.world.call("RestorePod", request or cri.RestorePodRequest(config=self._config))
+
     async def run(self, direct):
-        metadata = {"name": self.name, "namespace": "default", "uid": self.name}
-        self._config = cri.PodSandboxConfig(
-            metadata=metadata, linux={"resources": cgroup_values(self.cgroup), "cgroup_parent": "/absent"}
-        )
         reply = await self.world.call(
             "RunPodSandbox", cri.RunPodSandboxRequest(config=self._config), direct=direct
         )
