@@ -186,8 +186,9 @@ class Runtime:
         """Whether a pull for `layers_only` has left them all. They then stay for some minutes, or go now."""
         return False
 
-    def give_up_kept_pulls(self) -> None:
-        """Their room on the disk is needed."""
+    def give_up_kept_pulls(self, sparing: Collection[str] = ()) -> bool:
+        """Their room on the disk is needed. Says whether there were any, beside those images'."""
+        return False
 
     @property
     def pull_problem(self) -> str | None:

@@ -50,7 +50,7 @@ class PullFeature(Feature):
         self._access = access = Access(context)
         self._limits = KubeletLimits(gate.scheduler)
         self._room = room = Room(context, gate, self._limits)
-        self._prefetcher = Prefetcher(context, access, partial(self._in_background, Need.PREFETCH))
+        self._prefetcher = Prefetcher(context, access, room, partial(self._in_background, Need.PREFETCH))
         self._prepuller = Prepuller(context, access, room, partial(self._in_background, Need.PREPULL))
         self._guard = Guard(gate, context.runtimes, room)
         self._images = images.Images(context.runtimes, room)

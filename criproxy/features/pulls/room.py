@@ -8,7 +8,7 @@ import asyncio
 import math
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from criproxy.features.pulls import verdicts
 from criproxy.features.pulls.ahead.pins import ImageTest, is_among
 from criproxy.features.pulls.gate import Gate
 from criproxy.features.pulls.limits import KubeletLimits
-from criproxy.features.pulls.notices import ImageRemoved, Result
+from criproxy.features.pulls.notices import ImageRemoved, PullFinished, Result
 from criproxy.features.pulls.pull import Pull
 from criproxy.features.pulls.scheduling.ticket import Need
 from criproxy.runtimes.disk import not_in_use
@@ -43,6 +43,8 @@ BYTES_PER_FILE, FILES_BETWEEN_LOOKS = 4096, 4096
 #: How long the runtime may take to delete bytes that were given up, and to remove an image.
 FREEING_SECONDS = 1.0
 REMOVAL_SECONDS = 60.0
+#: A pod's image isn't unused for this long after its pull, as for the kubelet.
+NEW_SECONDS = 120.0
 
 
 class Spare(NamedTuple):
@@ -57,10 +59,10 @@ class Spare(NamedTuple):
 
 class Room:
     def __init__(self, context: Context, gate: Gate, limits: KubeletLimits) -> None:
-        #: The Prepulls' images, those with `keep`, and whether any is there only as layers.
+        #: The Prepulls' images, those with `keep`, and those that are there only as layers.
         self.prepulled: list[str] = []
         self.kept: list[str] = []
-        self.holds_layers = False
+        self.as_layers: list[str] = []
         self._context = context
         self._gate = gate
         self._limits = limits
@@ -68,16 +70,16 @@ class Room:
         self._freed_at = -math.inf
         #: What each image of a Prepull was thought to need, when it found no room.
         self._lacked = Recent[str, int](128)
+        self._pulled_at = Recent[str, float](1024)
+        context.notices.subscribe(PullFinished, self._pull_finished)
 
     async def run(self) -> None:
         busy = self._gate.clock.busy
         while True:
             runtime = self._context.runtimes.last
             holds = runtime.kept_pulls.pulls or self.kept
-            if holds or self._background():
+            if holds or busy.is_set():
                 await self._look()
-            else:
-                self._last = None
             if busy.is_set():
                 await asyncio.sleep(PERIOD_SECONDS)
             else:
@@ -91,13 +93,18 @@ class Room:
         self._give_up_kept()
         return time.monotonic() < self._freed_at
 
+    async def has_any(self) -> bool:
+        spare = await self._spare()
+        return spare is None or min(spare.byte_count, spare.inodes) >= 0
+
     async def accepts(self, image: str) -> bool:
         """Whether a Prepull's image, which may have come between two looks, can stay. If not, it goes."""
         spare = await self._spare()
         if spare is None or min(spare.byte_count, spare.inodes) >= 0:
             return True
-        runtime, self._lacked[image] = self._context.runtimes.last, 0
-        has_layers = runtime.keep_layers(image, longer=False)
+        if spare.inodes >= 0:
+            self._lacked[image] = 0
+        has_layers = self._context.runtimes.last.keep_layers(image, longer=False)
         return not (has_layers or await self._remove_one(self._is_among([image])))
 
     async def enlarge_for(self, image: str) -> bool:
@@ -111,7 +118,7 @@ class Room:
         lacking = needed - free if needed > free else max(free, 1)  # or else it has outgrown the estimate
         is_other = self._is_other()
         unused = [each for each in await self._unused() if is_other(each)]
-        if not unused or (1 + USUAL_GROWTH) * sum(each.size for each in unused) < needed - free:
+        if (1 + USUAL_GROWTH) * sum(each.size for each in unused) < lacking:
             return False
         wanted, is_larger = spare.byte_count + lacking, False
         while spare and spare.byte_count < wanted and await self._remove_one(is_other):
@@ -124,23 +131,28 @@ class Room:
         if spare is None:
             return
         self._last, last = spare, last or spare
-        copies = int(await self._context.runtimes.last.disk.holds_downloads())
+        runtime, scheduler = self._context.runtimes.last, self._gate.scheduler
+        copies = int(bool(self._gate.pulls) and await runtime.disk.holds_downloads())
         free = spare.byte_count - self._due_to_pods(spare, copies)
-        is_filling = (
-            LOOKS_AHEAD * (last.byte_count - spare.byte_count) > spare.byte_count
-            or LOOKS_AHEAD * (last.inodes - spare.inodes) > spare.inodes
-        )
+        scheduler.can_keep_bytes = min(free, spare.inodes) >= 0
+        # What the disk would have lost by the look after the next.
+        bytes_ahead = LOOKS_AHEAD * max(last.byte_count - spare.byte_count, 0)
+        inodes_ahead = LOOKS_AHEAD * (last.inodes - spare.inodes)
         claims: list[Pull] = []
         for pull in sorted(self._background(), key=lambda pull: pull.ticket.need):
             others, both = (bytes_due(pulls, copies, USUAL_GROWTH) for pulls in (claims, [*claims, pull]))
-            if both <= free and _files_unseen([*claims, pull]) <= spare.inodes and not is_filling:
-                claims.append(pull)
-            else:
+            if max(_files_unseen([*claims, pull]), inodes_ahead) > spare.inodes:
+                self._end(pull, None, 0)
+            elif both > free or bytes_ahead > spare.byte_count:
                 self._end(pull, both - others, free - others)
+            else:
+                claims.append(pull)
         if time.monotonic() < self._freed_at and free == spare.byte_count:
             return
-        if min(free, spare.inodes) < 0 and self._context.runtimes.last.kept_pulls.pulls:
-            if not (self.holds_layers and await self._remove_one(self._is_other())):
+        if not scheduler.can_keep_bytes and runtime.kept_pulls.pulls:
+            # A Prepull's layers go last, and not while the room of others is still coming back.
+            self._give_up_kept(self.as_layers)
+            if time.monotonic() >= self._freed_at and not await self._remove_one(self._is_other()):
                 self._give_up_kept()
         elif min(spare.bytes_before_eviction, spare.inodes) < 0 and self.kept:
             # The kubelet can't remove these, and would evict a pod in their place.
@@ -176,21 +188,24 @@ class Room:
         fitting = (pull for pull in pulls if bytes_due([pull], copies) <= spare.disk_bytes)
         return bytes_due(fitting, copies, USUAL_GROWTH)
 
-    def _end(self, pull: Pull, needed: int, room: int) -> None:
-        error = (
-            verdicts.no_room_to_spare(needed, room) if needed > max(room, 0) else verdicts.outgrew_the_room()
-        )
+    def _end(self, pull: Pull, needed: int | None, room: int) -> None:
+        """With no bytes `needed`, it is short of inodes."""
+        is_foreseen = needed is not None and needed > max(room, 0)
+        error = verdicts.no_room_to_spare(needed or 0, room) if is_foreseen else verdicts.outgrew_the_room()
         pull.abort(Result.NO_ROOM, error)
         fetched = pull.progress.bytes_fetched if pull.progress else 0
-        if pull.ticket.need is Need.PREPULL:
+        if pull.ticket.need is Need.PREPULL and needed is not None:
             self._lacked[pull.request.image] = needed + fetched
         if fetched:
             self._freed_at = time.monotonic() + FREEING_SECONDS
 
-    def _give_up_kept(self) -> None:
-        if (runtime := self._context.runtimes.last).kept_pulls.pulls:
-            runtime.give_up_kept_pulls()
+    def _give_up_kept(self, sparing: Collection[str] = ()) -> None:
+        if self._context.runtimes.last.give_up_kept_pulls(sparing):
             self._freed_at = time.monotonic() + FREEING_SECONDS
+
+    def _pull_finished(self, pull: PullFinished) -> None:
+        for image in pull.subject.images if pull.result is Result.SUCCESS and not pull.background else ():
+            self._pulled_at[image] = time.monotonic()
 
     def _is_among(self, images: list[str]) -> ImageTest:
         return is_among(images, any_registry=self._context.runtimes.last.searches_registries)
@@ -201,7 +216,7 @@ class Room:
         return lambda image: not is_prepulled(image)
 
     async def _unused(self) -> list[cri.Image]:
-        """Those that aren't pinned, that no container has, and that no pod with a sandbox names."""
+        """Those that aren't pinned, that no container has, and that no pod names or has just pulled."""
         runtime = self._context.runtime
         try:
             images, containers, sandboxes = (
@@ -212,7 +227,8 @@ class Room:
         except LookupFailed:
             return []
         facts = (self._context.pods.facts(pod) for each in sandboxes if (pod := pod_of(each, labels=False)))
-        is_named = self._is_among([image for each in facts if each for image in each.images])
+        new = (image for image, at in self._pulled_at.items() if time.monotonic() < at + NEW_SECONDS)
+        is_named = self._is_among([*new, *(image for each in facts if each for image in each.images)])
         return [each for each in not_in_use(images, containers) if not is_named(each)]
 
     async def _remove_one(self, is_chosen: ImageTest) -> bool:

@@ -56,6 +56,17 @@ class Containerd:
             (await self._call("Leases", "ListResources", request, leases.ListResourcesResponse)).resources
         )
 
+    async def blobs(self, lease_id: str) -> set[str]:
+        """Those that are whole. A lease that is gone has none."""
+        request = leases.ListResourcesRequest(id=lease_id)
+        reply = await self._find("Leases", "ListResources", request, leases.ListResourcesResponse)
+        return {each.id for each in reply.resources if each.type == "content"} if reply else set()
+
+    async def hold(self, lease_id: str, digest: str) -> None:
+        """A config holds its image's snapshots too."""
+        request = leases.AddResourceRequest(id=lease_id, resource=leases.Resource(id=digest, type="content"))
+        await self._call("Leases", "AddResource", request, Empty, _WRITE_SECONDS)
+
     async def downloads(self) -> dict[str, int]:
         """The offset of each partly written blob on the node, by digest. Pulls that ask together share it."""
         asked_at = time.monotonic()

@@ -8,7 +8,7 @@ import asyncio
 import math
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -30,10 +30,14 @@ OWNER_LABEL = "criproxy/owner"
 IMAGE_LABEL = "criproxy/image"
 #: The intent to take back the image's names, for the next daemon if this one is killed.
 LAYERS_ONLY_LABEL = "criproxy/layers-only"
+#: It holds all the layers of an image that has no name.
+WHOLE_LABEL = "criproxy/whole-layers"
 EXPIRY_LABEL = "containerd.io/gc.expire"
 STATE_NAME, STATE_VERSION = "pull-leases", 1
 
 LIFETIME_SECONDS = 24 * 3600.0
+#: Whole layers keep moving to a new lease, so that their room comes back soon if no daemon is there to give it.
+WHOLE_LIFETIME_SECONDS = 900.0
 #: Longer than the kubelet's longest back-off between two tries of a pull.
 ABANDONED_SECONDS = 600.0
 MAX_KEPT = 128
@@ -49,7 +53,8 @@ class Lease:
     id: str
     image: str
     created_at: float
-    layers_only: bool
+    #: LAYERS_ONLY_LABEL, WHOLE_LABEL or none.
+    label: str = ""
     #: Deleting waits for both, or could overtake the creation. An earlier daemon's lease has neither.
     user: asyncio.Task[Any] | None = None
     creation: asyncio.Task[bool] | None = None
@@ -59,9 +64,13 @@ class Lease:
     is_whole: bool = False
 
     @property
+    def lifetime_seconds(self) -> float:
+        return WHOLE_LIFETIME_SECONDS if self.label == WHOLE_LABEL else LIFETIME_SECONDS
+
+    @property
     def is_old(self) -> bool:
-        """Its pull should move to a new one: a lease can't be renewed, and its expiry fails the pull."""
-        return time.monotonic() - self.created_at > LIFETIME_SECONDS / 2
+        """Its bytes should move to a new one: a lease can't be renewed, and its expiry fails a pull."""
+        return time.monotonic() - self.created_at > self.lifetime_seconds / 2
 
 
 class Leases:
@@ -97,13 +106,10 @@ class Leases:
 
     async def acquire(self, image: str, *, layers_only: bool) -> Lease | None:
         """A lease for the current task, or soon None."""
-        if (now := time.monotonic()) < self._rest_until:
+        if time.monotonic() < self._rest_until:
             return None
-        lease = Lease(
-            self._prefix + secrets.token_hex(6), _label(image), now, layers_only, asyncio.current_task()
-        )
-        lease.creation = self._notices.start("pulls", self._create(lease))
-        self._leases[lease.id] = lease
+        lease = self._add(_label(image), LAYERS_ONLY_LABEL if layers_only else "", asyncio.current_task())
+        assert lease.creation
         self._changed.set()
         if (await asyncio.wait([lease.creation], timeout=PATIENCE_SECONDS))[0]:
             return lease if lease.creation.result() else None
@@ -121,24 +127,27 @@ class Leases:
         asyncio.get_running_loop().call_soon(self._changed.set)  # by then its task has ended
 
     def keep(self, image: str, *, longer: bool) -> bool:
-        """Whether all its layers are held. Old leases don't count, so that a new one comes in time."""
+        """Whether all its layers are held."""
         now = time.monotonic()
         whole = [each for each in self._of(image) if each.is_whole and now < (each.kept_until or 0)]
         for lease in whole:
             lease.kept_until = now + ABANDONED_SECONDS * longer
         if not longer:
             self._changed.set()
-        return any(not lease.is_old for lease in whole)
+        return bool(whole)
 
     def _of(self, image: str) -> list[Lease]:
         label = _label(image)
         return [lease for lease in self._leases.values() if lease.image == label]
 
-    def give_up_kept(self) -> None:
-        """But for those that a pull of their image is using."""
-        for lease in self._leases.values():
-            lease.kept_until = lease.kept_until and time.monotonic()
-        self._changed.set()
+    def give_up_kept(self, sparing: Collection[str]) -> bool:
+        """Whether there were any. Those that a pull of their image is using stay with that pull."""
+        now, spared = time.monotonic(), set(map(_label, sparing))
+        kept = [each for each in self._leases.values() if now < (each.kept_until or 0) and each.image not in spared]
+        for lease in kept:
+            lease.kept_until = now
+            self._changed.set()
+        return bool(kept)
 
     async def sweep(self) -> None:
         """Until cancelled."""
@@ -149,6 +158,7 @@ class Leases:
                 try:
                     await self._delete_due()
                     await self.inherit()
+                    await self._move_whole()
                 except LookupFailed:
                     await asyncio.sleep(backoff.miss())
                     continue
@@ -175,14 +185,13 @@ class Leases:
             now = time.monotonic()
             for each in found:
                 if each.labels.get(OWNER_LABEL) == self._owner and not each.id.startswith(self._prefix):
-                    image, layers_only = (
-                        _label(each.labels.get(IMAGE_LABEL, "")),
-                        LAYERS_ONLY_LABEL in each.labels,
-                    )
-                    self._leases[each.id] = Lease(
-                        each.id, image, now, layers_only, kept_until=now + ABANDONED_SECONDS
-                    )
-                    self._strays.inherit(image, each.created_at.ToNanoseconds(), layers_only=layers_only)
+                    image = _label(each.labels.get(IMAGE_LABEL, ""))
+                    label = next((one for one in (WHOLE_LABEL, LAYERS_ONLY_LABEL) if one in each.labels), "")
+                    lease = self._leases[each.id] = Lease(each.id, image, now, label, kept_until=now + ABANDONED_SECONDS)
+                    if label == WHOLE_LABEL:
+                        lease.is_whole, lease.created_at = True, -math.inf
+                    else:
+                        self._strays.inherit(image, each, layers_only=bool(label))
             self._has_predecessor = False
 
     async def _delete_due(self) -> None:
@@ -195,12 +204,35 @@ class Leases:
         wanted, now = {image for task, image in self._users.items() if not task.done()}, time.monotonic()
         filled = [lease for lease in idle if lease.kept_until is not None][-MAX_KEPT:]
         kept = {lease for lease in filled if lease.image in wanted or now < (lease.kept_until or 0)}
-        kept |= {lease for lease in idle if lease.layers_only and self._strays.is_due(lease.image)}
+        kept |= {lease for lease in idle if lease.label == LAYERS_ONLY_LABEL and self._strays.is_due(lease.image)}
         for lease in idle:
             if lease not in kept:
                 await self._delete(lease)
         if count := sum(lease.user is None and lease not in kept for lease in filled):
             self._notices.publish(LeasesSwept(count=count))
+
+    async def _move_whole(self) -> None:
+        """From an old lease, and from their pull's own, whose intent has been carried out."""
+        now = time.monotonic()
+        whole = [each for each in self._leases.values() if each.is_whole and now < (each.kept_until or 0)]
+        for image in {each.image for each in whole if each.is_old or each.label != WHOLE_LABEL}:
+            old = [each for each in whole if each.image == image]
+            if blobs := {digest for each in old for digest in await self._containerd.blobs(each.id)}:
+                new = self._add(image, WHOLE_LABEL, old[0].user)
+                if not (new.creation and await new.creation):
+                    continue
+                for digest in blobs:
+                    await self._containerd.hold(new.id, digest)
+                new.is_whole, new.kept_until = True, max(each.kept_until or 0 for each in old) or None
+            for each in old:
+                each.kept_until = None
+            self._changed.set()
+
+    def _add(self, image: str, label: str, user: asyncio.Task[Any] | None) -> Lease:
+        lease = Lease(self._prefix + secrets.token_hex(6), image, time.monotonic(), label, user)
+        lease.creation = self._notices.start("pulls", self._create(lease))
+        self._leases[lease.id] = lease
+        return lease
 
     async def _delete(self, lease: Lease) -> None:
         try:
@@ -216,12 +248,12 @@ class Leases:
         if self._owner is None:
             self._owner = secrets.token_hex(8)
             self._state.save(STATE_NAME, STATE_VERSION, {"owner": self._owner})
-        expiry = datetime.now(UTC) + timedelta(seconds=LIFETIME_SECONDS)
+        expiry = datetime.now(UTC) + timedelta(seconds=lease.lifetime_seconds)
         labels = {
             OWNER_LABEL: self._owner,
             IMAGE_LABEL: lease.image,
             EXPIRY_LABEL: expiry.strftime("%Y-%m-%dT%H:%M:%SZ"),
-        } | ({LAYERS_ONLY_LABEL: "true"} if lease.layers_only else {})
+        } | ({lease.label: "true"} if lease.label else {})
         try:
             await self._containerd.create_lease(lease.id, labels)
         except LookupFailed as error:

@@ -1,7 +1,7 @@
 """What containerd can do."""
 
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 
 from criproxy.core.state import StateFolder
@@ -81,8 +81,8 @@ class ContainerdRuntime(Runtime):
     def keep_layers(self, image: str, *, longer: bool = True) -> bool:
         return self._leases.keep(image, longer=longer)
 
-    def give_up_kept_pulls(self) -> None:
-        self._leases.give_up_kept()
+    def give_up_kept_pulls(self, sparing: Collection[str] = ()) -> bool:
+        return self._leases.give_up_kept(sparing)
 
     @property
     def pull_problem(self) -> str | None:

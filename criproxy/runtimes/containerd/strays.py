@@ -7,13 +7,14 @@ So each call's name is watched until a little after the call has left, and whoev
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from criproxy.cri.client import LOOKUP_SECONDS, LookupFailed, RuntimeClient
 from criproxy.cri.containerd.v1.images_pb2 import ImageRecord
+from criproxy.cri.containerd.v1.leases_pb2 import Lease
 from criproxy.cri.images import is_image_id, repository_of, stored_name
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.relay.call import Code
@@ -39,6 +40,9 @@ class Watch:
     began_ns: int
     #: The name is a stray if it was created from this time on. With None, only a hollow image is.
     unwanted_from_ns: int | None = None
+    #: Only what came through the call's lease is ours. Its blobs are remembered, since it may go first.
+    lease_id: str = ""
+    blobs: set[str] = field(default_factory=set)
     #: When the call left the runtime.
     left_at: float | None = None
     #: It has been looked for since then, and isn't there.
@@ -65,9 +69,9 @@ class Strays:
         self._client = client
         self._locks = WeakValueDictionary[str, asyncio.Lock]()
 
-    async def watch(self, reference: str, *, layers_only: bool) -> Watch | None:
+    async def watch(self, reference: str, lease_id: str, *, layers_only: bool) -> Watch | None:
         """Before a call of the current task. With `layers_only`, None unless the name is sure to be new."""
-        self.watches.add(watch := Watch(stored_name(reference), asyncio.current_task(), time.time_ns()))
+        self.watches.add(watch := Watch(stored_name(reference), asyncio.current_task(), time.time_ns(), lease_id=lease_id))
         if not layers_only:
             return watch
         with suppress(LookupFailed):
@@ -79,8 +83,10 @@ class Strays:
         self.watches.discard(watch)
         return None
 
-    def inherit(self, name: str, began_ns: int, *, layers_only: bool) -> None:
-        self.watches.add(Watch(name, None, began_ns, began_ns if layers_only else None, time.monotonic()))
+    def inherit(self, name: str, lease: Lease, *, layers_only: bool) -> None:
+        began_ns = lease.created_at.ToNanoseconds()
+        self.watches.add(watch := Watch(name, None, began_ns, began_ns if layers_only else None, lease.id))
+        watch.leave()
 
     def is_due(self, name: str) -> bool:
         return any(watch.name == name and not watch.is_clear for watch in self.watches)
@@ -99,7 +105,8 @@ class Strays:
                 ):
                     return False
             for other in others:
-                other.spared[watch.name] = record and record.target.digest
+                for name in (watch.name, _by_digest(record)) if record else (watch.name,):
+                    other.spared[name] = record and record.target.digest
         return True
 
     async def take_back(self, watch: Watch) -> None:
@@ -114,10 +121,12 @@ class Strays:
             answer = await ask()
             watches = self.watches | removals.keys()
             images = shown(answer) if watches else ()
-            names = {repository_of(name) for each in images for name in (*each.repo_tags, *each.repo_digests)}
-            related = [watch for watch in watches if watch.repository in names]
+            names = {name for each in images for name in (*each.repo_tags, *each.repo_digests)}
+            repositories = set(map(repository_of, names))
+            related = [watch for watch in watches if watch.repository in repositories]
             for watch in related:
-                await self.clear(watch)
+                with nullcontext() if watch.name in names else suppress(LookupFailed):
+                    await self.clear(watch)
             if all(watch.removals == removals.get(watch, 0) for watch in related):
                 return answer
         raise LookupFailed(Code.ABORTED, "the runtime keeps showing an image that was removed")
@@ -181,7 +190,8 @@ class Strays:
         record = await self._containerd.name(watch.name)
         if record and watch.spared.get(watch.name, "") not in (record.target.digest, None):
             image = await self._client.image(watch.name)
-            if watch.left_at is not None and image.id and await self._containerd.is_hollow(image.id):
+            is_written = watch.left_at is not None and record.updated_at.ToNanoseconds() >= watch.began_ns
+            if is_written and image.id and await self._containerd.is_hollow(image.id):
                 return [*(each.name for each in await self._twins(record) if each != record), watch.name]
             if await self._is_unwanted(watch, record, image):
                 for each in (watch, *self._beside(watch)):
@@ -193,6 +203,9 @@ class Strays:
     async def _is_unwanted(self, watch: Watch, record: ImageRecord, image: cri.Image) -> bool:
         if watch.unwanted_from_ns is None or record.created_at.ToNanoseconds() < watch.unwanted_from_ns:
             return False
+        watch.blobs |= await self._containerd.blobs(watch.lease_id) if watch.lease_id else set()
+        if image.pinned or record.target.digest not in watch.blobs:
+            return False
         if watch.user:
             return True
         # With no daemon running, the kubelet may have pulled it by itself.
@@ -201,10 +214,7 @@ class Strays:
 
     async def _added_with(self, watch: Watch, record: ImageRecord) -> list[str]:
         """Its ID and its digest, if they are as new as it is, and no other name has brought them too."""
-        by_digest, created_ns = (
-            f"{watch.repository}@{record.target.digest}",
-            record.created_at.ToNanoseconds(),
-        )
+        by_digest, created_ns = _by_digest(record), record.created_at.ToNanoseconds()
         unwanted = {each.name for each in (watch, *self.watches) if each.unwanted_from_ns is not None}
         twins = [each for each in await self._twins(record) if each.name != watch.name]
         added = [
@@ -220,7 +230,7 @@ class Strays:
 
     async def _has_all_names(self, record: ImageRecord) -> bool:
         names = {each.name for each in await self._twins(record)}
-        return f"{repository_of(record.name)}@{record.target.digest}" in names and any(
+        return _by_digest(record) in names and any(
             map(is_image_id, names)
         )
 
@@ -247,6 +257,10 @@ class Strays:
 
     def _lock(self, watch: Watch) -> asyncio.Lock:
         return self._locks.setdefault(watch.repository, asyncio.Lock())
+
+
+def _by_digest(record: ImageRecord) -> str:
+    return f"{repository_of(record.name)}@{record.target.digest}"
 
 
 async def _until(is_so: Callable[[], Awaitable[bool]], seconds: float = LOOKUP_SECONDS) -> None:

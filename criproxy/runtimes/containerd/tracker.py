@@ -67,7 +67,7 @@ class Tracker(Observer):
         self._samples, self._seen_at = 0, time.monotonic()  # anything may have happened in a pause
         if self._lease is None or self._lease.is_old:
             self._lease = await self._leases.acquire(self._image, layers_only=self._layers_only)
-        self._watch = await self._strays.watch(reference, layers_only=self._layers_only)
+        self._watch = await self._strays.watch(reference, self._lease.id if self._lease else "", layers_only=self._layers_only)
         return ((LEASE_HEADER, self._lease.id),) if self._lease and self._watch else None
 
     @property
@@ -152,6 +152,8 @@ class Tracker(Observer):
         self._blobs = {resource.id for resource in resources if resource.type == "content"}
         self._ingests = {digest_in(resource.id) for resource in resources if resource.type == "ingests"}
         self._ingests -= self._blobs
+        if self._watch:
+            self._watch.blobs |= self._blobs
         for resource in resources:
             if resource.type.startswith("snapshots/"):
                 self._snapshotter = resource.type.removeprefix("snapshots/")

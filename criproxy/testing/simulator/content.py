@@ -49,6 +49,7 @@ class ContentStore:
                 Create=Unary(leases_pb2.CreateRequest, self.create_lease),
                 Delete=Unary(leases_pb2.DeleteRequest, lambda request: self.delete_lease(request.id)),
                 List=Unary(leases_pb2.ListRequest, self._list_leases),
+                AddResource=Unary(leases_pb2.AddResourceRequest, lambda r: self.lease(r.id).digests.add(r.resource.id)),
                 ListResources=Unary(leases_pb2.ListResourcesRequest, self._list_resources),
             ),
             **containerd(
@@ -124,7 +125,9 @@ class ContentStore:
         if name not in self.names:
             self.names[name] = images_pb2.ImageRecord(name=name)
             self.names[name].created_at.GetCurrentTime()
-        self.names[name].target.digest = target
+        if self.names[name].target.digest != target:
+            self.names[name].target.digest = target
+            self.names[name].updated_at.GetCurrentTime()
 
     def _record(self, name: str) -> images_pb2.ImageRecord:
         if name not in self.names:

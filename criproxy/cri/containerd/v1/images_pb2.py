@@ -26,7 +26,7 @@ from google.protobuf import field_mask_pb2 as google_dot_protobuf_dot_field__mas
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'criproxy/cri/containerd/v1/images.proto\x12\x1a\x63riproxy.cri.containerd.v1\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x18\n\x06Target\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\"\x7f\n\x0bImageRecord\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x32\n\x06target\x18\x03 \x01(\x0b\x32\".criproxy.cri.containerd.v1.Target\x12.\n\ncreated_at\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\" \n\x10ImageNameRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"}\n\x12ImageRecordMessage\x12\x36\n\x05image\x18\x01 \x01(\x0b\x32\'.criproxy.cri.containerd.v1.ImageRecord\x12/\n\x0bupdate_mask\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.FieldMask\"G\n\x0cImageRecords\x12\x37\n\x06images\x18\x01 \x03(\x0b\x32\'.criproxy.cri.containerd.v1.ImageRecordb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'criproxy/cri/containerd/v1/images.proto\x12\x1a\x63riproxy.cri.containerd.v1\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x18\n\x06Target\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\"\xaf\x01\n\x0bImageRecord\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x32\n\x06target\x18\x03 \x01(\x0b\x32\".criproxy.cri.containerd.v1.Target\x12.\n\ncreated_at\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nupdated_at\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\" \n\x10ImageNameRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"}\n\x12ImageRecordMessage\x12\x36\n\x05image\x18\x01 \x01(\x0b\x32\'.criproxy.cri.containerd.v1.ImageRecord\x12/\n\x0bupdate_mask\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.FieldMask\"G\n\x0cImageRecords\x12\x37\n\x06images\x18\x01 \x03(\x0b\x32\'.criproxy.cri.containerd.v1.ImageRecordb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,12 +35,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_TARGET']._serialized_start=138
   _globals['_TARGET']._serialized_end=162
-  _globals['_IMAGERECORD']._serialized_start=164
-  _globals['_IMAGERECORD']._serialized_end=291
-  _globals['_IMAGENAMEREQUEST']._serialized_start=293
-  _globals['_IMAGENAMEREQUEST']._serialized_end=325
-  _globals['_IMAGERECORDMESSAGE']._serialized_start=327
-  _globals['_IMAGERECORDMESSAGE']._serialized_end=452
-  _globals['_IMAGERECORDS']._serialized_start=454
-  _globals['_IMAGERECORDS']._serialized_end=525
+  _globals['_IMAGERECORD']._serialized_start=165
+  _globals['_IMAGERECORD']._serialized_end=340
+  _globals['_IMAGENAMEREQUEST']._serialized_start=342
+  _globals['_IMAGENAMEREQUEST']._serialized_end=374
+  _globals['_IMAGERECORDMESSAGE']._serialized_start=376
+  _globals['_IMAGERECORDMESSAGE']._serialized_end=501
+  _globals['_IMAGERECORDS']._serialized_start=503
+  _globals['_IMAGERECORDS']._serialized_end=574
 # @@protoc_insertion_point(module_scope)

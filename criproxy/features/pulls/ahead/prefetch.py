@@ -15,6 +15,7 @@ from criproxy.features.faults.notices import ArmedMethods
 from criproxy.features.pulls.ahead.access import Access
 from criproxy.features.pulls.ahead.fetch import fetch
 from criproxy.features.pulls.request import PullRequest
+from criproxy.features.pulls.room import Room
 from criproxy.features.pulls.transfer import LAYERS_ONLY, image_id
 from criproxy.relay.call import Forward
 
@@ -33,10 +34,11 @@ class _Job:
 
 
 class Prefetcher:
-    def __init__(self, context: Context, access: Access, forward: Forward) -> None:
+    def __init__(self, context: Context, access: Access, room: Room, forward: Forward) -> None:
         self.is_on = True
         self._context = context
         self._access = access
+        self._room = room
         self._forward = forward
         #: By UID, for as long as the pod has yet to start, so that it has only one.
         self._jobs: dict[str, _Job] = {}
@@ -92,7 +94,7 @@ class Prefetcher:
                 secrets = [(needs.pod.namespace, name) for name in needs.pull_secrets]
                 credentials = await self._access.credentials(image, secrets)
                 # With other credentials than the kubelet's, another account would pay for the pull.
-                if image in images and credentials.is_complete:
+                if credentials.is_complete and await self._room.has_any() and image in images:
                     await fetch(
                         _request(needs, image, handler), credentials, self._forward, {LAYERS_ONLY: "true"}
                     )

@@ -52,8 +52,8 @@ class _Job:
     state: Literal["waiting", "pulling", "failed", "present"] = "waiting"
     #: Of its last try, until it is present.
     error: str = ""
-    #: It is present only as layers.
-    has_layers: bool = False
+    #: As of its last try: layers are all that it asks for.
+    layers_only: bool = False
     task: asyncio.Task[None] = field(init=False)
 
 
@@ -129,8 +129,10 @@ class Prepuller:
         while True:
             before, found = (job.state, job.error), await image_id(self._context, job.image)
             wait_seconds = RECHECK_SECONDS if found is not None else UNANSWERED_SECONDS
-            job.has_layers = not found and self._context.runtimes.last.keep_layers(job.image)
-            if found or job.has_layers:
+            has_layers = not found and self._context.runtimes.last.keep_layers(job.image)
+            if has_layers and job.state == "waiting":  # it costs the registry nothing, so it needs no turn
+                job.due_at = min(job.due_at, time.monotonic())
+            if found or (has_layers and job.layers_only):
                 job.state, job.error = "present", ""
                 backoff.reset()
             elif found is not None and time.monotonic() < job.due_at:
@@ -156,10 +158,11 @@ class Prepuller:
         if credentials.has_secret and not runtime.resumes_pulls:
             credentials = await self._access.credentials(job.image)
             credentials.skip(_NO_SECRET)
-        layers_only = runtime.resumes_pulls and (
+        job.layers_only = layers_only = runtime.resumes_pulls and (
             credentials.has_secret or not await runtime.one_pull_serves_all()
         )
-        while True:
+        error = None
+        while not (layers_only and runtime.keep_layers(job.image)):
             request = cri.PullImageRequest(image=cri.ImageSpec(image=job.image))
             error = await fetch(
                 request, credentials, self._forward, {LAYERS_ONLY: "true"} if layers_only else {}
@@ -172,7 +175,7 @@ class Prepuller:
 
     def _tell(self) -> None:
         notices, jobs = self._context.notices, list(self._jobs.values())
-        self._room.holds_layers = any(job.has_layers for job in jobs)
+        self._room.as_layers = [job.image for job in jobs if job.layers_only]
         (self.any_waits.set if self.views(present=False) else self.any_waits.clear)()
         if (counts := Counter[tuple[str, str]]((job.policy.name, job.state) for job in jobs)) != self._counts:
             self._counts = counts
