@@ -17,6 +17,7 @@ from tests.real.ahead import (
     runs,
 )
 from tests.real.harness import (
+    BUSYBOX,
     NEWEST_CONTAINERD,
     PASSWORD,
     PRIVATE_REGISTRY,
@@ -61,6 +62,9 @@ def test_private_images_come_in_order_while_the_init_container_runs(node, proxy)
     ]
     assert "first" not in node.ctr("images", "list")
     assert images[0].config.digest not in node.ctr("images", "list")
+    wait_for(lambda: "layers-only" not in str(node.leases()), "the layers to move to leases that soon expire")
+    node.ctr("leases", "create", "--id", "collect")
+    node.ctr("leases", "delete", "--sync", "collect")
     sent = node.link.bytes_sent()
     let_start(node, "private")
     node.wait_ready("private")
@@ -78,6 +82,29 @@ def test_a_tag_that_moves_while_the_init_container_runs_gives_the_new_image(node
     let_start(node, "moving")
     node.wait_ready("moving")
     assert runs(node, "moving", new)
+
+
+def test_an_image_that_is_loaded_by_hand_meanwhile_stays(node, proxy):
+    node.link.weather[THIRD_REGISTRY].hang = "request"
+    create_waiting_pod(node, "loaded", name := f"{THIRD_REGISTRY}/local:dev")
+    wait_state(proxy, name, "resolving")
+    node.ctr("images", "tag", BUSYBOX, name)
+    let_start(node, "loaded")
+    node.wait_ready("loaded")
+
+
+def test_an_image_that_is_there_under_another_name_keeps_that_and_gains_none(node, proxy):
+    there = node.push_image("twice", [1], multi_arch=True)
+    node.pull_directly(there)
+    before = node.ctr("images", "list", "--quiet")
+    create_waiting_pod(
+        node,
+        "twice",
+        private := str(there).replace(REGISTRY, PRIVATE_REGISTRY),
+        spec=node.create_pull_secret(),
+    )
+    wait_for(lambda: is_fetched(proxy, private))
+    assert node.ctr("images", "list", "--quiet") == before
 
 
 def test_a_pod_that_never_started_leaves_its_private_image_to_nobody(node, proxy):

@@ -36,7 +36,7 @@ EXPIRY_LABEL = "containerd.io/gc.expire"
 STATE_NAME, STATE_VERSION = "pull-leases", 1
 
 LIFETIME_SECONDS = 24 * 3600.0
-#: Whole layers keep moving to a new lease, so that their room comes back soon if no daemon is there to give it.
+#: Whole layers keep moving to a new lease, so that their room comes back soon even if no daemon runs.
 WHOLE_LIFETIME_SECONDS = 900.0
 #: Longer than the kubelet's longest back-off between two tries of a pull.
 ABANDONED_SECONDS = 600.0
@@ -143,7 +143,11 @@ class Leases:
     def give_up_kept(self, sparing: Collection[str]) -> bool:
         """Whether there were any. Those that a pull of their image is using stay with that pull."""
         now, spared = time.monotonic(), set(map(_label, sparing))
-        kept = [each for each in self._leases.values() if now < (each.kept_until or 0) and each.image not in spared]
+        kept = [
+            each
+            for each in self._leases.values()
+            if now < (each.kept_until or 0) and each.image not in spared
+        ]
         for lease in kept:
             lease.kept_until = now
             self._changed.set()
@@ -187,7 +191,9 @@ class Leases:
                 if each.labels.get(OWNER_LABEL) == self._owner and not each.id.startswith(self._prefix):
                     image = _label(each.labels.get(IMAGE_LABEL, ""))
                     label = next((one for one in (WHOLE_LABEL, LAYERS_ONLY_LABEL) if one in each.labels), "")
-                    lease = self._leases[each.id] = Lease(each.id, image, now, label, kept_until=now + ABANDONED_SECONDS)
+                    lease = self._leases[each.id] = Lease(
+                        each.id, image, now, label, kept_until=now + ABANDONED_SECONDS
+                    )
                     if label == WHOLE_LABEL:
                         lease.is_whole, lease.created_at = True, -math.inf
                     else:
@@ -204,7 +210,9 @@ class Leases:
         wanted, now = {image for task, image in self._users.items() if not task.done()}, time.monotonic()
         filled = [lease for lease in idle if lease.kept_until is not None][-MAX_KEPT:]
         kept = {lease for lease in filled if lease.image in wanted or now < (lease.kept_until or 0)}
-        kept |= {lease for lease in idle if lease.label == LAYERS_ONLY_LABEL and self._strays.is_due(lease.image)}
+        kept |= {
+            lease for lease in idle if lease.label == LAYERS_ONLY_LABEL and self._strays.is_due(lease.image)
+        }
         for lease in idle:
             if lease not in kept:
                 await self._delete(lease)

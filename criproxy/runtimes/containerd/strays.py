@@ -71,7 +71,9 @@ class Strays:
 
     async def watch(self, reference: str, lease_id: str, *, layers_only: bool) -> Watch | None:
         """Before a call of the current task. With `layers_only`, None unless the name is sure to be new."""
-        self.watches.add(watch := Watch(stored_name(reference), asyncio.current_task(), time.time_ns(), lease_id=lease_id))
+        self.watches.add(
+            watch := Watch(stored_name(reference), asyncio.current_task(), time.time_ns(), lease_id=lease_id)
+        )
         if not layers_only:
             return watch
         with suppress(LookupFailed):
@@ -230,9 +232,7 @@ class Strays:
 
     async def _has_all_names(self, record: ImageRecord) -> bool:
         names = {each.name for each in await self._twins(record)}
-        return _by_digest(record) in names and any(
-            map(is_image_id, names)
-        )
+        return _by_digest(record) in names and any(map(is_image_id, names))
 
     async def _twins(self, record: ImageRecord) -> list[ImageRecord]:
         return [each for each in await self._containerd.names() if each.target.digest == record.target.digest]

@@ -67,7 +67,9 @@ class Tracker(Observer):
         self._samples, self._seen_at = 0, time.monotonic()  # anything may have happened in a pause
         if self._lease is None or self._lease.is_old:
             self._lease = await self._leases.acquire(self._image, layers_only=self._layers_only)
-        self._watch = await self._strays.watch(reference, self._lease.id if self._lease else "", layers_only=self._layers_only)
+        self._watch = await self._strays.watch(
+            reference, self._lease.id if self._lease else "", layers_only=self._layers_only
+        )
         return ((LEASE_HEADER, self._lease.id),) if self._lease and self._watch else None
 
     @property

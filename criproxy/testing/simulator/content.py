@@ -49,7 +49,9 @@ class ContentStore:
                 Create=Unary(leases_pb2.CreateRequest, self.create_lease),
                 Delete=Unary(leases_pb2.DeleteRequest, lambda request: self.delete_lease(request.id)),
                 List=Unary(leases_pb2.ListRequest, self._list_leases),
-                AddResource=Unary(leases_pb2.AddResourceRequest, lambda r: self.lease(r.id).digests.add(r.resource.id)),
+                AddResource=Unary(
+                    leases_pb2.AddResourceRequest, lambda r: self.lease(r.id).digests.add(r.resource.id)
+                ),
                 ListResources=Unary(leases_pb2.ListResourcesRequest, self._list_resources),
             ),
             **containerd(

@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from contextlib import aclosing
+from datetime import UTC, datetime
 
 import pytest
 
@@ -64,17 +65,28 @@ async def test_with_a_secret_it_keeps_only_layers_for_as_long_as_it_stands(folde
 
 
 @virtual
-async def test_its_layers_move_to_a_new_lease_before_the_old_one_expires(folder, monkeypatch):
-    monkeypatch.setattr(leases, "LIFETIME_SECONDS", 200)
+async def test_its_layers_are_always_under_one_lease_that_soon_expires(folder, monkeypatch):
+    monkeypatch.setattr(leases, "WHOLE_LIFETIME_SECONDS", 40)
     async with AheadNode(folder) as node:
-        image = node.define("model", 10, credentials=ACCOUNT)
+        image, seen = node.define("model", 10, credentials=ACCOUNT), set()
         node.configure(prepull(image, pullSecrets=["default/registry"]))
+        for _ in range(3):
+            await asyncio.sleep(30)
+            ((name, labels),) = node.simulator.leases.items()
+            expiry = datetime.fromisoformat(labels[leases.EXPIRY_LABEL]) - datetime.now(UTC)
+            assert (name in seen, expiry.total_seconds() <= 40, node.has_layers(image)) == (False, True, True)
+            seen.add(name)
+        assert (len(node.requests), [condition.status for condition in node.conditions][1:]) == (1, [True])
+
+
+@virtual
+async def test_layers_that_a_prefetch_left_are_not_yet_its_image(folder):
+    async with AheadNode(folder) as node:
+        node.pods.bind("web", image := node.define("model", 10))
         await asyncio.sleep(5)
-        (first,) = node.simulator.leases
-        await asyncio.sleep(190)
-        node.simulator._store.delete_lease(first)
-        assert (node.has_layers(image), node.simulator.bytes_fetched) == (True, 10 * MIB)
-        assert [condition.status for condition in node.conditions][1:] == [True]
+        node.configure(prepull(image, spreadOver="99h"))
+        await asyncio.sleep(5)
+        assert (node.has(image), node.simulator.bytes_fetched) == (True, 10 * MIB)
 
 
 @virtual

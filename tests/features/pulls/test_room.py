@@ -126,3 +126,43 @@ async def test_a_kept_image_outlasts_unused_ones_but_gets_no_pod_evicted(folder,
         for node.other_mib, expected in ((210, [True, True]), (220, [False, True]), (320, [False, False])):
             await asyncio.sleep(2)
             assert [node.has_layers(old), node.has_layers(kept)] == expected
+
+
+@virtual
+async def test_no_image_goes_for_a_prepull_that_lacks_inodes(folder):
+    async with AheadNode(folder, 500) as node:
+        node.inodes_free, old = 7500, node.define("old", 100, present=True)
+        node.configure(prepull(image := node.define("files", 10)))
+        await asyncio.sleep(4)
+        assert (node.has(old), node.ended(image)) == (True, [("prepull", "no_room")])
+
+
+@virtual
+async def test_an_image_that_a_pod_has_just_pulled_is_not_unused(folder):
+    async with AheadNode(folder, 500) as node:
+        node.configure(prepull(kept := node.define("kept", 5), keep=True))
+        await asyncio.sleep(2)
+        await node.pull(image := node.define("app", 205))
+        await asyncio.sleep(2)
+        assert (node.has(image), node.has(kept)) == (True, False)
+
+
+@virtual
+async def test_a_prefetch_gives_way_before_any_image_goes_for_a_prepull(folder):
+    async with AheadNode(folder, 500) as node:
+        old, model = node.define("old", 50, present=True), node.define("model", credentials=ACCOUNT)
+        node.configure(prepull(model, pullSecrets=["default/registry"]))
+        node.pods.bind("stuck", app := node.define("app", 70))
+        await asyncio.sleep(10)
+        node.other_mib = 200
+        await asyncio.sleep(5)
+        assert [*map(node.has_layers, (old, model, app))] == [True, True, False]
+
+
+@virtual
+async def test_with_no_room_the_registry_is_not_even_asked_for_a_prefetch(folder):
+    async with AheadNode(folder, 500) as node:
+        node.other_mib = 420
+        node.pods.bind("web", node.define("app"))
+        await asyncio.sleep(5)
+        assert node.requests == []

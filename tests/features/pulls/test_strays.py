@@ -191,6 +191,7 @@ async def test_after_a_kill_the_next_daemon_removes_it_before_it_answers(folder,
     labels = {"criproxy/owner": "us", "criproxy/image": APP, "criproxy/layers-only": "true"}
     store.create_lease(leases_pb2.CreateRequest(id="criproxy-old", labels=labels))
     runtime._simulator.define_image(APP, present=True)
+    store.lease("criproxy-old").digests.update(store.blobs)
     context = (node := AheadNode(folder, runtime=runtime)).feature._context
     context.runtimes.known |= Runtimes(context.runtime, state, node.notices).known
     if is_used:
@@ -287,13 +288,66 @@ async def test_a_resumed_pull_that_cannot_be_given_its_tag_is_sent_by_the_tag(fo
         assert (await node.sees(APP), node.simulator.bytes_fetched) == (True, 250 * MIB)
 
 
+@pytest.mark.parametrize(("other_mib", "resumable"), [(0, True), (8200, True), (0, False)])
 @virtual
-async def test_a_pod_that_is_replaced_faster_than_its_image_comes_starts_in_the_end(folder):
+async def test_a_pod_that_is_replaced_faster_than_its_image_comes_starts_in_the_end(
+    folder, other_mib, resumable
+):
     async with AheadNode(folder) as node:
-        first = node.pull(node.define("app", 400), "first")
-        await asyncio.sleep(14)
-        node.pods.delete("first")
-        assert "was deleted" in await first
+        node.other_mib = other_mib
+        node.define("app", 400, resumable=resumable)
+        for pod in ("first", "second"):
+            call = node.pull(APP, pod)
+            await asyncio.sleep(14)
+            node.pods.delete(pod)
+            await asyncio.sleep(3)
+        assert (await asyncio.wait_for(call, 14)).startswith("sha256:")
+        assert node.simulator.bytes_fetched <= (400 if resumable else 500) * MIB
+
+
+@virtual
+async def test_an_image_that_is_loaded_by_hand_during_a_prefetch_stays(folder):
+    async with AheadNode(folder) as node:
+        node.pods.bind("web", node.define("app", resolve_seconds=100))
+        await asyncio.sleep(2)
+        node.define("app", 2, present=True)
+        assert await node.sees(APP)
+        node.pods.bind("web")
+        await asyncio.sleep(10)
+        assert names(node) == all_names(node, APP)
+
+
+@virtual
+async def test_a_failed_pull_removes_no_image_that_was_there_before(folder):
+    async with AheadNode(folder) as node:
+        node.define("app", present=True, error="401 Unauthorized")
+        node.simulator._store.snapshots.clear()  # the runtime can unpack its blobs again
+        assert await node.pull(APP) == "401 Unauthorized"
+        await asyncio.sleep(10)
+        assert await node.sees(APP)
+
+
+@virtual
+async def test_a_prefetch_by_digest_leaves_a_pods_image_its_digest(folder):
+    async with AheadNode(folder) as node:
+        node.define("app")
+        pulls = iter([5, 0])
+        delay(node, "PullImage", lambda: next(pulls))
+        node.pods.bind("web", min(all_names(node, APP) - {APP}))
         await asyncio.sleep(3)
-        assert (await asyncio.wait_for(node.pull(APP, "second"), 14)).startswith("sha256:")
-        assert node.simulator.bytes_fetched == 400 * MIB
+        await node.pull(APP, "db")
+        await asyncio.sleep(20)
+        assert names(node) == all_names(node, APP)
+
+
+@virtual
+async def test_a_look_that_fails_hides_no_other_tag(folder):
+    async def fail(answer):
+        raise CallError(Code.INTERNAL, "it failed")
+
+    async with AheadNode(folder) as node:
+        node.simulator.define_image("r.example/app:0", present=True)
+        node.pods.bind("web", node.define("app", 200))
+        await asyncio.sleep(2)
+        node.intercept("Images/Get", fail)
+        assert await node.sees("r.example/app:0")

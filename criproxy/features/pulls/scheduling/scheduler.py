@@ -47,6 +47,8 @@ class Scheduler:
         self.kubelet_limit: int | None = None
         #: The runtime may be pulling a sandbox's image, which no PullImage call shows.
         self.sandbox_may_pull = False
+        #: The disk has room for the bytes of pulls that have ended.
+        self.can_keep_bytes = True
         #: As of the last step.
         self.running: list[Ticket] = []
         self.waiting: list[Ticket] = []
@@ -91,9 +93,15 @@ class Scheduler:
 
     def is_worth_finishing(self, ticket: Ticket) -> bool:
         """Whether a deleted pod's pull goes on. If each lost its work, short-lived pods would never start."""
-        now = self._clock()
-        has_bytes = ticket.meter.total_bytes or ticket.reading.partial_bytes
-        would_lose = ticket.opaque or ticket.is_unpacking or self.registries[ticket.registry].is_in_doubt(now)
+        now, record, partial_bytes = (
+            self._clock(),
+            self.registries[ticket.registry],
+            ticket.reading.partial_bytes,
+        )
+        is_second_fetch = partial_bytes > ticket.meter.total_bytes + background.TRIFLE_BYTES
+        may_not_resume = record.is_in_doubt(now) or (is_second_fetch and not record.resumes)
+        would_lose = ticket.opaque or ticket.is_unpacking or may_not_resume or not self.can_keep_bytes
+        has_bytes = ticket.meter.total_bytes or partial_bytes
         return (
             bool(ticket.at_runtime and has_bytes and would_lose) and now - ticket.advanced_at < UNPACK_SECONDS
         )
