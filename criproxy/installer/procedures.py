@@ -267,8 +267,8 @@ def _renew_changed_sockets(changes: Changes) -> None:
 
 
 def _stop_everything(setup: Setup, installed: Iterable[Path]) -> None:
-    # In this order, since the first one's end starts the next.
-    systemctl.stop(SERVICE, *FAIL_OPEN_UNITS, *_socket_units(installed))
+    # In this order, since the first one's end starts the next, and so does a caller at a socket.
+    systemctl.stop(SERVICE, *FAIL_OPEN_UNITS, *_socket_units(installed), FAILOVER)
     _remove_dead_sockets(setup)
     files.remove_empty_folders(setup.listen.parent, up_to=RUN_FOLDER)
 
