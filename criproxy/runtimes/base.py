@@ -186,6 +186,10 @@ class Runtime:
         """Whether a pull for `layers_only` has left them all. They then stay for some minutes, or go now."""
         return False
 
+    def kept_bytes(self, sparing: Collection[str]) -> int:
+        """What the kept pulls downloaded, but for those of these images."""
+        return 0
+
     def give_up_kept_pulls(self, sparing: Collection[str] = ()) -> bool:
         """Their room on the disk is needed. Says whether there were any, beside those images'."""
         return False

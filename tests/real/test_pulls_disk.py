@@ -9,7 +9,7 @@ import pytest
 
 from criproxy.testing import FakeKubelet
 from tests.features.pulls.support import MIB, policy, prepull, wait_state
-from tests.real.ahead import CRAWL, configure, create_waiting_pod, ended, is_present, prepulled
+from tests.real.ahead import CRAWL, configure, create_waiting_pod, ended, is_fetched, is_present, prepulled
 from tests.real.harness import NODE_NAME, REGISTRY, images, settings
 from tests.waiting import wait_for
 
@@ -111,11 +111,9 @@ def test_a_pod_that_cannot_start_gives_its_room_to_one_that_can(node, proxy):
     node.link.rate = 50
     with peak_share(node) as shares:
         create_waiting_pod(node, "stuck", *unused)
-        wait_for(lambda: ended(proxy, unused[-1]), "the last prefetch")
-        assert used_share(node) > 0.6
-        node.link.rate = 30
-        node.run_pod("ordinary", image := node.push_image("ordinary", [40]))
-    assert (max(shares) < 0.85, used_share(node) < 0.2, has_had_pressure(node)) == (True, True, False)
+        wait_for(lambda: is_fetched(proxy, unused[1]), "the second prefetch")
+        node.run_pod("ordinary", image := node.push_image("ordinary", [110]))
+    assert (max(shares) < 0.85, used_share(node) < 0.5, has_had_pressure(node)) == (True, True, False)
     node.delete_pod("stuck", wait=False)
     node.delete_pod("ordinary")
     remove(node, image)

@@ -1,6 +1,7 @@
 """The room that we borrow on the disk: for background work, for ended pulls' bytes and for Prepulls.
 
 It is given back before the kubelet would collect images or evict, and as soon as a pod's pull needs it.
+A pod may fill the disk faster than we look, so prefetches leave as much to spare as they hold.
 Only a Prepull may take the place of unused images, which the kubelet would remove for a pod as well.
 """
 
@@ -93,9 +94,11 @@ class Room:
         self._give_up_kept()
         return time.monotonic() < self._freed_at
 
-    async def has_any(self) -> bool:
-        spare = await self._spare()
-        return spare is None or min(spare.byte_count, spare.inodes) >= 0
+    async def allows_prefetch(self) -> bool:
+        spare, held = await self._spare(), self._context.runtimes.last.kept_bytes(self.as_layers)
+        return spare is None or (
+            (1 + USUAL_GROWTH) * held <= spare.byte_count and _files(held) <= spare.inodes
+        )
 
     async def accepts(self, image: str) -> bool:
         """Whether a Prepull's image, which may have come between two looks, can stay. If not, it goes."""
@@ -141,10 +144,12 @@ class Room:
         claims: list[Pull] = []
         for pull in sorted(self._background(), key=lambda pull: pull.ticket.need):
             others, both = (bytes_due(pulls, copies, USUAL_GROWTH) for pulls in (claims, [*claims, pull]))
-            if max(_files_unseen([*claims, pull]), inodes_ahead) > spare.inodes:
+            held = runtime.kept_bytes(self.as_layers) if pull.ticket.need is Need.PREFETCH else 0
+            room = free - (1 + USUAL_GROWTH) * held
+            if max(_files(held + sum(map(_size, [*claims, pull]))), inodes_ahead) > spare.inodes:
                 self._end(pull, None, 0)
-            elif both > free or bytes_ahead > spare.byte_count:
-                self._end(pull, both - others, free - others)
+            elif both > room or bytes_ahead > spare.byte_count:
+                self._end(pull, both - others, room - others)
             else:
                 claims.append(pull)
         if time.monotonic() < self._freed_at and free == spare.byte_count:
@@ -254,6 +259,10 @@ def bytes_due(pulls: Iterable[Pull], copies: int, growth: int = 1) -> int:
     )
 
 
-def _files_unseen(pulls: Iterable[Pull]) -> int:
-    sizes = (pull.progress.bytes_fetched + pull.progress.bytes_left for pull in pulls if pull.progress)
-    return min(sum(sizes) // BYTES_PER_FILE, FILES_BETWEEN_LOOKS)
+def _size(pull: Pull) -> int:
+    return pull.progress.bytes_fetched + pull.progress.bytes_left if pull.progress else 0
+
+
+def _files(byte_count: int) -> int:
+    """How many may come of layers of that size before we see it."""
+    return min(byte_count // BYTES_PER_FILE, FILES_BETWEEN_LOOKS)

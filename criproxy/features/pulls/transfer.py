@@ -259,6 +259,8 @@ class Transfer:
         pull = self._pull
         if isinstance(pull.outcome, Reply):
             return Leftovers.WHOLE if self._layers_only else Leftovers.NEEDLESS
+        if self._layers_only and not (pull.verdict or pull.progress):  # the registry never let it in
+            return Leftovers.PASSED_ON
         is_wanted = pull.result in (Result.ERROR, Result.TAKEN_OVER, Result.POD_DELETED) or (
             pull.result is Result.CANCELLED and self._ticket.need is Need.PREFETCH
         )

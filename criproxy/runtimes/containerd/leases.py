@@ -62,6 +62,7 @@ class Lease:
     kept_until: float | None = None
     #: It holds all of the image's layers.
     is_whole: bool = False
+    fetched_bytes: int = 0
 
     @property
     def lifetime_seconds(self) -> float:
@@ -94,7 +95,7 @@ class Leases:
 
     @property
     def kept(self) -> Kept:
-        kept = [lease for lease in self._leases.values() if (lease.kept_until or 0) > time.monotonic()]
+        kept = self._kept()
         return Kept(len(kept), sum(lease.user is None for lease in kept))
 
     def want(self, image: str) -> None:
@@ -116,11 +117,11 @@ class Leases:
         self._refused(LookupFailed(Code.DEADLINE_EXCEEDED, "no lease was granted in time"))
         return None
 
-    def release(self, image: str, filled: Iterable[Lease], leftovers: Leftovers) -> None:
+    def release(self, image: str, filled: Iterable[Lease], leftovers: Leftovers, fetched_bytes: int) -> None:
         """`filled` are those into which the pull fetched bytes."""
         for lease in filled:
             lease.kept_until = time.monotonic() + ABANDONED_SECONDS * (leftovers is not Leftovers.PASSED_ON)
-            lease.is_whole = leftovers is Leftovers.WHOLE
+            lease.is_whole, lease.fetched_bytes = leftovers is Leftovers.WHOLE, fetched_bytes
         if leftovers is Leftovers.NEEDLESS:
             for lease in self._of(image):
                 lease.kept_until = None
@@ -140,18 +141,23 @@ class Leases:
         label = _label(image)
         return [lease for lease in self._leases.values() if lease.image == label]
 
+    def kept_bytes(self, sparing: Collection[str]) -> int:
+        return sum(lease.fetched_bytes for lease in self._kept(sparing))
+
     def give_up_kept(self, sparing: Collection[str]) -> bool:
         """Whether there were any. Those that a pull of their image is using stay with that pull."""
+        for lease in (kept := self._kept(sparing)):
+            lease.kept_until = time.monotonic()
+            self._changed.set()
+        return bool(kept)
+
+    def _kept(self, sparing: Collection[str] = ()) -> list[Lease]:
         now, spared = time.monotonic(), set(map(_label, sparing))
-        kept = [
+        return [
             each
             for each in self._leases.values()
             if now < (each.kept_until or 0) and each.image not in spared
         ]
-        for lease in kept:
-            lease.kept_until = now
-            self._changed.set()
-        return bool(kept)
 
     async def sweep(self) -> None:
         """Until cancelled."""
@@ -221,8 +227,7 @@ class Leases:
 
     async def _move_whole(self) -> None:
         """From an old lease, and from their pull's own, whose intent has been carried out."""
-        now = time.monotonic()
-        whole = [each for each in self._leases.values() if each.is_whole and now < (each.kept_until or 0)]
+        whole = [each for each in self._kept() if each.is_whole]
         for image in {each.image for each in whole if each.is_old or each.label != WHOLE_LABEL}:
             old = [each for each in whole if each.image == image]
             if blobs := {digest for each in old for digest in await self._containerd.blobs(each.id)}:
@@ -231,6 +236,7 @@ class Leases:
                     continue
                 for digest in blobs:
                     await self._containerd.hold(new.id, digest)
+                new.fetched_bytes = sum(each.fetched_bytes for each in old)
                 new.is_whole, new.kept_until = True, max(each.kept_until or 0 for each in old) or None
             for each in old:
                 each.kept_until = None

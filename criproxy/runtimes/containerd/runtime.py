@@ -81,6 +81,9 @@ class ContainerdRuntime(Runtime):
     def keep_layers(self, image: str, *, longer: bool = True) -> bool:
         return self._leases.keep(image, longer=longer)
 
+    def kept_bytes(self, sparing: Collection[str]) -> int:
+        return self._leases.kept_bytes(sparing)
+
     def give_up_kept_pulls(self, sparing: Collection[str] = ()) -> bool:
         return self._leases.give_up_kept(sparing)
 

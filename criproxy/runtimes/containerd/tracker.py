@@ -86,7 +86,6 @@ class Tracker(Observer):
         watch = self._watch
         assert watch
         if self._layers_only:
-            self._filled |= {self._lease} if self._lease else set()
             await self._strays.take_back(watch)
             return True
         if watch.name != stored_name(self._image) and await self._strays.keep(watch):
@@ -107,7 +106,10 @@ class Tracker(Observer):
         if self._watch and is_complete and leftovers is not Leftovers.NEEDLESS and not self._layers_only:
             # Its callers hear of a failure, and an image that the kubelet didn't pull is open to all pods.
             self._watch.unwanted_from_ns = self._watch.began_ns
-        self._leases.release(self._image, self._filled, leftovers)
+        if self._lease and self._layers_only:  # even its manifests have counted towards a quota
+            self._filled.add(self._lease)
+        fetched_bytes = self._progress.bytes_fetched if self._progress else 0
+        self._leases.release(self._image, self._filled, leftovers, fetched_bytes)
 
     async def sample(self) -> Sample:
         assert self._lease

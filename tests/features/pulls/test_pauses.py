@@ -12,7 +12,7 @@ from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.features.pulls import memory
 from criproxy.features.pulls.credentials import stated_expiry
 from criproxy.features.pulls.scheduling.registries import LOSSY_SECONDS, MAX_KNOWN, Registries
-from tests.features.pulls.ahead import AheadNode, docker_config
+from tests.features.pulls.ahead import ACCOUNT, AheadNode, docker_config
 from tests.features.pulls.node import virtual
 from tests.features.pulls.support import MIB, jwt, prepull
 from tests.waiting import until
@@ -99,7 +99,7 @@ async def test_a_prepull_that_waits_too_long_is_tried_again_with_fresh_credentia
         await call
         await asyncio.sleep(35)
         passwords = [request.auth.password for request in node.requests if request.image.image == image]
-        assert (passwords[1:], node.ended(image)[-1]) == (["renewed"], ("prepull", "success"))
+        assert (passwords[-2:], node.ended(image)[-1]) == ([ACCOUNT[1], "renewed"], ("prepull", "success"))
         assert node.simulator.bytes_fetched == (56 + 2 * TRUSTED_SECONDS) * MIB
 
 
@@ -125,7 +125,23 @@ async def test_background_work_and_the_kubelet_fetch_a_layer_at_most_twice(folde
         assert node.has(image)
         assert node.simulator.bytes_fetched <= (80 + 2 * 200) * MIB
         pauses = sum(view.pauses for view in node.feature.pulls(recent=True) if view.image == image)
-        assert pauses <= 1 + (first_after < 1)
+        assert pauses <= (2 if first_after > 1 else 5)  # a probe or a few trifles, and one yield
+
+
+@pytest.mark.parametrize("resumable", [True, False])
+@virtual
+async def test_on_a_new_daemon_a_prefetch_always_yields_and_goes_on_only_where_that_loses_nothing(
+    folder, resumable
+):
+    async with AheadNode(folder) as node:
+        node.run_kubelet(serializeImagePulls=True)
+        node.pods.bind("later", image := node.define("later", 400, resumable=resumable))
+        await asyncio.sleep(12)
+        for n in range(4):
+            await node.pull(node.define(f"now-{n}", 10), "now")
+            await asyncio.sleep(0.5)
+        await asyncio.sleep(15)
+        assert (node.has_layers(image), node.simulator.peak_pulls) == (resumable, 1)
 
 
 @pytest.mark.parametrize("resumable", [True, False])

@@ -82,19 +82,20 @@ async def test_the_layers_wait_for_their_pod_and_the_kubelet_makes_its_own_pull(
         assert (node.has(image), node.simulator.bytes_fetched, node.simulator.leases) == (True, 100 * MIB, {})
 
 
-@pytest.mark.parametrize("seconds", [3, 10], ids=["halfway", "whole"])
+@pytest.mark.parametrize(("seconds", "is_claimed"), [(3, True), (10, True), (10, False)])
 @virtual
-async def test_the_bytes_of_a_pod_that_is_gone_wait_a_little_for_its_successor(folder, seconds):
+async def test_the_bytes_of_a_pod_that_is_gone_wait_a_little_for_its_successor(folder, seconds, is_claimed):
     async with AheadNode(folder) as node:
         for pod in ("old", "new"):
-            node.pods.bind(pod, node.define("app", 100))
+            node.pods.bind(pod, image := node.define("app", 100))
             await asyncio.sleep(seconds)
             node.pods.bind(pod)
-            await asyncio.sleep(30)
-        assert 70 * MIB < node.simulator.bytes_fetched <= 100 * MIB
-        assert node.disk_usage().used > 70 * MIB
-        await asyncio.sleep(600)
-        assert (node.simulator.leases, node.disk_usage().used) == ({}, 0)
+            await asyncio.sleep(30 if pod == "old" else 500)
+        if is_claimed:
+            await node.pull(image, "new")
+            assert node.simulator.bytes_fetched == 100 * MIB
+        await asyncio.sleep(110)
+        assert (node.simulator.leases, node.disk_usage().used > 0) == ({}, is_claimed)
 
 
 @pytest.mark.parametrize(
@@ -177,7 +178,7 @@ async def test_checks_and_a_hung_pull_do_not_stop_it(folder):
         await asyncio.sleep(6)
         for _ in range(20):
             await node.pull(node.define("there", present=True, resolve_seconds=1), "always")
-        assert (node.ended(later), node.view(later).pauses) == (DONE, 0)
+        assert (node.ended(later), node.view(later).pauses) == (DONE, 1)  # that one is its probe
 
 
 @pytest.mark.parametrize(

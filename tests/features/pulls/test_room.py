@@ -22,11 +22,11 @@ async def peak_share(node, seconds):
 async def test_a_pod_that_never_starts_gives_its_layers_back_to_one_that_does(folder):
     async with AheadNode(folder, 500) as node:
         node.pods.bind("stuck", *(node.define(f"big-{n}", 40) for n in range(6)))
-        assert 0.6 < await peak_share(node, 20) < 0.83
-        call = node.pull(node.define("app", 80))
+        assert 0.3 < await peak_share(node, 20) < 0.5
+        call = node.pull(node.define("app", 100))
         assert await peak_share(node, 10) < 0.83
         assert (await call).startswith("sha256:")
-        assert node.disk_usage().used < 161 * MIB
+        assert node.disk_usage().used < 201 * MIB
 
 
 @pytest.mark.parametrize("what", ["bytes", "inodes"])

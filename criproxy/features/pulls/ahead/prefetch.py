@@ -94,7 +94,7 @@ class Prefetcher:
                 secrets = [(needs.pod.namespace, name) for name in needs.pull_secrets]
                 credentials = await self._access.credentials(image, secrets)
                 # With other credentials than the kubelet's, another account would pay for the pull.
-                if credentials.is_complete and await self._room.has_any() and image in images:
+                if credentials.is_complete and await self._room.allows_prefetch() and image in images:
                     await fetch(
                         _request(needs, image, handler), credentials, self._forward, {LAYERS_ONLY: "true"}
                     )

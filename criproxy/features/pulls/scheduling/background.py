@@ -1,29 +1,44 @@
 """Background work runs only while nothing that is needed sooner wants the link, or its slot.
 
-It fetches no layer more than twice. So unless its registry is known to resume downloads, it yields once and
-then runs to its end. Only a written limit stops it again, or a pod would wait in line behind it.
+It fetches no layer more than twice. So it learns in its first moments whether its registry resumes downloads.
+Unless it does, a prefetch that has yielded leaves the second fetch to the kubelet. A Prepull has to make that
+one itself, and only a written limit stops it again, or a pod would wait in line behind it.
 """
 
 from collections.abc import Collection
 from operator import attrgetter
 
+from criproxy.features.pulls.scheduling.allowance import MAX_PROBES
 from criproxy.features.pulls.scheduling.jam import SILENT_SECONDS
 from criproxy.features.pulls.scheduling.registries import Record
 from criproxy.features.pulls.scheduling.ticket import Need, Phase, Ticket, Wait
 
 _LIMITS = (Wait.SLOT, Wait.LARGE_SLOT, Wait.REGISTRY_SLOT, Wait.DISK)
-#: A loss this small, in bytes or as a share of the layers, tells nothing of the registry and doesn't count.
-TRIFLE_BYTES, TRIFLE_SHARE = 2 * 2**20, 1 / 16
+#: A loss this small, in bytes or as a share of the layers, doesn't count as a fetch.
+TRIFLE_BYTES, TRIFLE_SHARE = 2 * 2**20, 1 / 8
+#: A resume shows only if the kept bytes took this long, beside the pull's requests.
+TELLING_SECONDS = 0.6
 #: Bytes that come again don't show, and on a shared link may take this many times as long as they first did.
 SLOWER_FACTOR = 4
 
 
 def may_stop(ticket: Ticket, record: Record, now: float) -> bool:
-    lost, partial = ticket.loss.byte_count, ticket.reading.partial_bytes
+    lost = ticket.loss.byte_count
     if not lost or ticket.is_unpacking or _is_hung(ticket, now) or (record.resumes and not ticket.opaque):
         return True
-    size = partial + (ticket.bytes_left or 0)
-    return lost <= max(TRIFLE_BYTES, TRIFLE_SHARE * size) and lost + partial <= size
+    return _is_trifle(lost, ticket) and lost <= (ticket.bytes_left or 0)
+
+
+def starts_probe(ticket: Ticket, record: Record, request_seconds: float, now: float) -> bool:
+    """Whether to pause it for a moment, while it has just enough bytes to show a resume."""
+    reading = ticket.reading
+    is_unknown = not record.resumes and now >= record.lossy_until and record.probes < MAX_PROBES
+    is_telling = (
+        now - ticket.sized_at >= TELLING_SECONDS + 2 * request_seconds
+        and reading.partial_bytes >= TRIFLE_BYTES * max(reading.streams, 1)
+    )
+    is_first = not (ticket.loss.byte_count or ticket.opaque or ticket.is_awaited or reading.feeds_others)
+    return is_unknown and is_first and is_telling and _is_trifle(reading.partial_bytes, ticket)
 
 
 def goes_on_for_pod(ticket: Ticket, record: Record, now: float) -> bool:
@@ -36,7 +51,10 @@ def goes_on_for_pod(ticket: Ticket, record: Record, now: float) -> bool:
 
 def must_end(ticket: Ticket, record: Record, now: float) -> bool:
     """Of one that waits. It needs fresh credentials, or leaves its second fetch to the kubelet."""
-    if ticket.need is Need.PREFETCH and ticket.loss.byte_count > TRIFLE_BYTES and now < record.lossy_until:
+    lost = ticket.loss.byte_count
+    is_lossy = now < record.lossy_until
+    may_go_on = record.resumes or (lost <= TRIFLE_BYTES if is_lossy else _is_trifle(lost, ticket))
+    if ticket.need is Need.PREFETCH and not may_go_on:
         return True
     return bool(ticket.need and ticket.held_for) and now >= ticket.resume_by
 
@@ -88,6 +106,11 @@ def _is_fetching(ticket: Ticket) -> bool:
         or (ticket.opaque and (ticket.large or ticket.meter.total_bytes))
     )
     return bool(has_more) and ticket.held_for is not Wait.COOL_DOWN
+
+
+def _is_trifle(byte_count: float, ticket: Ticket) -> bool:
+    size = ticket.reading.partial_bytes + (ticket.bytes_left or 0)
+    return byte_count <= max(TRIFLE_BYTES, TRIFLE_SHARE * size)
 
 
 def _is_hung(ticket: Ticket, now: float) -> bool:

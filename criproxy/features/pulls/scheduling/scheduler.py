@@ -118,6 +118,18 @@ class Scheduler:
         yielding = background.must_yield(tickets, stoppable, self.kubelet_limit, self.sandbox_may_pull)
         for ticket in {*yielding, *background.over_limit(tickets, running)}:
             self._pause(ticket, Wait.SOONER, now)
+        for ticket in stoppable:
+            record, request_seconds = records[ticket.registry], self.link.gauge.request_seconds(ticket)
+            is_first = not any(
+                other.paused_for is Wait.PROBE for other in running if other.registry == ticket.registry
+            )
+            if (
+                is_first
+                and ticket.phase is Phase.RUNNING
+                and background.starts_probe(ticket, record, request_seconds, now)
+            ):
+                record.probes += 1
+                self._pause(ticket, Wait.PROBE, now)
 
     def _share_link(self, now: float) -> None:
         """No wait of our choosing outlasts `queueTimeout` or the pull's credentials: it is resumed."""
