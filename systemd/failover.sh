@@ -75,14 +75,16 @@ stopped() {
   elif [ "$fail_open" ]; then
     count_crash "$started_at"
   fi
-  # This is refused while the machine shuts down, and rightly.
-  [ -z "$fail_open" ] || bypassed || systemctl start --no-block criproxy-failover.service
+  # This is refused while the machine shuts down or the socket is being stopped, and rightly.
+  [ -z "$fail_open" ] || bypassed || systemctl start --no-block --job-mode=fail criproxy-failover.service
 }
 
 guard() {
   exec 3<&- 4<&-  # the sockets, which a child that outlives us would keep open
   deadline=$(($(centiseconds) + PATIENCE_SECONDS * 100))
   until serving; do
+    # Nobody can reach a socket whose file was deleted. This restarts us too, and a criproxy that is starting.
+    [ -S "$listen" ] || { systemctl restart --no-block criproxy.socket; return; }
     if bypassed || [ "$(centiseconds)" -ge $deadline ]; then
       engage "criproxy hasn't served for $PATIENCE_SECONDS s"
       break

@@ -255,7 +255,11 @@ def _has_callers() -> bool:
 
 
 def _socket_units(paths: Iterable[Path]) -> list[str]:
-    return [path.name for path in paths if path.suffix == ".socket"]
+    """Each with the relay of the same name, which is how releases up to 0.2.0 pair them."""
+    names = (
+        f"{path.stem}.{kind}" for path in paths if path.suffix == ".socket" for kind in ("socket", "service")
+    )
+    return [name for name in names if name != SERVICE]
 
 
 def _renew_changed_sockets(changes: Changes) -> None:

@@ -20,7 +20,9 @@ from criproxy.service.bypass import IMAGES_SOCKET
 
 SERVICE = "criproxy.service"
 _SOCKET, _IMAGES_SOCKET = "criproxy.socket", "criproxy-images.socket"
-_BYPASS, _IMAGES_BYPASS = "criproxy-bypass.service", "criproxy-bypass-images.service"
+_BYPASS = "criproxy-bypass.service"
+#: Not the name that 0.2.0 uses: while that one runs, systemd refuses the socket that a rollback needs.
+_IMAGES_BYPASS = "criproxy-bypass-for-images.service"
 FAILOVER, _REPORT = "criproxy-failover.service", "criproxy-report.service"
 #: In the order in which to stop them, since one may start the next.
 FAIL_OPEN_UNITS = (FAILOVER, _BYPASS, _IMAGES_BYPASS, _REPORT)
@@ -65,20 +67,22 @@ def render(root: Root, setup: Setup, kubelet: OwnKubelet, python: Path) -> Plan:
         str(RUNTIME_SOCKETS[0]): quote(images if images and setup.images_only else setup.runtime_endpoint),
         _SETTINGS_PLACE: _settings(setup, kubelet) + _SETTINGS_PLACE,
     }
+    if setup.fail_closed:  # the socket then ends with the service, or a caller would undo a stop
+        swaps |= {f"Service={FAILOVER}": f"Service={SERVICE}", "Unneeded=no": "Unneeded=yes"}
     # A plain relay has one destination, so a second service needs a bypass, and a name, of its own.
     has_two_bypasses = images and not (setup.fail_closed or setup.images_only)
-    if images and has_two_bypasses:
+    if images:  # in every mode, since a kubelet that was started in another may still dial that name
         own = {
             _SOCKET: _IMAGES_SOCKET,
             f"ListenStream={DEFAULT_LISTEN}": f"ListenStream={IMAGES_SOCKET}",
             str(RUNTIME_SOCKETS[0]): quote(images),
         }
-        for name, model in ((_IMAGES_SOCKET, _SOCKET), (_IMAGES_BYPASS, _BYPASS)):
-            plan.files[UNITS / name] = _unit(_swap(_shipped(model), swaps | own))
-        swaps[f"notify\nSockets={_SOCKET}"] = f"notify\nSockets={_SOCKET} {_IMAGES_SOCKET}"
+        plan.files[UNITS / _IMAGES_SOCKET] = _unit(_swap(_shipped(_SOCKET), swaps | own))
+        if not setup.fail_closed:
+            plan.files[UNITS / _IMAGES_BYPASS] = _unit(_swap(_shipped(_BYPASS), swaps | own))
+        for place in ("notify\nSockets=", "PartOf=", "Requires="):
+            swaps[f"{place}{_SOCKET}"] = f"{place}{_SOCKET} {_IMAGES_SOCKET}"
         swaps[f"Wants={_REPORT}"] = f"Wants={_REPORT} {_IMAGES_BYPASS}"
-    if setup.fail_closed:  # the socket then ends with the service, or a caller would undo a stop
-        swaps |= {f"Service={FAILOVER}": f"Service={SERVICE}", "Unneeded=no": "Unneeded=yes"}
     plan.files[SCRIPT] = File(_shipped(SCRIPT.name).encode())
     if variables := proxies.encode(kubelet.launch.variables):
         plan.files[proxies.PROXY_FILE] = File(variables, 0o600)

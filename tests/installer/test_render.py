@@ -108,12 +108,14 @@ def test_a_separate_image_service_stays_in_use(machine):
     machine.install()
     assert "--image-service-endpoint=unix:///run/criproxy/images.sock" in machine.command("kubelet")
     assert (
-        machine.setting("image-endpoint") == machine.command("criproxy-bypass-images")[-1] == "/run/lazy.sock"
+        machine.setting("image-endpoint")
+        == machine.command("criproxy-bypass-for-images")[-1]
+        == "/run/lazy.sock"
     )
     assert machine.command("criproxy-bypass")[-1] == "/run/containerd/containerd.sock"
     machine.install(images_only=True)
     assert machine.command("kubelet")[2:] == OUR_FLAGS[1:]
-    assert not machine.path("/etc/systemd/system/criproxy-images.socket").exists()
+    assert machine.path("/etc/systemd/system/criproxy-images.socket").exists(), "for the running kubelet"
     assert machine.setting("image-endpoint") == machine.command("criproxy-bypass")[-1] == "/run/lazy.sock"
     assert machine.setting("runtime-endpoint") == "/run/containerd/containerd.sock"
 

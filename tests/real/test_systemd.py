@@ -337,13 +337,23 @@ def test_a_version_that_passes_its_check_and_then_fails_to_start_is_rolled_back(
     assert python_of(systemd) == str(systemd.installation.python)
 
 
-def test_a_deleted_socket_is_back_after_a_restart(systemd):
+def test_a_deleted_socket_is_back_after_a_restart_and_can_be_bypassed(systemd, kubelet):
     systemd.listen.unlink()
     systemd.systemctl("restart", "criproxy")
-    with FakeKubelet(systemd.listen) as kubelet:
-        assert passes_the_proxy(systemd, kubelet)
-    systemd.systemctl("stop", "criproxy.socket", "criproxy")
-    systemd.systemctl("start", "criproxy")
+    wait_for(lambda: passes_the_proxy(systemd, kubelet))
+    systemd.installation.lose_packages()
+    systemd.crash()
+    wait_for(systemd.is_bypassed)
+    wait_for(lambda: answers(kubelet))
+
+
+def test_the_daemon_restarts_and_stops_with_its_socket(systemd, kubelet):
+    pid = systemd.main_pid()
+    systemd.systemctl("restart", "criproxy.socket")
+    systemd.wait_for_proxy(after_pid=pid)
+    wait_for(lambda: passes_the_proxy(systemd, kubelet))
+    systemd.systemctl("stop", "criproxy.socket")
+    assert (systemd.show("ActiveState"), is_live(systemd.listen)) == ("inactive", False)
 
 
 def test_the_units_of_a_release_without_a_held_socket_upgrade_and_uninstall(systemd):
