@@ -52,6 +52,8 @@ from criproxy.telemetry.logs import Logs
 WIND_DOWN_SECONDS = 1.0
 #: What systemd is asked to allow for a stop, beyond the drain.
 EXIT_SECONDS = 5.0
+#: The calls that a stop doesn't wait for. It does wait for a streamed list.
+OPEN_ENDED = frozenset({"PullImage", "GetContainerEvents"})
 
 
 def check_paths(settings: Settings) -> None:
@@ -162,7 +164,7 @@ class Daemon:
         # The directory is last, so it learns what the runtime did even if a fault hides that.
         chain.wire([journal, *running, directory])
 
-        self._relay = Relay(chain, METHODS.values(), open_ended={"PullImage"})
+        self._relay = Relay(chain, METHODS.values(), OPEN_ENDED)
         self._http = health_server(registry, runtime, lambda: self._serving)
         daemon_metrics.register(
             registry, journal.totals, lambda: logs.writer.dropped, lambda: len(state.problems)

@@ -128,7 +128,7 @@ def _flag(name: str, *aliases: str, **details: Any) -> Callable[[F], F]:
     "drain_seconds",
     type=_Parsed("duration", _duration),
     default="5s",
-    help="How long calls may take to finish at shutdown. Pulls and streams aren't waited for.",
+    help="How long calls may take to finish at shutdown. Pulls and event streams aren't waited for.",
 )
 @_flag(
     "--take-over",

@@ -192,11 +192,14 @@ class Connection(asyncio.Protocol):
         self.blocked: set[Stream] = set()
         #: Set once the peer's settings are known, or never will be.
         self.settled = asyncio.Event()
+        #: Clear while the peer doesn't read. Set for good once the connection is closed.
+        self.writable = asyncio.Event()
+        self.writable.set()
         self.is_closed = False
         self._on_call = on_call
         self._reader = BlockReader(CLIENT_PREFACE_BYTES if on_call else 0)
         self._transport: asyncio.Transport | None = None
-        self._is_paused = self._will_flush = False
+        self._will_flush = False
         self._abort: asyncio.TimerHandle | None = None
         self.session.initiate_connection(_SETTINGS)
         self.session.set_local_window_size(_LARGEST)
@@ -249,7 +252,7 @@ class Connection(asyncio.Protocol):
         self._will_flush = False
         while self._transport is not None and not self.is_closed:
             try:
-                if not self._is_paused and (data := self.session.data_to_send()):
+                if self.writable.is_set() and (data := self.session.data_to_send()):
                     self._transport.write(data)
             except ngh2.NGH2Error as error:
                 return self.close(f"the connection broke: {error}")
@@ -281,10 +284,11 @@ class Connection(asyncio.Protocol):
         self.flush_soon()
 
     def pause_writing(self) -> None:
-        self._is_paused = True
+        if not self.is_closed:
+            self.writable.clear()
 
     def resume_writing(self) -> None:
-        self._is_paused = False
+        self.writable.set()
         self.flush_soon()
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -296,6 +300,7 @@ class Connection(asyncio.Protocol):
     def _end(self, reason: str) -> None:
         self.is_closed = True
         self.settled.set()
+        self.writable.set()
         for stream in list(self.streams.values()):
             stream._close(Code.UNAVAILABLE, f"criproxy: {reason}")
 

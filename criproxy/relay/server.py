@@ -14,7 +14,9 @@ from criproxy.relay.chain import Chain
 from criproxy.relay.http2 import Connection, Stream
 from criproxy.relay.memory import Trimmer
 
-#: At shutdown, how long callers get to read their last answers and hang up.
+#: At shutdown, how long calls get once we have stopped listening. A kubelet's dial waits for 5 s.
+LAST_CALLS_SECONDS = 1.0
+#: Then, how long callers get to read their last answers and hang up.
 HANG_UP_SECONDS = 0.3
 #: That time is counted in steps, so that one stall of this process can't use it up.
 HANG_UP_LOOKS = 30
@@ -27,7 +29,7 @@ _SHUTTING_DOWN = Code.UNAVAILABLE, "criproxy is shutting down"
 
 class Relay:
     def __init__(self, chain: Chain, methods: Iterable[Method], open_ended: Collection[str] = ()) -> None:
-        """`open_ended` names the unary methods that, like streams, aren't waited for at shutdown."""
+        """`open_ended` names the methods that, like unknown ones, aren't waited for at shutdown."""
         self._chain = chain
         self._methods = {method.path: method for method in methods}
         self._open_ended = open_ended
@@ -54,7 +56,7 @@ class Relay:
             self._name.publish()
 
     async def stop(self, grace_seconds: float) -> None:
-        """End the open-ended calls now, and give each of the others `grace_seconds` to finish.
+        """End the open-ended calls now, and give the others `grace_seconds` in all to finish.
 
         A kubelet waits only a few seconds for a new connection. So it is served here for as long as a slow
         call keeps us, and only then sent on to our successor.
@@ -65,11 +67,13 @@ class Relay:
         for caller in list(self._callers.values()):
             if self._is_open_ended(caller.method):
                 caller.interrupt(*_SHUTTING_DOWN)
-        await self._finish_calls(grace_seconds)
+        deadline = time.monotonic() + grace_seconds
+        while self._callers and (seconds_left := deadline - time.monotonic()) > 0:
+            await asyncio.wait(list(self._callers), timeout=seconds_left)
         self._listening.close()
         for connection in list(self._connections):
             connection.ask_to_leave()
-        deadline = time.monotonic() + grace_seconds
+        deadline = time.monotonic() + min(grace_seconds, LAST_CALLS_SECONDS)
         for _ in range(HANG_UP_LOOKS):
             await self._finish_calls(deadline - time.monotonic())
             if all(connection.is_closed for connection in self._connections):
@@ -105,7 +109,7 @@ class Relay:
         task.add_done_callback(self._tasks.discard)
 
     def _is_open_ended(self, method: Method) -> bool:
-        return method.shape is not Shape.UNARY or method.name in self._open_ended
+        return method.shape is Shape.UNKNOWN or method.name in self._open_ended
 
     def _begin(self, stream: Stream) -> None:
         assert stream.headers is not None

@@ -81,8 +81,13 @@ class Upstream:
             await asyncio.wait([self._dialling])
 
     async def _open(self, call: Call) -> tuple[Stream, asyncio.TimerHandle | None]:
-        while (connection := self._connection) is None or not connection.takes_calls:
-            await self._connect(call)
+        while True:
+            if (connection := self._connection) is None or not connection.takes_calls:
+                await self._connect(call)
+            elif not connection.writable.is_set():
+                await _until_writable(connection, call)
+            else:
+                break
         path = call.method.path.encode("utf-8", "surrogateescape")
         first = [*_REQUEST, (b":path", path), (b"te", b"trailers")]
         if (seconds := call.seconds_left()) is not None:
@@ -127,6 +132,15 @@ class Upstream:
         finally:
             if self._connection is not connection:
                 connection.close()
+
+
+async def _until_writable(connection: Connection, call: Call) -> None:
+    """libnghttp2 keeps even a cancelled call, with its body, for as long as the runtime reads nothing."""
+    try:
+        async with asyncio.timeout(call.seconds_left()):
+            await connection.writable.wait()
+    except TimeoutError:
+        raise CallError(*_TOO_LATE) from None
 
 
 def _headers(block: wire.Block, stream: Stream) -> Metadata | None:

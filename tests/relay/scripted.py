@@ -8,6 +8,7 @@ import grpc
 from criproxy.core.endpoints import grpc_target
 from criproxy.cri.client import RuntimeClient
 from criproxy.cri.methods import METHODS
+from criproxy.daemon import OPEN_ENDED
 from criproxy.relay.chain import Chain
 from criproxy.relay.options import CHANNEL_OPTIONS, MAX_PENDING_CALLS
 from criproxy.relay.server import Relay
@@ -15,6 +16,7 @@ from criproxy.relay.upstream import Upstream
 
 UNARY = METHODS["ListContainers"].path
 STREAM = METHODS["StreamContainers"].path
+EVENTS = METHODS["GetContainerEvents"].path
 PULL = METHODS["PullImage"].path
 UNKNOWN = "/future.v9.Service/Method"
 SERVER_OPTIONS = [
@@ -79,7 +81,7 @@ async def relay_before(runtime_path, listen, image_path=None):
     crashes = []
     upstreams = Upstream(runtime_path), Upstream(image_path or runtime_path)
     chain = Chain(RuntimeClient(*upstreams).route, lambda *crash: crashes.append(crash))
-    relay = Relay(chain, METHODS.values(), {"PullImage"})
+    relay = Relay(chain, METHODS.values(), OPEN_ENDED)
     await relay.start(listen)
     try:
         async with connect(listen) as channel:

@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from criproxy.relay.call import CallError, Code, Interceptor
-from tests.relay.scripted import PULL, STREAM, UNARY, UNKNOWN, ScriptedRuntime, relay_before
+from tests.relay.scripted import EVENTS, PULL, STREAM, UNARY, UNKNOWN, ScriptedRuntime, connect, relay_before
 from tests.waiting import until
 
 every_shape = pytest.mark.parametrize("path", [UNARY, STREAM, UNKNOWN], ids=["unary", "stream", "unknown"])
@@ -192,7 +192,7 @@ async def test_a_frozen_reader_can_be_given_up_on(proxy):
     assert (await failure(read_all())).code() is grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
-async def test_stopping_waits_for_calls_but_not_for_pulls_and_streams(proxy, scripted):
+async def test_stopping_waits_for_calls_and_streamed_lists_but_not_for_pulls_and_events(proxy, scripted):
     finish = asyncio.Event()
 
     async def script(requests, context):
@@ -200,15 +200,40 @@ async def test_stopping_waits_for_calls_but_not_for_pulls_and_streams(proxy, scr
         await context.write(b"done")
 
     scripted.script = script
-    call, *open_ended = (asyncio.create_task(proxy.ask(path)) for path in (UNARY, PULL, STREAM, UNKNOWN))
-    await until(lambda: len(scripted.seen) == 4)
+    paths = UNARY, STREAM, PULL, EVENTS, UNKNOWN
+    call, parts, *open_ended = (asyncio.create_task(proxy.ask(path)) for path in paths)
+    await until(lambda: len(scripted.seen) == len(paths))
     stopping = asyncio.create_task(proxy.relay.stop(600))
     for task in open_ended:
         error = await failure(task)
         assert (error.code(), error.details()) == (grpc.StatusCode.UNAVAILABLE, "criproxy is shutting down")
     assert not stopping.done()
     finish.set()
-    assert await call == [b"done"]
+    assert await call == await parts == [b"done"]
+    await stopping
+
+
+async def test_the_relay_listens_on_for_a_slow_call_that_began_during_the_drain(folder, proxy, scripted):
+    ends = {b"first": asyncio.Event(), b"second": asyncio.Event()}
+
+    async def script(requests, context):
+        if (request := await context.read()) in ends:
+            await ends[request].wait()
+        await context.write(request)
+
+    scripted.script = script
+    (held := folder / "held.sock").hardlink_to(folder / "proxy.sock")
+    first = proxy.channel.unary_unary(UNARY)(b"first")
+    await until(lambda: scripted.seen)
+    stopping = asyncio.create_task(proxy.relay.stop(600))
+    second = proxy.channel.unary_unary(UNARY)(b"second")
+    await until(lambda: len(scripted.seen) == 2)
+    ends[b"first"].set()
+    await first
+    async with connect(held) as newcomer:
+        assert await newcomer.unary_unary(UNARY)(b"ping") == b"ping"
+    ends[b"second"].set()
+    assert await second == b"second"
     await stopping
 
 
@@ -235,7 +260,7 @@ async def test_stopping_does_not_wait_for_a_silent_connection_or_a_frozen_reader
 
     scripted.script = flood
     _, silent = await asyncio.open_unix_connection(folder / "proxy.sock")
-    frozen = proxy.channel.unary_stream(STREAM)(b"")
+    frozen = proxy.channel.unary_stream(EVENTS)(b"")
     await frozen.read()
     await proxy.relay.stop(3600)
     silent.close()

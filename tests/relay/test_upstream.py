@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import time
 
 import grpc
 import h2.config
@@ -11,7 +12,9 @@ import h2.events
 import pytest
 
 from criproxy.cri.client import LookupFailed, RuntimeClient
-from criproxy.relay import upstream
+from criproxy.cri.methods import METHODS
+from criproxy.relay import http2, upstream
+from criproxy.relay.call import Call, CallError, Code
 from criproxy.relay.upstream import Upstream
 from tests.relay.scripted import STREAM, UNARY, ScriptedRuntime, relay_before
 from tests.waiting import until
@@ -121,3 +124,30 @@ async def test_a_call_is_not_replayed_after_a_goaway(folder, path):
     assert [(request[b":path"], request[b":authority"]) for request in requests] == [
         (path.encode(), b"localhost")
     ]
+
+
+async def test_calls_that_time_out_before_a_frozen_runtime_are_not_kept(folder):
+    def answer(stream):
+        stream.ignore_rest()
+        stream.send_headers([(b":status", b"200"), (b"grpc-status", b"5")], end=True)
+
+    async def ask(seconds):
+        with pytest.raises(CallError) as caught:
+            await client.unary(Call(METHODS["Version"], bytes(2**19), (), time.monotonic() + seconds))
+        return caught.value.code
+
+    runtime, client = http2.Connection(answer), Upstream(folder / "frozen.sock")
+    async with await runtime.loop.create_unix_server(lambda: runtime, str(client.path)):
+        await until(client.connected)
+        runtime._transport.pause_reading()
+        connection = client._connection
+        while connection.writable.is_set():
+            assert await ask(0.01) is Code.DEADLINE_EXCEEDED
+        next_stream = connection.session.next_stream_id
+        patient = asyncio.create_task(ask(60))
+        assert {await ask(0.01) for _ in range(5)} == {Code.DEADLINE_EXCEEDED}
+        assert connection.session.next_stream_id == next_stream
+        runtime._transport.resume_reading()
+        assert await patient is Code.NOT_FOUND
+        await client.close()
+        runtime.close()
