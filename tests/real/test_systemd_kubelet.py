@@ -1,11 +1,13 @@
 """A real kubelet as a unit, set up as kubeadm does it. Each test makes the installation that it needs."""
 
 from operator import itemgetter
+from types import SimpleNamespace
 
 import pytest
 
 from criproxy.client import Client
-from tests.real.ahead import create_waiting_pod, is_present
+from criproxy.cri.methods import with_streams
+from tests.real.ahead import create_waiting_pod, is_fetched
 from tests.real.harness import PRIVATE_REGISTRY, settings
 from tests.real.harness.pods import NODE_NAME
 from tests.real.harness.programs import find_program
@@ -17,6 +19,7 @@ pytestmark = pytest.mark.containerd("the units are the same for each runtime")
 
 #: The kubelet pulls such an image itself, even if it was prefetched.
 ALWAYS = {"imagePullPolicy": "Always"}
+LISTS = with_streams(["ListPodSandbox"])
 KUBELET_UNIT = """
 [Unit]
 StartLimitIntervalSec=0
@@ -80,7 +83,7 @@ def install(systemd, *flags):
 def _proxied(systemd):
     install(systemd, "--all-calls", "--restart-kubelet")
     systemd.wait_for_proxy()
-    wait_for(lambda: "ListPodSandbox" in methods_seen(systemd), "the kubelet to use the proxy")
+    wait_for(lambda: LISTS & methods_seen(systemd), "the kubelet to use the proxy")
 
 
 def methods_seen(systemd, **which):
@@ -119,7 +122,8 @@ def test_the_drop_in_wins_over_kubeadm_and_keeps_the_operators_flags(node, syste
 def test_from_its_sandbox_the_daemon_reads_the_kubelet_and_prefetches_with_a_secret(node, systemd):
     image = node.push_image("private", [1], registry=PRIVATE_REGISTRY)
     create_waiting_pod(node, "private", image, spec=node.create_pull_secret())
-    wait_for(lambda: is_present(node, image), "the image")
+    with Client(systemd.admin_socket) as client:
+        wait_for(lambda: is_fetched(SimpleNamespace(client=client), image), "the layers")
     node.delete_pod("private", wait=False)
 
 
@@ -139,7 +143,7 @@ def test_the_kubelet_goes_through_the_bypass_and_comes_back(node, systemd):
 
     systemd.installation.repair()
     systemd.wait_for_proxy()
-    wait_for(lambda: "ListPodSandbox" in methods_seen(systemd), "the kubelet to return")
+    wait_for(lambda: LISTS & methods_seen(systemd), "the kubelet to return")
     # On a busy machine a healthy restart may take longer than the shipped 3 s.
     systemd.write(PATIENCE, "[Service]\nEnvironment=PATIENCE_SECONDS=600\n")
     failed_calls = systemd.journal("--unit=kubelet").count("rpc error: code = Unavailable")

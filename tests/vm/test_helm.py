@@ -20,12 +20,12 @@ HOME = f"opt/criproxy/{__version__}"
 BROKEN = """
 import criproxy.relay.upstream as upstream
 from criproxy.relay.call import CallError, Code
-working = upstream.Upstream.unary
-async def unary(self, call):
-    if call.method.name == "ListContainers":
+working = upstream.Upstream._open
+async def broken(self, call):
+    if call.method.name in ("ListContainers", "StreamContainers"):
         raise CallError(Code.INTERNAL, "broken")
     return await working(self, call)
-upstream.Upstream.unary = unary
+upstream.Upstream._open = broken
 """
 
 
@@ -159,7 +159,8 @@ def test_a_broken_version_rolls_itself_back_and_its_pod_says_why(machine):
         return events["items"]
 
     (event,) = wait_for(failures, "the pod to give up", SECONDS)
-    assert re.search("so the node is as it was: .* ListContainers calls fail with Internal", event["message"])
+    cause = "so the node is as it was: .* (List|Stream)Containers calls fail with Internal"
+    assert re.search(cause, event["message"])
     assert event["involvedObject"]["uid"] == pods(machine)[0]["metadata"]["uid"]
     assert machine.pod_condition(pod_name(machine), "Ready", namespace=NAMESPACE)["status"] == "False"
     assert releases(machine) == before

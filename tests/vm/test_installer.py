@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 from criproxy import __version__
+from criproxy.cri.methods import with_streams
 from tests.features.resize.samples import MI, policy
 from tests.real.resizes import START, Pod
 from tests.vm.conftest import DIST
@@ -50,7 +51,8 @@ def ask(machine, command):
 
 def wait_proxied(machine):
     def lists():
-        return "ListPodSandbox" in machine.sh(f"{CRIPROXY} calls", check=False)
+        calls = machine.sh(f"{CRIPROXY} calls", check=False)
+        return any(name in calls for name in with_streams(["ListPodSandbox"]))
 
     wait_for(lists, "the kubelet's calls", SECONDS)
 
