@@ -116,6 +116,8 @@ def test_each_flag_that_is_named_alone_exists(page):
         "--wait",
         "--help",
         "--criproxy-runtime-endpoint",
+        "--criproxy",
+        "--direct",
         "--jobs",
         "--rounds",
         "--prefetch",

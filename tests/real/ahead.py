@@ -4,6 +4,7 @@ import json
 import sys
 
 from tests.real.harness import BUSYBOX, NODE_NAME, PASSWORD, PRIVATE_REGISTRY, USERNAME
+from tests.real.harness.link import REGISTRIES
 from tests.waiting import wait_for
 
 GATE_ON = {"featureGates": {"KubeletEnsureSecretPulledImages": True}}
@@ -75,6 +76,12 @@ def runs(node, name, image):
 def prepulled(node):
     conditions = node.api.get(f"/api/v1/nodes/{NODE_NAME}")["status"]["conditions"]
     return next((each for each in conditions if each["type"] == "criproxy/Prepulled"), {})
+
+
+def know_that_registries_resume(proxy):
+    """For a stopped proxy. It then makes no pause to find out, whose moment a test couldn't foresee."""
+    document = {"version": 1, "data": {"resume": list(REGISTRIES), "lossyUntil": {}}}
+    (proxy.state_dir / "registries.json").write_text(json.dumps(document))
 
 
 def configure(proxy, text):

@@ -202,7 +202,7 @@ def test_credentials_are_tried_in_the_same_order(node, write, start_kubelet):
         names = [each.auth.username for each in tap.pulls if each.image.image == image]
         return names[: len(expected)] if USERNAME in names else None
 
-    with Tap(node, as_image_service=True) as tap:
+    with Tap(node) as tap:
         flags = (
             f"--image-credential-provider-config={config}",
             f"--image-credential-provider-bin-dir={programs}",
@@ -210,7 +210,7 @@ def test_credentials_are_tried_in_the_same_order(node, write, start_kubelet):
         start_kubelet(*flags, image_endpoint=tap.endpoint)
         node.create_pod("order", images[0], spec={"imagePullSecrets": [{"name": name} for name in secrets]})
         assert wait_for(lambda: tried(images[0]), "the kubelet's pulls", 90) == expected
-        other = node.start_proxy(f"--image-endpoint={tap.endpoint}", kube=True)
+        other = node.start_proxy(f"--runtime-endpoint={tap.endpoint}", kube=True)
         wait_for(lambda: other.client.status().features["kube"]["watchingPods"])
         other.write_policy(prepull(images[1], pullSecrets=[f"default/{name}" for name in secrets]))
         assert wait_for(lambda: tried(images[1]), "the Prepull's pulls", 90) == expected

@@ -161,10 +161,12 @@ def test_a_slow_registry_leaves_the_link_to_the_others(node, link):
 def test_a_layer_can_hang_halfway(node, link):
     image = node.push_image("halfway", [1], small_files=True, zstd=True)
     link.weather[REGISTRY].hang = "layer"
-    layer = image.layers[1]
+    layers = image.layers[1], image.zstd_layers[1]  # the runtime may take either
     with ThreadPoolExecutor() as threads:
         hanging = threads.submit(pull, node, image)
-        wait_for(lambda: link.bytes_sent(digest=layer.digest) == layer.size - layer.size // 2)
+        wait_for(
+            lambda: any(link.bytes_sent(digest=one.digest) == one.size - one.size // 2 for one in layers)
+        )
         link.weather[REGISTRY].hang = None
         hanging.result()
 

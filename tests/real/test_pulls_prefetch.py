@@ -12,12 +12,12 @@ from tests.real.ahead import (
     ended,
     is_fetched,
     is_present,
+    know_that_registries_resume,
     let_start,
     provider_flags,
     runs,
 )
 from tests.real.harness import (
-    BUSYBOX,
     NEWEST_CONTAINERD,
     PASSWORD,
     PRIVATE_REGISTRY,
@@ -34,6 +34,9 @@ pytestmark = pytest.mark.containerd("CRI-O gets no prefetch")
 def node(make_node):
     with make_node(NEWEST_CONTAINERD) as node:
         proxy = node.start_proxy(kube=True, policies=policy(progress={"podCondition": True}))
+        proxy.stop()
+        know_that_registries_resume(proxy)
+        proxy.start()
         node.start_kubelet(
             proxy.endpoint,
             config={"featureGates": {"ImageVolume": True}},
@@ -88,7 +91,8 @@ def test_an_image_that_is_loaded_by_hand_meanwhile_stays(node, proxy):
     node.link.weather[THIRD_REGISTRY].hang = "request"
     create_waiting_pod(node, "loaded", name := f"{THIRD_REGISTRY}/local:dev")
     wait_state(proxy, name, "resolving")
-    node.ctr("images", "tag", BUSYBOX, name)
+    node.pull_directly(built := node.push_image("built", [1]))
+    node.ctr("images", "tag", str(built), name)
     let_start(node, "loaded")
     node.wait_ready("loaded")
 

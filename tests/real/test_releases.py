@@ -20,9 +20,10 @@ def test_its_units_run_this_version_and_then_upgrade_and_uninstall(release):
     if reason := why_no_systemd():
         pytest.skip(reason)
     files = json.loads((release / "installed.json").read_text())["plain"]["after"]
+    without_cluster = shutil.ignore_patterns("node.json")  # this node has no kubeconfig
     with machine() as systemd, SimulatedRuntime(systemd.dir / "runtime.sock") as runtime:
         restore(systemd.path("/"), files)
-        shutil.copytree(release / "state", systemd.path("/var/lib/criproxy"))
+        shutil.copytree(release / "state", systemd.path("/var/lib/criproxy"), ignore=without_cluster)
         systemd.write("/etc/criproxy/policies.d/policy.yaml", "")
         systemd.run("mkdir", "-p", "/run/containerd")
         systemd.run("ln", "-s", runtime.endpoint.removeprefix("unix://"), "/run/containerd/containerd.sock")

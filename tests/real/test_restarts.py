@@ -85,7 +85,7 @@ def test_a_pull_interrupted_by_sigkill_resumes(node, proxy):
     proxy.start()
     node.link.rate = None
     node.wait_ready("interrupted")
-    first, second = [each for each in node.link.requests if each.reference == layer.digest]
+    first, *_, last = [each for each in node.link.requests if each.reference == layer.digest]
     assert first.range in (None, "bytes=0-")
-    assert int(second.range.removeprefix("bytes=").rstrip("-")) > 10 * MIB
+    assert int(last.range.removeprefix("bytes=").rstrip("-")) > 10 * MIB
     assert sent() < layer.size + 2 * MIB

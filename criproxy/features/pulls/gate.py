@@ -216,6 +216,9 @@ class Gate:
             self.clock.wake()
 
     def _end_unwanted(self) -> None:
+        if any(pull.ticket.is_awaited and not pull.is_ending for pull in self._background):  # it may hang
+            for pull in self.pulls.values():
+                self._take_over(pull)
         for pull in self._background:
             if pull.ticket.is_dropped and not pull.is_ending:
                 pull.abort(Result.TAKEN_OVER, verdicts.taken_over())

@@ -209,8 +209,9 @@ class Room:
             self._freed_at = time.monotonic() + FREEING_SECONDS
 
     def _pull_finished(self, pull: PullFinished) -> None:
-        for image in pull.subject.images if pull.result is Result.SUCCESS and not pull.background else ():
-            self._pulled_at[image] = time.monotonic()
+        if pull.result is Result.SUCCESS and pull.subject.pod and not pull.background:
+            for image in pull.subject.images:
+                self._pulled_at[image] = time.monotonic()
 
     def _is_among(self, images: list[str]) -> ImageTest:
         return is_among(images, any_registry=self._context.runtimes.last.searches_registries)

@@ -272,3 +272,16 @@ async def test_credential_providers(folder, script, settings, uid, problem):
         *_, (view,) = [frame async for frame in batch]
         assert problem in view.error if problem else view.result == "success"
         assert ACCOUNT[1] not in view.error
+
+
+@virtual
+async def test_a_pod_that_shares_its_download_takes_its_place_once_that_hangs(folder):
+    async with AheadNode(folder) as node:
+        node.pods.bind("web", image := node.define("app", 400, resumable=False))
+        await asyncio.sleep(8)
+        call = node.pull(image)
+        await asyncio.sleep(2)
+        assert node.ended(image) == []
+        node.simulator.set_link_rate(0)
+        await asyncio.sleep(20)
+        assert (node.ended(image), call.done()) == ([("prefetch", "taken_over")], False)
