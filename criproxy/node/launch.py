@@ -1,7 +1,6 @@
 """How a node starts its kubelet, as its files say."""
 
 import os
-import pwd
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -77,8 +76,8 @@ def read_launch(root: Root, *, with_ours: bool = False) -> Launch:
     start = next(reversed(in_force(lines, "ExecStart")), None)
     words = expand_command(root, lines, start.value) if start else []
     user, folder = (_last(lines, key) for key in ("User", "WorkingDirectory"))
-    # systemd sets HOME only for a unit that names its user.
-    home = pwd.getpwuid(0).pw_dir
+    # systemd sets HOME only for a unit that names its user, and knows root's without looking it up.
+    home = "/root"
     login = {"HOME": home} if user in ("root", "0") else {}
     variables = environment(root, lines, default_environment(root) | login)
     working_folder = Path("/", home if folder == "~" else folder)
