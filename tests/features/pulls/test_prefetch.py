@@ -285,3 +285,18 @@ async def test_a_pod_that_shares_its_download_takes_its_place_once_that_hangs(fo
         node.simulator.set_link_rate(0)
         await asyncio.sleep(20)
         assert (node.ended(image), call.done()) == ([("prefetch", "taken_over")], False)
+
+
+@pytest.mark.parametrize("same_image", [True, False])
+@virtual
+async def test_it_is_not_cut_short_before_it_has_its_manifests(folder, same_image):
+    async with AheadNode(folder) as node:
+        node.run_kubelet(serializeImagePulls=True)
+        node.pods.bind("web", image := node.define("app", 100, resolve_seconds=1))
+        await asyncio.sleep(1.2)
+        call = node.pull(image if same_image else node.define("other", 20), "other")
+        await asyncio.sleep(0.7)
+        assert (node.simulator.pulls_in_flight, len(node.requests)) == ([image], 1)
+        await asyncio.sleep(0.6)
+        assert (len(node.requests), node.simulator.peak_pulls) == (2, 1)
+        assert (await call).startswith("sha256:")

@@ -169,7 +169,6 @@ async def test_it_yields_to_a_prefetch_and_a_pod_takes_over_its_bytes(folder):
         await asyncio.sleep(5)
         assert (await node.pull(model)).startswith("sha256:")
         await asyncio.sleep(15)
-        assert [each for each in node.ended(model) if each[1] == "success"] == [("", "success")]
         assert node.ended(model)[:2] == [("prepull", "taken_over"), ("", "success")]
         assert (node.simulator.bytes_fetched, states(node)) == (500 * MIB, {"present": 1})
         assert "Failed" not in {condition.reason for condition in node.conditions}

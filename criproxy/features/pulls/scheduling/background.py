@@ -18,12 +18,16 @@ _LIMITS = (Wait.SLOT, Wait.LARGE_SLOT, Wait.REGISTRY_SLOT, Wait.DISK)
 TRIFLE_BYTES, TRIFLE_SHARE = 2 * 2**20, 1 / 8
 #: A resume shows only if the kept bytes took this long, beside the pull's requests.
 TELLING_SECONDS = 0.6
+#: A manifest that is cut short counts towards a quota again, so it gets this long to come.
+SIZING_SECONDS = 2.0
 #: Bytes that come again don't show, and on a shared link may take this many times as long as they first did.
 SLOWER_FACTOR = 4
 
 
 def may_stop(ticket: Ticket, record: Record, now: float) -> bool:
     lost = ticket.loss.byte_count
+    if _is_sizing(ticket, now):
+        return False
     if not lost or ticket.is_unpacking or _is_hung(ticket, now) or (record.resumes and not ticket.opaque):
         return True
     return _is_trifle(lost, ticket) and lost <= (ticket.bytes_left or 0)
@@ -81,11 +85,14 @@ def must_yield(
     return [ticket for ticket in stoppable if ticket not in staying]
 
 
-def fills_limit(running: Collection[Ticket], ticket: Ticket, kubelet_limit: int | None) -> bool:
+def fills_limit(running: Collection[Ticket], ticket: Ticket, kubelet_limit: int | None, now: float) -> bool:
     """A pod's pull waits only for the moment in which background work leaves the runtime."""
     if not kubelet_limit or len(running) < kubelet_limit:
         return False
-    return bool(ticket.need) or any(other.need and other.phase is Phase.STOPPING for other in running)
+    background = (other for other in running if other.need)
+    return bool(ticket.need) or any(
+        other.phase is Phase.STOPPING or _is_sizing(other, now) for other in background
+    )
 
 
 def least_need(live: Collection[Ticket], now: float) -> Need:
@@ -106,6 +113,10 @@ def _is_fetching(ticket: Ticket) -> bool:
         or (ticket.opaque and (ticket.large or ticket.meter.total_bytes))
     )
     return bool(has_more) and ticket.held_for is not Wait.COOL_DOWN
+
+
+def _is_sizing(ticket: Ticket, now: float) -> bool:
+    return ticket.bytes_left is None and not ticket.opaque and now - ticket.since < SIZING_SECONDS
 
 
 def _is_trifle(byte_count: float, ticket: Ticket) -> bool:

@@ -229,7 +229,7 @@ class Scheduler:
                 return Wait.COOL_DOWN
             if ticket.need > least_need:
                 return Wait.SOONER
-            if background.fills_limit(self.running, ticket, self.kubelet_limit):
+            if background.fills_limit(self.running, ticket, self.kubelet_limit, now):
                 return Wait.KUBELET_SLOT
             if loads[ticket.registry] >= caps.get(ticket.registry, math.inf):
                 return Wait.REGISTRY_SLOT

@@ -23,6 +23,7 @@ def test_background_work_counts_towards_the_kubelets_limit():
 def test_a_pods_pull_gets_its_slot_as_soon_as_background_work_has_left_the_runtime(bytes_left):
     node = limited(2)
     node.submit("a", 0, need=Need.PREPULL), node.submit("b", bytes_left, need=Need.PREPULL)
+    node.advance(2)  # for its manifests
     pod = node.submit("pod", step=False)
     node.scheduler.step(node.live)
     assert sorted(node[name].phase.name for name in "ab") == ["RUNNING", "STOPPING"]
