@@ -87,14 +87,14 @@ def kubelet_pulls(node, repository="app", spec=None):
     image = node.push_image(f"{repository}/{name}", [0.01], registry=PRIVATE_REGISTRY)
     node.create_pod(name, image, spec={"hostNetwork": True, **(spec or {})})
 
-    def has_ended():
-        state = node.container_status(name).get("state", {})
-        is_refused = state.get("waiting", {}).get("reason") not in (None, "ContainerCreating")
-        return is_refused or str(image) in node.image_names()
+    def outcome():
+        """By the kubelet's word: in the runtime, a prefetch's image shows for a moment too."""
+        reasons = {event["reason"] for event in node.pod_events(name)}
+        return reasons & {"Pulled"} or reasons & {"Failed"}
 
-    wait_for(has_ended, f"the pull of {name}", 90)
+    has_pulled = wait_for(outcome, f"the pull of {name}", 90) == {"Pulled"}
     node.delete_pod(name, wait=False)
-    return str(image) in node.image_names()
+    return has_pulled
 
 
 @pytest.mark.parametrize(

@@ -29,8 +29,12 @@ def proxy(node, shared_proxy):
     for pod in node.list_pods():
         node.delete_pod(pod["metadata"]["name"], wait=False)
     wait_for(lambda: not shared_proxy.client.pulls.list(), "all pulls to end")
-    wait_for(lambda: not node.leases(), "no lease to be left")
+    wait_for(lambda: len(node.leases()) == kept_leases(shared_proxy), "no lease but deleted pods' to be left")
     assert shared_proxy.logs("feature.crashed") == []
+
+
+def kept_leases(proxy):
+    return proxy.client.status().features["pulls"]["keptLeases"]
 
 
 def configure(proxy, **spec):
@@ -75,7 +79,7 @@ def test_events_and_the_condition_for_a_pod_with_two_containers(node, proxy):
     node.create_pod("pair", containers=[{"name": "a", "image": first}, {"name": "b", "image": second}])
     pace = rf'Pulling "{first}": \d+% of 32 MiB, [\d.]+ .iB/s, \w+ left'
     wait_for(lambda: any(re.fullmatch(pace, message) for message in progress_events(node, "pair")))
-    assert re.search(pace, node.kubectl("describe", "pod", "pair"))
+    wait_for(lambda: re.search(pace, node.kubectl("describe", "pod", "pair")), "the pace to be described")
     pulling = wait_condition(node, "pair", "Pulling", "% of 32 MiB")
 
     node.link.rate = None
