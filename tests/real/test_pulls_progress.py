@@ -274,4 +274,6 @@ def test_a_prepull_fetches_a_layer_at_most_twice_from_a_registry_that_ignores_ra
                 wait_state(new_proxy, image, "paused")
             release(node, call)
     wait_for(lambda: str(image) in node.image_names())
-    assert sum(request.reference == image.layers[0].digest for request in node.link.requests) == 2
+    sent = [each.bytes_sent for each in node.link.requests if each.reference == image.layers[0].digest]
+    assert len(sent) <= 3  # the first may be the probe, of a few MiB
+    assert sum(sent) <= 2 * image.layers[0].size

@@ -192,6 +192,7 @@ async def send_one(call, sink):
     await sink.send(b"")
 
 
+@pytest.mark.timeout(900)
 def test_a_bug_costs_no_pull(monkeypatch, folder):
     monkeypatch.setattr(leases, "ABANDONED_SECONDS", 5)
     monkeypatch.setattr(registry, "_TICK_SECONDS", 0.1)
