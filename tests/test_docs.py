@@ -116,6 +116,7 @@ def test_each_flag_that_is_named_alone_exists(page):
         "--wait",
         "--help",
         "--criproxy-runtime-endpoint",
+        "--chart",
         "--criproxy",
         "--direct",
         "--jobs",
