@@ -108,19 +108,6 @@ class Sink(Protocol):
     async def send(self, message: bytes) -> None: ...
 
 
-class RewritingSink:
-    """A message that `rewrite` empties, such as a part of a list with no item left, is dropped."""
-
-    def __init__(self, sink: Sink, rewrite: Callable[[bytes], Awaitable[bytes]]) -> None:
-        self.start = sink.start
-        self._sink = sink
-        self._rewrite = rewrite
-
-    async def send(self, message: bytes) -> None:
-        if (changed := await self._rewrite(message)) or not message:
-            await self._sink.send(changed)
-
-
 Forward = Callable[[Call], Awaitable[Reply]]
 #: Returns the trailers when the stream ends well.
 ForwardStream = Callable[[Call, Sink], Awaitable[Metadata]]
