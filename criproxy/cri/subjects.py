@@ -17,6 +17,8 @@ _NAMING: dict[str, type[Message]] = {
     "ImageStatus": cri.ImageStatusRequest,
     "RemoveImage": cri.ImageStatusRequest,
 }
+#: The methods whose requests may name a pod, a container or an image.
+ABOUT_SOMEONE = _ID_METHODS | {"RunPodSandbox", "RestorePod", *_NAMING}
 
 # The kubelet adds these to a sandbox. They aren't among the pod's labels.
 _KUBELET_LABELS = frozenset(

@@ -31,6 +31,8 @@ class Context:
     rewire: Callable[[], None]
     #: Sends a unary call through the whole chain, as if the kubelet had made it.
     dispatch: Forward
+    #: When the latest call of a method arrived, by `time.monotonic`. It keeps a feature out of that chain.
+    last_arrival: Callable[[str], float]
     #: This build follows a bug, so the feature may have missed calls, or stored less than it knew.
     is_rebuilt: bool = False
     #: Those in force, for `after_bug`: a build that has ended is not configured again.

@@ -50,6 +50,7 @@ class Pipeline:
             cluster=cluster,
             rewire=chain.rewire,
             dispatch=lambda call: chain.unary(call.method)(call),
+            last_arrival=journal.last_arrival,
         )
         self.hosts: dict[str, FeatureHost] = {}
         for name, make in makers.items():

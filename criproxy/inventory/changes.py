@@ -1,13 +1,14 @@
 """What the inventory publishes. Each comes once the inventory shows it, and before its call is answered."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from criproxy.core.subject import Subject
 from criproxy.cri.v1 import cri_pb2 as cri
 from criproxy.notices.bus import Notice
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Item:
     """A sandbox or a container."""
 
@@ -16,6 +17,11 @@ class Item:
     sandbox_id: str
     #: With the labels that the sandbox was created with.
     subject: Subject
+
+    @cached_property
+    def brief(self) -> Subject:
+        """One for all the journal's entries."""
+        return self.subject.brief()
 
 
 class NodeChanged(Notice):

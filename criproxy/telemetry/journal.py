@@ -4,6 +4,7 @@ This runs for every call, so it keeps plain counters and leaves all formatting t
 """
 
 import asyncio
+import math
 import time
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
@@ -18,14 +19,10 @@ from criproxy.core.subject import NOBODY, Subject
 from criproxy.cri.client import LookupFailed
 from criproxy.cri.methods import LIST_OF, SANDBOX_ID_METHODS
 from criproxy.cri.requests import numbers_in
-from criproxy.cri.subjects import id_in, subject_in
+from criproxy.cri.subjects import ABOUT_SOMEONE, id_in, subject_in
 from criproxy.inventory.inventory import Inventory
 from criproxy.notices.bus import Notice, Notices
-from criproxy.relay.call import (
-    Call,
-    Code,
-    Shape,
-)
+from criproxy.relay.call import Call, Code, Shape
 
 #: Kept of successful polls, and as many again of all other calls, so that polling can't flush those out.
 MAX_ENTRIES = 2048
@@ -59,6 +56,7 @@ class JournalEntry:
 @dataclass(slots=True)
 class Totals:
     in_flight: int = 0
+    arrived_monotonic: float = -math.inf
     seconds: float = 0.0
     codes: Counter[Code] = field(default_factory=Counter)
     buckets: list[int] = field(default_factory=lambda: [0] * (len(DURATION_BUCKETS_SECONDS) + 1))
@@ -97,6 +95,9 @@ class Journal:
     def in_flight(self) -> int:
         return len(self._in_flight)
 
+    def last_arrival(self, method: str) -> float:
+        return totals.arrived_monotonic if (totals := self.totals.get(method)) else -math.inf
+
     def noted_in_flight(self) -> list[JournalEntry]:
         return [entry for entry in self._in_flight.values() if entry.notes]
 
@@ -131,24 +132,29 @@ class Journal:
             self._watchers.remove(watcher)
 
     def begin(self, call: Call, arrived_monotonic: float) -> None:
-        method = call.method
-        target_id = id_in(call)
-        subject = self._inventory.known(target_id) if target_id else subject_in(call, labels=False)
+        method, subject, target_id, numbers = call.method, NOBODY, None, None
+        if method.name in ABOUT_SOMEONE:
+            if not (target_id := id_in(call)):
+                subject = named if (named := subject_in(call, labels=False)) is NOBODY else named.brief()
+            elif item := self._inventory.items.get(target_id):
+                subject = item.brief
+            numbers = numbers_in(call)
         totals = self.totals[OTHER_METHOD if method.shape is Shape.UNKNOWN else method.name]
         self.last_sequence += 1
         entry = self._in_flight[id(call)] = JournalEntry(
             self.last_sequence,
             method.name[:MAX_METHOD_LENGTH],
-            subject if subject is NOBODY else subject.brief(),
+            subject,
             target_id,
             time.time(),
             arrived_monotonic,
             totals.in_flight + 1,
             call.notes,
-            numbers_in(call),
+            numbers,
             totals,
         )
         totals.in_flight += 1
+        totals.arrived_monotonic = arrived_monotonic
         for watcher in self._watchers:
             watcher(entry)
 

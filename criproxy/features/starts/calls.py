@@ -25,9 +25,7 @@ class Calls:
         self._in_flight: dict[int, tuple[Call, Followed, Step]] = {}
 
     async def unary(self, call: Call, forward: Forward) -> Reply:
-        if call.method.name != "PullImage":  # a pull may be our own, or the only kind of call that we get
-            self._tracker.heard()
-        if call.method.name not in METHODS or (found := self._step_of(call)) is None:
+        if (found := self._step_of(call)) is None:
             return await forward(call)
         followed, step = found
         self._begin(followed, step)

@@ -28,7 +28,7 @@ from criproxy.features.starts.tracker import Clocks, Followed, Tracker
 from criproxy.inventory.changes import PodChanged, Stopped
 from criproxy.notices.cluster import ClusterEvent
 from criproxy.notices.daemon import Degraded
-from criproxy.relay.call import Call, Forward, ForwardStream, Metadata, Method, Reply, Sink
+from criproxy.relay.call import Call, Forward, Method, Reply
 from criproxy.runtimes.base import Cures
 
 #: Steps are gathered for this long, so a kill loses no more.
@@ -40,8 +40,8 @@ STUCK_SECONDS = 10.0
 IDLE_SECONDS = 3600.0
 #: The API server drops an Event an hour after its last change.
 RENEW_SECONDS = 1800.0
-#: The kubelet makes one of these every second or two, which shows that it goes through us.
-_POLLS = with_streams(["ListPodSandbox"])
+#: These show that the kubelet goes through us, and it lists every second or two. A pull may be all we get.
+_SIGNS_OF_LIFE = with_streams(["ListPodSandbox", *METHODS - {"PullImage"}])
 
 PodTest = Callable[[Pod | None], bool]
 
@@ -53,7 +53,7 @@ class StartFeature(Feature):
         self._context = context
         self._history = History(context.state)
         self._traces = traces.Traces(context.settings.node_name)
-        clocks = Clocks(time.monotonic, time.time)
+        clocks = Clocks(time.monotonic, time.time, lambda: max(map(context.last_arrival, _SIGNS_OF_LIFE)))
         node_name = context.settings.node_name
         self._tracker = Tracker(context.inventory, node_name, clocks, self._changed, self._finished)
         self._exits = Exits(self._tracker, context.runtime, context.scope)
@@ -66,15 +66,10 @@ class StartFeature(Feature):
         context.notices.subscribe(Stopped, self._tracker.stopped)
 
     def wants(self, method: Method) -> bool:
-        # Only the API server can show a start that goes past us.
-        return method.name in METHODS or (method.name in _POLLS and self._has_api)
+        return method.name in METHODS
 
     async def unary(self, call: Call, forward: Forward) -> Reply:
         return await self._calls.unary(call, forward)
-
-    async def stream(self, call: Call, sink: Sink, forward: ForwardStream) -> Metadata:
-        self._tracker.heard()
-        return await forward(call, sink)
 
     def check(self) -> list[str]:
         problems = self._history.check()

@@ -32,6 +32,8 @@ SILENCE_SECONDS = 10.0
 class Clocks(NamedTuple):
     steady: Callable[[], float]
     wall: Callable[[], float]
+    #: When the kubelet last called, by the steady one.
+    last_call: Callable[[], float]
 
 
 @dataclass(eq=False, slots=True)
@@ -89,7 +91,7 @@ class Tracker:
         self._clocks = clocks
         self._on_change = on_change
         self._on_finish = on_finish
-        self._up_since = self._heard_at = self._clocks.steady()
+        self._up_since = self._clocks.steady()
 
     def under_way(self) -> list[Followed]:
         return [each for each in self.followed.values() if each.start.ended is None]
@@ -117,9 +119,6 @@ class Tracker:
             start.add(Step("unknown", start.last_activity(), start.last_activity()))
 
     # Calls
-
-    def heard(self) -> None:
-        self._heard_at = self._clocks.steady()
 
     def begin_sandbox(self, pod: Pod) -> Followed | None:
         """The start that a new sandbox of the pod belongs to."""
@@ -237,6 +236,10 @@ class Tracker:
             self._close(followed, "started", all_started)
         elif seen.has_ended:
             self._close(followed, "abandoned" if start.is_out_of_sight() else "failed")
+
+    @property
+    def _heard_at(self) -> float:
+        return max(self._up_since, self._clocks.last_call())
 
     def _is_silent(self) -> bool:
         return self._clocks.steady() > self._heard_at + SILENCE_SECONDS
