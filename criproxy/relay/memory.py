@@ -11,6 +11,8 @@ HUGE_MESSAGE_BYTES = 16 * 2**20
 TRIM_DELAY_SECONDS = 1.0
 #: A burst of small messages, such as many pods starting, leaves holes all over the heap too.
 TRIM_INTERVAL_SECONDS = 20.0
+#: Between trims, glibc keeps the pages of smaller messages. Mapping them anew takes a third of a list's time.
+_MALLOC_OPTIONS = {-3: 2 * LARGE_MESSAGE_BYTES, -1: 4 * LARGE_MESSAGE_BYTES}  # M_MMAP_ and M_TRIM_THRESHOLD
 
 
 class Trimmer:
@@ -31,7 +33,11 @@ class Trimmer:
             asyncio.get_running_loop().call_later(TRIM_DELAY_SECONDS, self._trim, size_bytes)
 
     async def run(self) -> None:
-        while self._malloc_trim is not None:
+        if self._malloc_trim is None:
+            return
+        for option, size_bytes in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, size_bytes)
+        while True:
             await asyncio.sleep(TRIM_INTERVAL_SECONDS)
             self._malloc_trim(0)
 

@@ -1,12 +1,15 @@
 import asyncio
 import contextlib
 import gc
+from pathlib import Path
+from statistics import median
 
 import grpc
 import pytest
 
 from criproxy.relay import memory
 from criproxy.relay.call import Call
+from criproxy.testing import FakeKubelet, FakePod
 from tests.relay.scripted import UNARY, UNKNOWN
 from tests.waiting import until
 
@@ -56,3 +59,18 @@ async def test_the_heap_is_also_trimmed_now_and_then(proxy, trims, monkeypatch):
     await until(lambda: len(trims) > 1)
     task.cancel()
     assert set(trims) == {0}
+
+
+def test_the_pages_of_one_list_serve_the_next(runtime, start_daemon):
+    def page_faults():
+        return int(Path(f"/proc/{daemon.pid}/stat").read_text().rpartition(")")[2].split()[7])
+
+    daemon = start_daemon(runtime.endpoint)
+    with FakeKubelet(daemon.endpoint) as kubelet:
+        kubelet.run_sandbox(FakePod.named("large", labels={"filler": "x" * 2**19}))
+        faults = []
+        for _ in range(40):
+            before = page_faults()
+            assert kubelet.call("ListPodSandbox").ByteSize() > 2**19
+            faults.append(page_faults() - before)
+    assert median(faults) < 16
