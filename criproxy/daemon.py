@@ -34,6 +34,7 @@ from criproxy.policy.load import PolicyError
 from criproxy.policy.store import PolicyStore
 from criproxy.relay import sockets
 from criproxy.relay.memory import Trimmer
+from criproxy.relay.priority import go_first
 from criproxy.relay.server import Relay
 from criproxy.relay.upstream import Upstream
 from criproxy.service.bypass import is_bypassed, keeping_bypass_out
@@ -187,6 +188,7 @@ class Daemon:
                 lock = keeping_bypass_out(self._settings.listen, self._settings.take_over)
                 await stack.enter_async_context(lock)
                 stack.push_async_callback(self._relay.stop, self._settings.drain_seconds)
+                go_first()
                 await self._relay.start(self._own_path, self._held)
                 self._announce()
                 await stop.wait()

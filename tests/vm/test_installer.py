@@ -8,6 +8,7 @@ import pytest
 
 from criproxy import __version__
 from criproxy.cri.methods import with_streams
+from criproxy.relay.priority import NICENESS
 from tests.features.resize.samples import MI, policy
 from tests.real.resizes import START, Pod
 from tests.vm.conftest import DIST
@@ -68,6 +69,8 @@ def test_one_command_gives_the_whole_product(machine):
         each for each in ask(machine, "doctor") if each["severity"] in ("warning", "error", "skipped")
     ] == []
     wait_for(lambda: machine.marks()[0] == __version__, "the Node's label")
+    pid = machine.sh("systemctl show -P MainPID criproxy")
+    assert int(machine.sh(f"cut -d' ' -f19 /proc/{pid}/stat")) == NICENESS
 
 
 def test_a_pull_shows_its_progress_on_its_pod(machine):
