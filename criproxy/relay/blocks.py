@@ -49,7 +49,7 @@ class BlockReader:
         data = self._rest + data
         parts: list[bytes] = []
         copied, size = 0, len(data)
-        at = min(self._preface_bytes, size)
+        at = self._preface_bytes and min(self._preface_bytes, size)
         self._preface_bytes -= at
         while at + 9 <= size:
             word, flags, stream = _FRAME.unpack_from(data, at)

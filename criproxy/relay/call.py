@@ -44,6 +44,7 @@ class Code(enum.IntEnum):
 
 
 _GO_SPELLING = {Code.OK: "OK", Code.CANCELLED: "Canceled"}
+TOO_LATE = Code.DEADLINE_EXCEEDED, "context deadline exceeded"
 
 
 class Shape(enum.Enum):

@@ -8,6 +8,7 @@ from typing import Any
 
 from criproxy.relay.call import Call, CallError, Code, Forward, ForwardStream, Method, Shape, Sink
 from criproxy.relay.guard import Guard
+from criproxy.relay.http2 import Stream
 from criproxy.relay.upstream import Upstream
 
 # A caller's deadline reaches us rounded, so its cancellation can arrive a moment early.
@@ -23,10 +24,12 @@ class Chain:
     ) -> None:
         """`on_begin` is also given the time of arrival. Both run once the call's bytes have been sent on."""
         self._on_begin = on_begin
-        self._on_end = on_end
+        self.on_end = on_end
         self._route = route
         self._guards: dict[str, Guard] = {}
         self._unary: dict[str, Forward] = {}
+        #: Where each method goes that no interceptor wants, and None for the others.
+        self._shortcuts: dict[str, Upstream | None] = {}
 
     def put(self, guard: Guard) -> None:
         """At the runtime's end, or in the place of the one with the same name."""
@@ -36,6 +39,19 @@ class Chain:
     def rewire(self) -> None:
         """Ask the interceptors again which methods they want. Calls under way keep their chain."""
         self._unary.clear()
+        self._shortcuts.clear()
+
+    def pass_by(self, call: Call, on_news: Callable[[], None]) -> Stream | None:
+        """Send a unary call that needn't wait for anything, and return its stream. Then call `on_end`."""
+        method, arrived = call.method, time.monotonic()
+        if method.shape is not Shape.UNARY:
+            return None
+        if method.path not in self._shortcuts:
+            self._shortcuts[method.path] = None if self._wanting(method) else self._route(method)
+        if (upstream := self._shortcuts.get(method.path)) and (stream := upstream.try_open(call, on_news)):
+            self._on_begin(call, arrived)
+            return stream
+        return None
 
     def unary(self, method: Method) -> Forward:
         assert method.shape is Shape.UNARY
@@ -61,7 +77,7 @@ class Chain:
             code = _code_of(error, call)
             raise
         finally:
-            soon(self._on_end, call, code)
+            soon(self.on_end, call, code)
 
     def _wanting(self, method: Method) -> list[Guard]:
         """Innermost first."""
@@ -71,7 +87,9 @@ class Chain:
 def _code_of(error: BaseException, call: Call) -> Code:
     if isinstance(error, CallError):
         return error.code
-    if not isinstance(error, asyncio.CancelledError):
-        return Code.UNKNOWN
+    return code_of_leaving(call) if isinstance(error, asyncio.CancelledError) else Code.UNKNOWN
+
+
+def code_of_leaving(call: Call) -> Code:
     left = call.seconds_left()
     return Code.DEADLINE_EXCEEDED if left is not None and left < _DEADLINE_SLACK_SECONDS else Code.CANCELLED

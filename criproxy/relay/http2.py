@@ -7,6 +7,7 @@ stream has a backlog. So a reader that stops holds back its own sender, and nobo
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import ngh2
@@ -24,8 +25,12 @@ MAX_CALLS = 100_000
 LAST_STREAM_ID = 2**31 - 1
 #: How long a peer gets to read the last bytes of a connection that we close.
 LINGER_SECONDS = 1.0
+#: Go's gRPC sizes its windows by timing a ping, and sends the next with the first message after the answer.
+#: Prompt answers would double the writes of each call. A late one only puts off the windows' growth.
+PROBE_SECONDS = 5.0
 
 _LARGEST = 2**31 - 1
+_PROBE_ANSWER = bytes.fromhex("000008 06 01 00000000 02041010090e0707")
 _CONFIGURATION = ngh2.Configuration(
     auto_window_update=False,
     max_send_header_block_length=2 * MAX_METADATA_BYTES,  # it compares an estimate
@@ -45,47 +50,62 @@ _RESETS: dict[int, tuple[Code, str]] = {
     ngh2.ErrorCode.ENHANCE_YOUR_CALM: (Code.RESOURCE_EXHAUSTED, "the HTTP/2 stream was reset for its load"),
     ngh2.ErrorCode.INADEQUATE_SECURITY: (Code.PERMISSION_DENIED, "the HTTP/2 stream was reset as insecure"),
 }
+_UNREMARKABLE = frozenset({ngh2.PingReceived, ngh2.WindowUpdated})
 _OTHER_RESET = Code.INTERNAL, "the HTTP/2 stream was reset"
 
 
 class Stream:
     """One call. Once it is closed, what is sent is dropped, and what arrived can still be read."""
 
+    #: The peer's. In a trailers-only reply the two are one block.
+    headers: wire.Block | None = None
+    trailers: wire.Block | None = None
+    #: The peer has sent all that it will.
+    has_ended = False
+    #: Why it was closed. That matters only to a reader that isn't done.
+    closed: tuple[Code, str] | None = None
+    on_close: Callable[[], None] | None = None
+    #: For a reader with no task, in the place of `news`. It is called between the connection's own steps.
+    on_news: Callable[[], None] | None = None
+    #: The compression that our own headers announced.
+    encoding: str | bytes | None = None
+    #: Of what passed, in both directions.
+    size_bytes = 0
+    _is_ignored = False
+    _unacknowledged_bytes = 0
+
     def __init__(self, connection: "Connection", number: int) -> None:
         self.connection = connection
-        #: The peer's. In a trailers-only reply the two are one block.
-        self.headers: wire.Block | None = None
-        self.trailers: wire.Block | None = None
-        #: Why it was closed. That matters only to a reader that isn't done.
-        self.closed: tuple[Code, str] | None = None
-        self.on_close: Callable[[], None] | None = None
-        #: The compression that our own headers announced.
-        self.encoding: str | bytes | None = None
-        #: Of what passed, in both directions.
-        self.size_bytes = 0
         self._session = connection.session
         self._number = number
-        self._has_ended = self._is_ignored = False
-        self._unacknowledged_bytes = 0
         self._partial = bytearray()
         self._messages: deque[bytes] = deque()
         self._waiters: list[asyncio.Future[None]] = []
 
+    @property
+    def has_several(self) -> bool:
+        """Unread messages, whole or begun."""
+        return len(self._messages) + bool(self._partial) > 1
+
     async def read_headers(self) -> wire.Block:
         while self.headers is None:
-            await self._change()
+            await self.news()
         return self.headers
 
     async def read(self) -> bytes | None:
         """The next message, or None after the last."""
-        while not self._messages:
-            if self._has_ended:
-                if self._partial:
-                    raise CallError(Code.INTERNAL, "criproxy: the stream ended in the middle of a message")
-                return None
-            await self._change()
+        while not (self._messages or self.has_ended):
+            await self.news()
+        return self.take()
+
+    def take(self) -> bytes | None:
+        """The next message, or None if there is none now."""
+        if not self._messages:
+            if self.has_ended and self._partial:
+                raise CallError(Code.INTERNAL, "criproxy: the stream ended in the middle of a message")
+            return None
         message = self._messages.popleft()
-        if not (self._has_ended or self._messages):
+        if not (self.has_ended or self._messages):
             self._acknowledge()
             self.connection.flush_soon()
         if message[0]:
@@ -94,7 +114,7 @@ class Stream:
         return message[5:]
 
     def ignore_rest(self) -> None:
-        if not self._has_ended:
+        if not self.has_ended:
             self._is_ignored = True
             self._messages.clear()
             self._partial.clear()
@@ -105,7 +125,7 @@ class Stream:
         """Wait until another message may be sent, or would be dropped."""
         while self._session.queued_body_size(self._number) > BACKLOG_BYTES and not self.closed:
             self.connection.blocked.add(self)
-            await self._change()
+            await self.news()
 
     def send_headers(self, fields: wire.Fields, *, end: bool = False) -> None:
         if not self.closed:
@@ -114,9 +134,7 @@ class Stream:
     def send(self, message: bytes, *, end: bool = False) -> None:
         self.size_bytes += len(message)
         if not self.closed:
-            prefix, body = wire.framed(message, self.encoding)
-            self._session.send_data(self._number, prefix)
-            self._session.send_data(self._number, body, end_stream=end)
+            self._session.send_data(self._number, wire.framed(message, self.encoding), end_stream=end)
 
     def send_trailers(self, fields: wire.Fields) -> None:
         if not self.closed:
@@ -132,7 +150,7 @@ class Stream:
             self._close(code, reason)
             self.connection.flush_soon()
 
-    async def _change(self) -> None:
+    async def news(self) -> None:
         if self.closed:
             raise CallError(*self.closed)
         self._waiters.append(waiter := self.connection.loop.create_future())
@@ -145,21 +163,23 @@ class Stream:
         for waiter in self._waiters:
             if not waiter.done():
                 waiter.set_result(None)
+        if self.on_news:
+            self.connection.tell(self)
 
     def _receive(self, data: bytes, is_last: bool) -> None:
         self._unacknowledged_bytes += len(data)
         self.size_bytes += len(data)
-        self._has_ended = is_last
-        partial = self._partial
+        self.has_ended = is_last
+        begun = self._partial
         if self._is_ignored:
             pass
-        elif not partial and len(data) == 5 + int.from_bytes(data[1:5]):
+        elif not begun and len(data) == 5 + int.from_bytes(data[1:5]):
             self._messages.append(data)
         else:
-            partial += data
-            while len(partial) >= (size := 5 + int.from_bytes(partial[1:5])):
-                self._messages.append(bytes(memoryview(partial)[:size]))
-                del partial[:size]
+            begun += data
+            while len(begun) >= (size := 5 + int.from_bytes(begun[1:5])):
+                self._messages.append(bytes(memoryview(begun)[:size]))
+                del begun[:size]
         if self._messages or is_last:
             self._wake()
         else:
@@ -199,8 +219,11 @@ class Connection(asyncio.Protocol):
         self._on_call = on_call
         self._reader = BlockReader(CLIENT_PREFACE_BYTES if on_call else 0)
         self._transport: asyncio.Transport | None = None
-        self._will_flush = False
+        self._will_flush = self._will_tell = False
+        #: The streams that have begun, or have news for their `on_news`.
+        self._untold: dict[Stream, None] = {}
         self._abort: asyncio.TimerHandle | None = None
+        self._probe: asyncio.TimerHandle | None = None
         self.session.initiate_connection(_SETTINGS)
         self.session.set_local_window_size(_LARGEST)
 
@@ -241,6 +264,12 @@ class Connection(asyncio.Protocol):
         except ngh2.ConnectionStateError:  # the connection ended with the bytes that we are working through
             pass
 
+    def tell(self, stream: Stream) -> None:
+        self._untold[stream] = None
+        if not self._will_tell:
+            self._will_tell = True
+            self.loop.call_soon(self._tell_all)
+
     def flush_soon(self) -> None:
         """After the tasks that are ready, whose calls are more urgent, and which may add to it."""
         if not self._will_flush:
@@ -253,6 +282,9 @@ class Connection(asyncio.Protocol):
         while self._transport is not None and not self.is_closed:
             try:
                 if self.writable.is_set() and (data := self.session.data_to_send()):
+                    if self._probe is None and data.startswith(_PROBE_ANSWER):
+                        self._probe = self.loop.call_later(PROBE_SECONDS, self._answer_probe)
+                        data = data.removeprefix(_PROBE_ANSWER)
                     self._transport.write(data)
             except ngh2.NGH2Error as error:
                 return self.close(f"the connection broke: {error}")
@@ -279,9 +311,11 @@ class Connection(asyncio.Protocol):
             self.session.receive_data(self._reader.feed(data))
         except (Malformed, ngh2.NGH2Error) as error:
             return self.close(f"the connection broke: {error}", ngh2.ErrorCode.PROTOCOL_ERROR)
+        self._will_tell = True
         self._handle(self.session.events())
         self._reader.blocks.clear()
-        self.flush_soon()
+        self._tell_all()
+        self.flush()
 
     def pause_writing(self) -> None:
         if not self.is_closed:
@@ -297,8 +331,25 @@ class Connection(asyncio.Protocol):
             self._abort.cancel()
         self._end("the connection was lost")
 
+    def _answer_probe(self) -> None:
+        self._probe = None
+        if self._transport is not None:
+            self._transport.write(_PROBE_ANSWER)
+
+    def _tell_all(self) -> None:
+        """A bug in one reader must cost neither the others their news, nor the connection."""
+        streams, self._untold, self._will_tell = self._untold, {}, False
+        for stream in streams:
+            try:
+                if stream.on_news:
+                    stream.on_news()
+            except Exception as error:
+                self.loop.call_exception_handler({"message": "a call met a bug", "exception": error})
+
     def _end(self, reason: str) -> None:
         self.is_closed = True
+        if self._probe is not None:
+            self._probe.cancel()
         self.settled.set()
         self.writable.set()
         for stream in list(self.streams.values()):
@@ -306,7 +357,8 @@ class Connection(asyncio.Protocol):
 
     def _handle(self, events: list[Any]) -> None:
         for event in events:
-            kind = type(event)
+            if (kind := type(event)) in _UNREMARKABLE:
+                continue
             if kind is ngh2.RequestReceived:
                 self.streams[event.stream_id] = Stream(self, event.stream_id)
             stream = self.streams.get(getattr(event, "stream_id", 0))
@@ -323,12 +375,18 @@ class Connection(asyncio.Protocol):
                 stream._close(*_RESETS.get(event.error_code, _OTHER_RESET))
             elif kind is ngh2.TrailersReceived:
                 stream.trailers = self._reader.blocks[event.stream_id, True]
-                stream._has_ended = True
+                stream.has_ended = True
                 stream._wake()
             elif kind is ngh2.RequestReceived or kind is ngh2.ResponseReceived:
                 stream.headers = self._reader.blocks[event.stream_id, False]
                 if event.end_stream:
-                    stream.trailers, stream._has_ended = stream.headers, True
-                stream._wake()
+                    stream.trailers, stream.has_ended = stream.headers, True
                 if self._on_call:
-                    self._on_call(stream)
+                    stream.on_news = partial(self._begin, stream)
+                stream._wake()
+
+    def _begin(self, stream: Stream) -> None:
+        """After all that came with its headers, so that its request is usually there."""
+        stream.on_news = None
+        if self._on_call and not stream.closed:
+            self._on_call(stream)

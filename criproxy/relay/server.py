@@ -1,15 +1,17 @@
-"""The kubelet's side: turns streams into `Call`s for the chain, and the outcomes back."""
+"""The kubelet's side: listens, gives each stream to a `Caller`, and drains them at the end."""
 
 import asyncio
 import socket
 import time
-from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from weakref import WeakSet
 
-from criproxy.relay import sockets, wire
-from criproxy.relay.call import Call, CallError, Code, Metadata, Method, Shape
+from criproxy.core.backoff import wait_at_most
+from criproxy.relay import sockets
+from criproxy.relay.call import Code, Method, Shape
+from criproxy.relay.caller import Caller
 from criproxy.relay.chain import Chain
 from criproxy.relay.http2 import Connection, Stream
 from criproxy.relay.memory import Trimmer
@@ -23,7 +25,6 @@ HANG_UP_LOOKS = 30
 #: After a failure to accept, such as for want of file descriptors.
 ACCEPT_PAUSE_SECONDS = 0.1
 
-_OK = [(b":status", b"200")]
 _SHUTTING_DOWN = Code.UNAVAILABLE, "criproxy is shutting down"
 
 
@@ -37,7 +38,8 @@ class Relay:
         self._name: sockets.BoundSocket | None = None
         self._listening = ExitStack()
         self._connections = WeakSet[Connection]()
-        self._callers: dict[asyncio.Task[None], _Caller] = {}
+        self._callers: set[Caller] = set()
+        self._has_fewer_callers = asyncio.Event()
         self._tasks: set[asyncio.Task[object]] = set()
         self._stopping = False
 
@@ -64,30 +66,32 @@ class Relay:
         self._stopping = True
         if self._name is not None:
             self._name.remove()
-        for caller in list(self._callers.values()):
+        for caller in list(self._callers):
             if self._is_open_ended(caller.method):
                 caller.interrupt(*_SHUTTING_DOWN)
-        deadline = time.monotonic() + grace_seconds
-        while self._callers and (seconds_left := deadline - time.monotonic()) > 0:
-            await asyncio.wait(list(self._callers), timeout=seconds_left)
+        await self._wait_for(self._callers, time.monotonic() + grace_seconds)
         self._listening.close()
         for connection in list(self._connections):
             connection.ask_to_leave()
         deadline = time.monotonic() + min(grace_seconds, LAST_CALLS_SECONDS)
         for _ in range(HANG_UP_LOOKS):
-            await self._finish_calls(deadline - time.monotonic())
+            await self._finish_calls(deadline)
             if all(connection.is_closed for connection in self._connections):
                 break
             await asyncio.sleep(HANG_UP_SECONDS / HANG_UP_LOOKS)
-        await self._finish_calls(deadline - time.monotonic())
+        await self._finish_calls(deadline)
         for connection in list(self._connections):
             connection.close()
 
-    async def _finish_calls(self, seconds: float) -> None:
-        if callers := dict(self._callers):
-            _, unfinished = await asyncio.wait(callers, timeout=max(seconds, 0))
-            for task in unfinished:
-                callers[task].interrupt(*_SHUTTING_DOWN)
+    async def _finish_calls(self, deadline: float) -> None:
+        await self._wait_for(callers := set(self._callers), deadline)
+        for caller in callers:
+            caller.interrupt(*_SHUTTING_DOWN)
+
+    async def _wait_for(self, callers: set[Caller], deadline: float) -> None:
+        while not callers.isdisjoint(self._callers) and (seconds := deadline - time.monotonic()) > 0:
+            self._has_fewer_callers.clear()
+            await wait_at_most(self._has_fewer_callers, seconds)
 
     def _watch(self, listener: socket.socket) -> None:
         """Not asyncio's own server, which in some versions unlinks the socket's path when it closes."""
@@ -115,123 +119,17 @@ class Relay:
         assert stream.headers is not None
         path = stream.headers.values[":path"]
         method = self._methods.get(path) or Method(path, _printable(path), Shape.UNKNOWN)
-        caller = _Caller(stream, method, self._trimmer)
-        caller.task = task = stream.connection.loop.create_task(self._serve(caller, stream, stream.headers))
-        self._callers[task] = caller
-        task.add_done_callback(self._callers.pop)
-
-    async def _serve(self, caller: "_Caller", stream: Stream, headers: wire.Block) -> None:
-        method, timer = caller.method, None
-        try:
-            if not headers.is_grpc or headers.values.get(":method") != "POST":
-                return caller.refuse(b"405" if headers.is_grpc else b"415")
-            if self._stopping and self._is_open_ended(method):
-                raise CallError(*_SHUTTING_DOWN)
-            call = Call(method, b"", headers.metadata)
-            if (timeout := headers.values.get("grpc-timeout")) is not None:
-                call.deadline = time.monotonic() + (seconds := wire.read_timeout(timeout))
-                timer = stream.connection.loop.call_later(
-                    seconds, caller.interrupt, Code.DEADLINE_EXCEEDED, "context deadline exceeded"
-                )
-            if method.shape is Shape.UNKNOWN:
-                call.requests = _requests(stream)
-            elif (request := await stream.read()) is not None:
-                call.request = request
-                stream.ignore_rest()
-            else:
-                raise CallError(Code.INTERNAL, "criproxy: the call has no request")
-            if method.shape is Shape.UNARY:
-                reply = await self._chain.unary(method)(call)
-                caller.finish(Code.OK, "", reply.headers, reply.trailers, reply.body)
-            else:
-                caller.finish(Code.OK, "", (), await self._chain.stream(method)(call, caller))
-        except CallError as error:
-            caller.finish(error.code, error.message, error.headers, error.trailers)
-        finally:
-            if timer is not None:
-                timer.cancel()
-            if caller.task is not None:
-                caller.finish(Code.INTERNAL, "a bug in criproxy ended this call")
-
-
-class _Caller:
-    """A call's way back, and its `Sink`. Only the first answer counts."""
-
-    def __init__(self, stream: Stream, method: Method, trimmer: Trimmer) -> None:
-        self.method = method
-        #: Until the call has its answer.
-        self.task: asyncio.Task[None] | None = None
-        self._has_started = False
-        self._stream = stream
-        self._trimmer = trimmer
-        stream.on_close = self._on_close
-
-    async def start(self, headers: Metadata) -> None:
-        if self.task is not None:
-            self._start(headers)
-            self._stream.connection.flush_soon()
-
-    async def send(self, message: bytes) -> None:
-        await self._stream.room()
-        if self.task is None:  # a feature may write from a task of its own, which nobody has cancelled
-            raise CallError(Code.CANCELLED, "the caller has left")
-        self._start(())
-        self._stream.send(message)
-        self._stream.connection.flush_soon()
-        self._trimmer.saw(len(message))
-
-    def finish(
-        self,
-        code: Code,
-        text: str,
-        headers: Metadata = (),
-        trailers: Metadata = (),
-        body: bytes | None = None,
-    ) -> None:
-        """This never waits: what a slow caller hasn't read stays queued, and the status behind it."""
-        if self.task is None:
-            return
-        stream, status = self._stream, wire.status_fields(code, text, trailers)
-        if headers or body is not None:
-            self._start(headers)
-        if body is not None:
-            stream.send(body)
-        if self._has_started:
-            stream.send_trailers(status)
+        caller = Caller(stream, method, self._chain, self._trimmer, self._forget)
+        self._callers.add(caller)
+        if self._stopping and self._is_open_ended(method):
+            caller.interrupt(*_SHUTTING_DOWN)
         else:
-            stream.send_headers(wire.opening(_OK, ())[0] + status, end=True)
-        self._end()
+            caller.advance()
 
-    def refuse(self, http_status: bytes) -> None:
-        self._stream.send_headers([(b":status", http_status)], end=True)
-        self._end()
-
-    def interrupt(self, code: Code, text: str) -> None:
-        if self.task is not None:
-            self.task.cancel()
-            self.finish(code, text)
-
-    def _start(self, headers: Metadata) -> None:
-        if not self._has_started:
-            fields, self._stream.encoding = wire.opening(_OK, headers)
-            self._stream.send_headers(fields)
-            self._has_started = True
-
-    def _end(self) -> None:
-        self.task = None
-        self._stream.connection.flush()
-        self._stream.ignore_rest()
-
-    def _on_close(self) -> None:
-        if self.task is not None:
-            self.task.cancel()
-            self.task = None
-        self._trimmer.saw(self._stream.size_bytes)
-
-
-async def _requests(stream: Stream) -> AsyncIterator[bytes]:
-    while (request := await stream.read()) is not None:
-        yield request
+    def _forget(self, caller: Caller) -> None:
+        self._callers.remove(caller)
+        if self._stopping:
+            self._has_fewer_callers.set()
 
 
 def _printable(path: str) -> str:

@@ -5,19 +5,18 @@ It sends no pings, which runtimes answer by ending every stream, and never sends
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from weakref import WeakSet
 
 from criproxy.relay import wire
-from criproxy.relay.call import Call, CallError, Code, Metadata, Reply, Sink
+from criproxy.relay.call import TOO_LATE, Call, CallError, Code, Metadata, Reply, Sink
 from criproxy.relay.http2 import Connection, Stream
 
 #: For a runtime that accepts a connection and says nothing. gRPC's own clients wait as long.
 CONNECT_SECONDS = 20.0
 
 _REQUEST = [(b":method", b"POST"), (b":scheme", b"http"), (b":authority", b"localhost")]
-_TOO_LATE = Code.DEADLINE_EXCEEDED, "context deadline exceeded"
 
 
 class Upstream:
@@ -41,16 +40,9 @@ class Upstream:
     async def unary(self, call: Call) -> Reply:
         stream, timer = await self._open(call)
         try:
-            headers = _headers(await stream.read_headers(), stream)
-            body = await stream.read()
-            if body is not None and await stream.read() is not None:
-                raise CallError(Code.INTERNAL, "the runtime sent several replies to one call")
-            trailers = _trailers(stream, headers or ())
-            if body is None:
-                raise CallError(Code.INTERNAL, "the runtime ended the call without a reply")
-            return Reply(body, headers or (), trailers)
-        except CallError as error:
-            raise _late(error, stream, call) from None
+            while (reply := reply_in(stream, call)) is None:
+                await stream.news()
+            return reply
         finally:
             if timer is not None:
                 timer.cancel()
@@ -80,33 +72,42 @@ class Upstream:
         if self._dialling is not None:
             await asyncio.wait([self._dialling])
 
-    async def _open(self, call: Call) -> tuple[Stream, asyncio.TimerHandle | None]:
-        while True:
-            if (connection := self._connection) is None or not connection.takes_calls:
-                await self._connect(call)
-            elif not connection.writable.is_set():
-                await _until_writable(connection, call)
-            else:
-                break
+    def try_open(self, call: Call, on_news: Callable[[], None] | None = None) -> Stream | None:
+        """Send the call, unless it would have to wait or is too late."""
+        connection, seconds = self._connection, call.seconds_left()
+        if connection is None or not connection.takes_calls or not connection.writable.is_set():
+            return None
         path = call.method.path.encode("utf-8", "surrogateescape")
         first = [*_REQUEST, (b":path", path), (b"te", b"trailers")]
-        if (seconds := call.seconds_left()) is not None:
-            if not seconds:
-                raise CallError(*_TOO_LATE)
+        if seconds:
             first.append(wire.timeout_field(seconds))
+        elif seconds is not None:
+            return None
         fields, encoding = wire.opening(first, call.metadata)
         stream = connection.open(fields)
-        stream.encoding = encoding
+        stream.encoding, stream.on_news = encoding, on_news
         if call.requests is None:
             stream.send(call.request, end=True)
         connection.flush()
-        return stream, connection.loop.call_later(seconds, stream.cancel, *_TOO_LATE) if seconds else None
+        return stream
+
+    async def _open(self, call: Call) -> tuple[Stream, asyncio.TimerHandle | None]:
+        while (stream := self.try_open(call)) is None:
+            if call.seconds_left() == 0:
+                raise CallError(*TOO_LATE)
+            if (connection := self._connection) is None or not connection.takes_calls:
+                await self._connect(call)
+            else:
+                await _until_writable(connection, call)
+        if (seconds := call.seconds_left()) is None:
+            return stream, None
+        return stream, stream.connection.loop.call_later(seconds, stream.cancel, *TOO_LATE)
 
     async def _connect(self, call: Call) -> None:
         """Calls share an attempt, and one that gives up doesn't end it."""
         done, _ = await asyncio.wait([attempt := self._dial()], timeout=call.seconds_left())
         if not done:
-            raise CallError(*_TOO_LATE)
+            raise CallError(*TOO_LATE)
         attempt.result()
         if self._problem:
             raise CallError(Code.UNAVAILABLE, f"criproxy can't reach {self.path}: {self._problem}")
@@ -134,13 +135,31 @@ class Upstream:
                 connection.close()
 
 
+def reply_in(stream: Stream, call: Call) -> Reply | None:
+    """A unary call's, or None while more of it is to come. Raises the call's error."""
+    try:
+        headers = () if stream.headers is None else _headers(stream.headers, stream) or ()
+        if stream.has_several:
+            raise CallError(Code.INTERNAL, "the runtime sent several replies to one call")
+        if not stream.has_ended:
+            if stream.closed:
+                raise CallError(*stream.closed)
+            return None
+        body, trailers = stream.take(), _trailers(stream, headers)
+        if body is None:
+            raise CallError(Code.INTERNAL, "the runtime ended the call without a reply")
+        return Reply(body, headers, trailers)
+    except CallError as error:
+        raise _late(error, stream, call) from None
+
+
 async def _until_writable(connection: Connection, call: Call) -> None:
     """libnghttp2 keeps even a cancelled call, with its body, for as long as the runtime reads nothing."""
     try:
         async with asyncio.timeout(call.seconds_left()):
             await connection.writable.wait()
     except TimeoutError:
-        raise CallError(*_TOO_LATE) from None
+        raise CallError(*TOO_LATE) from None
 
 
 def _headers(block: wire.Block, stream: Stream) -> Metadata | None:
@@ -165,7 +184,7 @@ def _trailers(stream: Stream, headers: Metadata) -> Metadata:
 def _late(error: CallError, stream: Stream, call: Call) -> CallError:
     """Go's servers reset a stream at its deadline, and may be quicker than our timer."""
     is_reset = error.code is Code.CANCELLED and stream.trailers is None
-    return CallError(*_TOO_LATE) if is_reset and call.seconds_left() == 0 else error
+    return CallError(*TOO_LATE) if is_reset and call.seconds_left() == 0 else error
 
 
 async def _send_all(requests: AsyncIterator[bytes], stream: Stream) -> None:

@@ -20,6 +20,7 @@ MAX_INFLATED_BYTES = 128 * 2**20
 #: These describe one hop.
 _NOT_METADATA = ("te", "content-length", "grpc-timeout")
 _STATUS = ("grpc-status", "grpc-message")
+_SUCCESS = [(b"grpc-status", b"0")]
 _CODES = {str(code.value): code for code in Code}
 _UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
 _TIMEOUT = re.compile(r"([0-9]{1,8})([numSMH])")
@@ -57,6 +58,14 @@ class Block:
         self.metadata = Received(pairs)
         self.metadata.fields, self.metadata.encoding = spelled, self.values.get("grpc-encoding")
         self.is_grpc = self.values.get("content-type", "").startswith(CONTENT_TYPE)
+
+    @cached_property
+    def timeout_seconds(self) -> float | None:
+        if (text := self.values.get("grpc-timeout")) is None:
+            return None
+        if not (match := _TIMEOUT.fullmatch(text)):
+            raise CallError(Code.INTERNAL, "criproxy: the call's grpc-timeout is malformed")
+        return int(match[1]) * _UNIT_SECONDS[match[2]]
 
     @cached_property
     def status(self) -> tuple[Code, str, Metadata]:
@@ -99,12 +108,6 @@ def opening(first: Fields, metadata: Metadata) -> tuple[Fields, str | bytes | No
     return first + fields_of(metadata), values.get("grpc-encoding")
 
 
-def read_timeout(text: str) -> float:
-    if not (match := _TIMEOUT.fullmatch(text)):
-        raise CallError(Code.INTERNAL, "criproxy: the call's grpc-timeout is malformed")
-    return int(match[1]) * _UNIT_SECONDS[match[2]]
-
-
 def timeout_field(seconds: float) -> tuple[bytes, bytes]:
     """Rounded up, in the finest unit that fits."""
     for unit in "umSMH":
@@ -114,12 +117,14 @@ def timeout_field(seconds: float) -> tuple[bytes, bytes]:
 
 
 def status_fields(code: Code, message: str, trailers: Metadata) -> Fields:
-    if trailers and "grpc-status" in dict(trailers):
+    if not (code or message or trailers):
+        return _SUCCESS
+    if "grpc-status" in dict(trailers):
         return fields_of(trailers)
     fields = [(b"grpc-status", b"%d" % code)]
     if message:
         fields.append((b"grpc-message", _escape(message).encode()))
-    return fields + fields_of(trailers) if trailers else fields
+    return fields + fields_of(trailers)
 
 
 def _escape(message: str) -> str:
@@ -148,8 +153,8 @@ def inflate(original: bytes, encoding: str | None) -> Inflated:
     return message
 
 
-def framed(message: bytes, encoding: str | bytes | None) -> tuple[bytes, bytes]:
-    """The parts of a message on a stream whose headers announced `encoding`."""
+def framed(message: bytes, encoding: str | bytes | None) -> bytes:
+    """A message with its prefix, on a stream whose headers announced `encoding`."""
     if isinstance(message, Inflated) and message.encoding == encoding:
-        return b"", message.original
-    return len(message).to_bytes(5), message
+        return message.original
+    return len(message).to_bytes(5) + message

@@ -13,6 +13,11 @@ def pytest_asyncio_loop_factories():
     return {"uvloop": uvloop.new_event_loop}
 
 
+@pytest.fixture(params=["by", "through"])
+def route(request):
+    return request.param
+
+
 @pytest.fixture
 async def scripted(folder):
     async with ScriptedRuntime(folder / "runtime.sock") as runtime:
@@ -26,17 +31,18 @@ async def proxy(folder, scripted):
 
 
 @pytest.fixture
-async def raw(folder):
-    async with RawRuntime().serving(folder / "raw.sock") as runtime:
+async def raw(folder, request):
+    async with RawRuntime(**getattr(request, "param", {})).serving(folder / "raw.sock") as runtime:
         yield runtime
 
 
 @pytest.fixture
-async def raw_proxy(folder, raw):
+async def raw_proxy(folder, raw, route):
     """Neither a feature's bug nor an exception in a callback may go unseen."""
     errors = []
     asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
     async with relay_before(folder / "raw.sock", folder / "proxy.sock") as proxy:
+        await proxy.take(route)
         yield proxy
     gc.collect()  # a task reports its exception only now
     assert errors == proxy.crashes == []

@@ -9,11 +9,13 @@ from criproxy.core.endpoints import grpc_target
 from criproxy.cri.client import RuntimeClient
 from criproxy.cri.methods import METHODS
 from criproxy.daemon import OPEN_ENDED
+from criproxy.relay.call import Interceptor
 from criproxy.relay.chain import Chain
 from criproxy.relay.guard import Guard
 from criproxy.relay.options import CHANNEL_OPTIONS, MAX_PENDING_CALLS
 from criproxy.relay.server import Relay
 from criproxy.relay.upstream import Upstream
+from tests.waiting import until
 
 UNARY = METHODS["ListContainers"].path
 STREAM = METHODS["StreamContainers"].path
@@ -65,6 +67,13 @@ def connect(path):
     return grpc.aio.insecure_channel(grpc_target(path), CHANNEL_OPTIONS)
 
 
+class Watching(Interceptor):
+    name = "watching"
+
+    def wants(self, method):
+        return True
+
+
 @dataclass
 class Proxy:
     relay: Relay
@@ -81,16 +90,23 @@ class Proxy:
             self.chain.put(guard)
         return guards
 
+    async def take(self, route):
+        """Have unary calls pass by the chain, which needs an open connection, or through it."""
+        if route == "through":
+            self.wire([Watching()])
+        else:
+            await until(self.chain._route(METHODS["Version"]).connected)
+
     async def ask(self, path, request=b"ping", **options):
         """The reply's messages, whatever the method's shape."""
         return [message async for message in self.channel.unary_stream(path)(request, **options)]
 
 
 @contextlib.asynccontextmanager
-async def relay_before(runtime_path, listen, image_path=None):
+async def relay_before(runtime_path, listen, image_path=None, observers=(lambda *_: None,) * 2):
     crashes = []
     upstreams = Upstream(runtime_path), Upstream(image_path or runtime_path)
-    chain = Chain(RuntimeClient(*upstreams).route, lambda *_: None, lambda *_: None)
+    chain = Chain(RuntimeClient(*upstreams).route, *observers)
     relay = Relay(chain, METHODS.values(), OPEN_ENDED)
     await relay.start(listen)
     try:

@@ -8,6 +8,7 @@ import random
 import socket
 import zlib
 
+import h2.events
 import hpack
 import ngh2
 import pytest
@@ -103,8 +104,8 @@ async def test_a_deadline_ends_both_sides_though_neither_keeps_it(raw, caller, p
 
 @pytest.mark.parametrize("seconds", [1e-9, 0.1234567, 99.9999999, 100, 120, 1e5, 1e8, 9.3e9, 3.5e11])
 def test_a_timeout_fits_eight_digits_and_is_never_shortened(seconds):
-    assert seconds <= wire.read_timeout(wire.timeout_field(seconds)[1].decode()) * (1 + 1e-12)
-    assert wire.read_timeout(wire.timeout_field(seconds)[1].decode()) <= seconds * 1.00002 + 1e-6
+    read = wire.Block([wire.timeout_field(seconds)]).timeout_seconds
+    assert seconds / (1 + 1e-12) <= read <= seconds * 1.00002 + 1e-6
 
 
 @pytest.mark.parametrize(
@@ -190,9 +191,10 @@ async def test_at_the_end_of_the_stream_ids_calls_move_to_a_new_connection(raw, 
     await until(lambda: sum(not peer.is_lost for peer in raw.peers) <= 1)
 
 
+@pytest.mark.parametrize("raw", [{"max_calls": 2}], indirect=True)
 async def test_calls_beyond_the_runtimes_limit_wait_and_can_be_given_up(raw, caller):
     """h2 would end the connection over a stream too many."""
-    raw.options["max_calls"], raw.script = 2, hold
+    raw.script = hold
     calls = [await caller.call(UNARY, framed(b"%d" % number)) for number in range(6)]
     await arrived(raw, 2)
     calls.pop(2).cancel()
@@ -285,6 +287,32 @@ async def test_what_a_cancelled_stream_left_unread_is_credited_to_the_connection
             served = await arrived(raw, count)
             await until(lambda served=served: served.sent_bytes >= MIB)
             call.cancel()
+
+
+@pytest.mark.parametrize("side", ["caller", "runtime"])
+async def test_only_the_ping_that_sizes_windows_is_answered_late(raw, caller, side, monkeypatch):
+    def answers():
+        return [each.ping_data for each in peer.events if isinstance(each, h2.events.PingAckReceived)]
+
+    def later(self):
+        timers.append(self)
+
+    timers, answer, probe = [], http2.Connection._answer_probe, bytes([2, 4, 16, 16, 9, 14, 7, 7])
+    monkeypatch.setattr(http2, "PROBE_SECONDS", 0)
+    monkeypatch.setattr(http2.Connection, "_answer_probe", later)
+    raw.script = echo
+    await caller.ask(UNARY)
+    peer = caller if side == "caller" else raw.peers[0]
+    for turn in range(2):
+        peer.h2.ping(probe)
+        peer.h2.ping(b"is alive")
+        peer.flush()
+        await until(lambda: timers and answers()[-1:] == [b"is alive"])
+        assert (await caller.ask(UNARY, framed(bytes(MIB)))).data == framed(bytes(MIB))
+        assert answers().count(probe) == turn
+        answer(timers.pop())
+        await until(lambda: answers()[-1] == probe)
+    assert answers() == [b"is alive", probe] * 2
 
 
 BAD_FRAMES = {

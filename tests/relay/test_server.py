@@ -15,6 +15,12 @@ METADATA = (("x-raw-bin", b"\x00\xff"), ("x-trace", "b"), ("x-trace", "a"))
 DETAILS = (("grpc-status-details-bin", b"\x08\x05\xfe"), ("x-why", "because"))
 
 
+@pytest.fixture
+async def proxy(proxy, route):
+    await proxy.take(route)
+    return proxy
+
+
 async def failure(awaitable):
     with pytest.raises(grpc.aio.AioRpcError) as caught:
         await awaitable

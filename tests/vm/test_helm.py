@@ -25,12 +25,12 @@ HOME = f"opt/criproxy/{__version__}"
 BROKEN = """
 import criproxy.relay.upstream as upstream
 from criproxy.relay.call import CallError, Code
-working = upstream.Upstream._open
-async def broken(self, call):
+working = upstream.Upstream.try_open
+def broken(self, call, *rest):
     if call.method.name in ("ListContainers", "StreamContainers"):
         raise CallError(Code.INTERNAL, "broken")
-    return await working(self, call)
-upstream.Upstream._open = broken
+    return working(self, call, *rest)
+upstream.Upstream.try_open = broken
 """
 
 
