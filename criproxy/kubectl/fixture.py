@@ -34,7 +34,8 @@ class ClusterProxy(Proxy):
 @contextmanager
 def attach(nodes: Patterns = (), kubeconfig: str = "", context: str = "") -> Iterator[Proxy]:
     names, namespace = set(as_list(nodes)) or None, os.environ.get("CRIPROXY_NAMESPACE", "")
-    with connected(find_nodes(Kubectl(kubeconfig, context), names, namespace)) as clients:
+    kubectl = Kubectl([("kubeconfig", kubeconfig), ("context", context)])
+    with connected(find_nodes(kubectl, names, namespace)) as clients:
         proxy = ClusterProxy(Nodes(clients))
         try:
             yield proxy

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -33,12 +33,11 @@ def failure(errors: bytes) -> UserError:
 
 class Kubectl:
     def __init__(
-        self, kubeconfig: str = "", context: str = "", timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS
+        self, login: Iterable[tuple[str, str]] = (), timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS
     ) -> None:
-        """`timeout_seconds` is how long a node may take over one answer."""
+        """`login` has kubectl's flags and their values. A node may take `timeout_seconds` over one answer."""
         self.timeout_seconds = timeout_seconds
-        given = {"kubeconfig": kubeconfig, "context": context}
-        self._flags = [f"--{name}={value}" for name, value in given.items() if value]
+        self._flags = [f"--{name}={value}" for name, value in login if value]
         self._lock = threading.RLock()
         self._running: set[subprocess.Popen[bytes]] = set()
         self._is_stopped = False

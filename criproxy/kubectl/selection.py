@@ -20,6 +20,18 @@ _OPERATORS = {
     "Exists": "{key}",
     "DoesNotExist": "!{key}",
 }
+#: kubectl's flags that say which cluster to ask, and as whom. It is given them as they came.
+_LOGIN = {
+    "context": "NAME",
+    "kubeconfig": "FILE",
+    "cluster": "NAME",
+    "user": "NAME",
+    "server": "URL",
+    "certificate-authority": "FILE",
+    "token": "TEXT",
+    "as": "USER",
+    "as-group": "GROUP",
+}
 
 
 @dataclass(frozen=True)
@@ -142,6 +154,10 @@ def spelled(value: str) -> str:
     return value.removeprefix("=")
 
 
+def _parameter(flag: str) -> str:
+    return "kubectl_" + flag.replace("-", "_")
+
+
 _options = options(
     click.option("-n", "--namespace", type=spelled, metavar="TEXT", help="Only pods in this namespace."),
     click.option("-A", "--all-namespaces", is_flag=True, help="Pods in every namespace."),
@@ -151,8 +167,10 @@ _options = options(
     click.option(
         "--node", "node_names", multiple=True, metavar="NAME", help="Only this node. May be repeated."
     ),
-    click.option("--context", "kube_context", metavar="NAME", help="As for kubectl."),
-    click.option("--kubeconfig", metavar="FILE", help="As for kubectl."),
+    *(
+        click.option(f"--{flag}", _parameter(flag), multiple=True, metavar=metavar, help="As for kubectl.")
+        for flag, metavar in _LOGIN.items()
+    ),
     click.option(
         "--request-timeout",
         callback=lambda context, option, text: text and seconds_in(context, option, text),
@@ -168,7 +186,7 @@ _options = options(
 )
 _NAMES = (
     *("namespace", "all_namespaces", "selector", "node_names", "criproxy_namespace", "target"),
-    *("kube_context", "kubeconfig", "request_timeout"),
+    *("request_timeout", *map(_parameter, _LOGIN)),
 )
 #: As in kubectl, `TYPE NAME` is the same.
 target_argument = click.argument(
@@ -187,11 +205,8 @@ def selection_options(command: Callable[..., Any]) -> Callable[..., Any]:
         given = click.get_current_context().meta.setdefault(__name__, {})
         given.update({name: value for name in _NAMES if (value := others.pop(name, None))})
         rest = dict(given)
-        kubectl = Kubectl(
-            rest.pop("kubeconfig", ""),
-            rest.pop("kube_context", ""),
-            rest.pop("request_timeout", DEFAULT_TIMEOUT_SECONDS),
-        )
+        login = [(flag, value) for flag in _LOGIN for value in rest.pop(_parameter(flag), ())]
+        kubectl = Kubectl(login, rest.pop("request_timeout", DEFAULT_TIMEOUT_SECONDS))
         return command(*arguments, selection=Selection(kubectl, **rest), **others)
 
     return _options(with_selection)

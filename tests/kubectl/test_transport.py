@@ -118,11 +118,16 @@ def test_a_node_that_falls_silent_ends_its_streams(cluster, add_node, monkeypatc
 def test_a_tenants_pod_with_our_label_is_not_asked(cluster, add_node):
     add_node("a")
     cluster.add_pod("criproxy-z", "a", "tenant", {"app.kubernetes.io/name": "criproxy"})
-    cluster.run("--context=prod", "status", "--kubeconfig=/my/config")
+    cluster.run("status")
     assert cluster.asked() == ["a"]
-    assert {(line["flags"]["context"], line["flags"]["kubeconfig"]) for line in cluster.log()} == {
-        ("prod", "/my/config")
-    }
+
+
+def test_every_kubectl_is_told_which_cluster_to_ask_and_as_whom(cluster, add_node):
+    add_node("a")
+    cluster.run("--context=prod", "status", "--kubeconfig=/my/config", "--as", "web", "--as-group=shop")
+    login = {"context": "prod", "kubeconfig": "/my/config", "as": "web", "as-group": "shop"}
+    assert {line["verb"] for line in cluster.log()} >= {"get", "exec"}
+    assert all(login.items() <= line["flags"].items() for line in cluster.log())
 
 
 def test_rights_in_the_charts_namespace_are_enough(cluster, add_node):

@@ -67,6 +67,13 @@ def test_stage_a_release_with_only_a_namespaces_rights(cluster):
     assert (listing.count("web:2"), listing.count("web:3")) == (2, 2), listing
 
 
+def test_ask_as_another_user(cluster):
+    command = ["kubectl", "criproxy", "status", "--as=nobody", "--as-group=first", "--as-group=second"]
+    assert 'User "nobody" cannot' in cluster.run(command, env=cluster.environment(), check=False).stderr
+    allowed = [*command, "--as-group=system:masters", "--as-group=last"]
+    assert all(node.name in cluster.run(allowed, env=cluster.environment()).stdout for node in cluster.nodes)
+
+
 def test_staging_again_finds_an_image_that_was_pushed_late(cluster):
     command = ["kubectl", "criproxy", "prefetch", "deploy/web", f"{REGISTRY}/web:4", "-n=shop", "--wait"]
     assert "NotFound" in cluster.run(command, env=cluster.environment(), check=False).stderr
