@@ -138,9 +138,11 @@ class Caller:
             self.finish(error.code, error.message, error.headers, error.trailers)
 
     def _on_served(self, _: object) -> None:
-        self.finish(*_BUG)
         self._task = None
-        self._on_done(self)
+        if self._is_over:
+            self._on_done(self)
+        else:
+            self.finish(*_BUG)
 
     def _reply(self, reply: Reply) -> None:
         self.finish(Code.OK, "", reply.headers, reply.trailers, reply.body)
@@ -153,9 +155,11 @@ class Caller:
 
     def _end(self, code: Code) -> None:
         self._is_over = True
-        self._stream.connection.flush()
-        self._stream.ignore_rest()
-        self._let_go(code)
+        try:
+            self._stream.connection.flush()
+            self._stream.ignore_rest()
+        finally:
+            self._let_go(code)
 
     def _let_go(self, code: Code) -> None:
         self._stream.on_news = None

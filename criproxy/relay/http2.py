@@ -312,9 +312,11 @@ class Connection(asyncio.Protocol):
         except (Malformed, ngh2.NGH2Error) as error:
             return self.close(f"the connection broke: {error}", ngh2.ErrorCode.PROTOCOL_ERROR)
         self._will_tell = True
-        self._handle(self.session.events())
-        self._reader.blocks.clear()
-        self._tell_all()
+        try:
+            self._handle(self.session.events())
+        finally:
+            self._reader.blocks.clear()
+            self._tell_all()
         self.flush()
 
     def pause_writing(self) -> None:

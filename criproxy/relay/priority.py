@@ -13,7 +13,7 @@ NICENESS = -15
 
 def go_first() -> None:
     """For this thread, not those or the processes that it starts. An operator's own choice stands."""
-    if os.getpriority(os.PRIO_PROCESS, 0) == 0 and os.sched_getscheduler(0) == os.SCHED_OTHER:
-        with suppress(PermissionError):
+    with suppress(OSError):
+        if os.getpriority(os.PRIO_PROCESS, 0) == 0 and os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_OTHER | os.SCHED_RESET_ON_FORK, os.sched_param(0))
             os.setpriority(os.PRIO_PROCESS, 0, NICENESS)

@@ -1,4 +1,4 @@
-"""A unary call ends the same, and is told of the same, with a task and without."""
+"""A unary call ends the same with a task and without, and leaves nothing."""
 
 import asyncio
 import gc
@@ -8,7 +8,7 @@ import pytest
 from criproxy.relay import caller as caller_module
 from criproxy.relay.call import Call, Code
 from tests.relay.raw import HEADERS, OK, Half, framed, raw_client, request_headers
-from tests.relay.scripted import UNARY, Watching, relay_before
+from tests.relay.scripted import METHODS, UNARY, Watching, relay_before
 from tests.relay.test_protocol import arrived, echo, hold, status
 from tests.waiting import until
 
@@ -114,3 +114,31 @@ async def test_a_bug_in_one_call_costs_no_other_its_answer(folder, raw, raw_prox
         assert [status(await call.finished()) for call in calls] == [13, 0]
     await until(lambda: gc.collect() >= 0 and bugs)  # a task reports its exception only then
     assert (bugs, len(raw.peers), raw.peers[0].is_lost) == ([KeyError], 1, False)
+
+
+def fail_once(connection, name):
+    def failing(*arguments):
+        delattr(connection, name)
+        raise MemoryError
+
+    asyncio.get_running_loop().set_exception_handler(lambda *_: None)
+    setattr(connection, name, failing)
+
+
+async def test_a_bug_in_the_runtimes_connection_fails_its_calls_at_once(raw, raw_proxy, caller):
+    raw.script = hold
+    call = await caller.call(UNARY)
+    served = await arrived(raw)
+    fail_once(raw_proxy.chain._route(METHODS["Version"])._connection, "_handle")
+    await echo(served)
+    assert status(await call.finished()) == 14
+
+
+async def test_a_bug_in_sending_an_answer_still_ends_the_call(raw, raw_proxy, caller, told):
+    raw.script = hold
+    await caller.call(UNARY)
+    served = await arrived(raw)
+    (waiting,) = raw_proxy.relay._callers
+    fail_once(waiting._stream.connection, "flush")
+    await echo(served)
+    await until(lambda: len(told) > 1 and not raw_proxy.relay._callers)

@@ -20,6 +20,7 @@ show()
 subprocess.run(["nice"])
 """
 UNPRIVILEGED = "resource.setrlimit(resource.RLIMIT_NICE, (0, 0)); os.setuid(65534)"
+UNSUPPORTED = "from unittest.mock import Mock; os.sched_getscheduler = Mock(side_effect=OSError(38, ''))"
 
 
 @as_root
@@ -30,6 +31,7 @@ UNPRIVILEGED = "resource.setrlimit(resource.RLIMIT_NICE, (0, 0)); os.setuid(6553
         ("os.nice(3)", [3, 3, 3]),
         ("os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))", [0, 0, 0]),
         (UNPRIVILEGED, [0, 0, 0]),
+        (UNSUPPORTED, [0, 0, 0]),
     ],
 )
 def test_only_the_thread_that_asks_goes_first_and_only_if_nobody_chose_otherwise(before, expected):
