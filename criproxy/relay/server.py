@@ -16,7 +16,9 @@ from criproxy.relay.chain import Chain
 from criproxy.relay.http2 import Connection, Stream
 from criproxy.relay.memory import Trimmer
 
-#: At shutdown, how long calls get once we have stopped listening. A kubelet's dial waits for 5 s.
+#: At shutdown, how long new calls wait before the GOAWAY, and again after it.
+HOLD_SECONDS = 0.05
+#: Then, how long the last calls get. A kubelet's dial waits for 5 s.
 LAST_CALLS_SECONDS = 1.0
 #: Then, how long callers get to read their last answers and hang up.
 HANG_UP_SECONDS = 0.3
@@ -42,6 +44,7 @@ class Relay:
         self._has_fewer_callers = asyncio.Event()
         self._tasks: set[asyncio.Task[object]] = set()
         self._stopping = False
+        self._held: list[Caller] | None = None
 
     async def start(self, path: Path | None, held: Sequence[socket.socket] = ()) -> None:
         """Listen at `path`, and on the sockets that another process holds for us."""
@@ -71,17 +74,31 @@ class Relay:
                 caller.interrupt(*_SHUTTING_DOWN)
         await self._wait_for(self._callers, time.monotonic() + grace_seconds)
         self._listening.close()
-        for connection in list(self._connections):
-            connection.ask_to_leave()
+        if not self._is_alone():
+            await self._send_callers_on(min(grace_seconds, HOLD_SECONDS))
         deadline = time.monotonic() + min(grace_seconds, LAST_CALLS_SECONDS)
         for _ in range(HANG_UP_LOOKS):
             await self._finish_calls(deadline)
-            if all(connection.is_closed for connection in self._connections):
+            if self._is_alone():
                 break
             await asyncio.sleep(HANG_UP_SECONDS / HANG_UP_LOOKS)
         await self._finish_calls(deadline)
         for connection in list(self._connections):
             connection.close()
+
+    def _is_alone(self) -> bool:
+        return all(connection.is_closed for connection in self._connections)
+
+    async def _send_callers_on(self, hold_seconds: float) -> None:
+        """gRPC's C core fails a call that it starts as a GOAWAY arrives. So let busy callers be in one."""
+        held = self._held = []
+        await asyncio.sleep(hold_seconds)
+        for connection in list(self._connections):
+            connection.ask_to_leave()
+        await asyncio.sleep(hold_seconds)
+        self._held = None
+        for caller in held:
+            asyncio.get_running_loop().call_soon(caller.advance)
 
     async def _finish_calls(self, deadline: float) -> None:
         await self._wait_for(callers := set(self._callers), deadline)
@@ -123,6 +140,8 @@ class Relay:
         self._callers.add(caller)
         if self._stopping and self._is_open_ended(method):
             caller.interrupt(*_SHUTTING_DOWN)
+        elif self._held is not None:
+            self._held.append(caller)
         else:
             caller.advance()
 

@@ -71,7 +71,8 @@ def test_ask_as_another_user(cluster):
     command = ["kubectl", "criproxy", "status", "--as=nobody", "--as-group=first", "--as-group=second"]
     assert 'User "nobody" cannot' in cluster.run(command, env=cluster.environment(), check=False).stderr
     allowed = [*command, "--as-group=system:masters", "--as-group=last"]
-    assert all(node.name in cluster.run(allowed, env=cluster.environment()).stdout for node in cluster.nodes)
+    shown = cluster.run(allowed, env=cluster.environment()).stdout
+    assert all(node.node_name in shown for node in cluster.nodes)
 
 
 def test_staging_again_finds_an_image_that_was_pushed_late(cluster):

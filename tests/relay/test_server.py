@@ -6,6 +6,8 @@ import random
 import grpc
 import pytest
 
+from criproxy.core.endpoints import is_live
+from criproxy.relay import server
 from criproxy.relay.call import CallError, Code, Interceptor
 from tests.relay.scripted import EVENTS, PULL, STREAM, UNARY, UNKNOWN, ScriptedRuntime, connect, relay_before
 from tests.waiting import until
@@ -256,6 +258,32 @@ async def test_while_a_slow_call_keeps_the_relay_new_ones_are_served(proxy, scri
         assert await proxy.ask(UNARY) == [b"ping"]
     await proxy.relay.stop(0)
     assert (await failure(slow)).details() == "criproxy is shutting down"
+    await stopping
+
+
+async def test_a_busy_caller_is_in_a_call_when_it_is_sent_on(folder, proxy, scripted, monkeypatch):
+    async def gated(seconds):
+        if seconds != server.HOLD_SECONDS:
+            return await sleep(seconds)
+        holds.append(gate := asyncio.Event())
+        await gate.wait()
+
+    sleep, holds = asyncio.sleep, []
+    monkeypatch.setattr(server, "HOLD_SECONDS", 123)
+    monkeypatch.setattr(server, "LAST_CALLS_SECONDS", 600)
+    monkeypatch.setattr(asyncio, "sleep", gated)
+    (held := folder / "held.sock").hardlink_to(folder / "proxy.sock")
+    assert await proxy.ask(UNARY) == [b"ping"]
+    stopping = asyncio.create_task(proxy.relay.stop(600))
+    await until(lambda: holds)
+    call = proxy.channel.unary_unary(UNARY)(b"last")
+    await until(lambda: proxy.relay._callers)
+    assert (proxy.channel.get_state(), is_live(held)) == (grpc.ChannelConnectivity.READY, False)
+    holds[0].set()
+    await proxy.channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
+    assert (len(scripted.seen), call.done()) == (1, False)
+    holds[1].set()
+    assert await call == b"last"
     await stopping
 
 
