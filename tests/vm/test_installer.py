@@ -71,6 +71,7 @@ def test_one_command_gives_the_whole_product(machine):
     wait_for(lambda: machine.marks()[0] == __version__, "the Node's label")
     pid = machine.sh("systemctl show -P MainPID criproxy")
     assert int(machine.sh(f"cut -d' ' -f19 /proc/{pid}/stat")) == NICENESS
+    assert int(machine.sh("cat /sys/fs/cgroup/system.slice/criproxy.service/cpu.weight")) == 1000
 
 
 def test_a_pull_shows_its_progress_on_its_pod(machine):
