@@ -48,10 +48,17 @@ class Chain:
             return None
         if method.path not in self._shortcuts:
             self._shortcuts[method.path] = None if self._wanting(method) else self._route(method)
-        if (upstream := self._shortcuts.get(method.path)) and (stream := upstream.try_open(call, on_news)):
+        if (upstream := self._shortcuts.get(method.path)) is None:
+            return None
+        try:
+            stream = upstream.try_open(call, on_news)
+        except Exception as error:
             self._on_begin(call, arrived)
-            return stream
-        return None
+            self.on_end(call, _code_of(error, call))
+            raise
+        if stream:
+            self._on_begin(call, arrived)
+        return stream
 
     def unary(self, method: Method) -> Forward:
         assert method.shape is Shape.UNARY

@@ -2,11 +2,13 @@
 
 import asyncio
 import gc
+from unittest.mock import Mock
 
 import pytest
 
 from criproxy.relay import caller as caller_module
-from criproxy.relay.call import Call, Code
+from criproxy.relay.call import Call, CallError, Code
+from criproxy.relay.upstream import Upstream
 from tests.relay.raw import HEADERS, OK, Half, framed, raw_client, request_headers
 from tests.relay.scripted import METHODS, UNARY, Watching, relay_before
 from tests.relay.test_protocol import arrived, echo, hold, status
@@ -75,6 +77,16 @@ async def test_a_deadline_is_told_as_such(raw, caller, told):
     assert status(await caller.ask(UNARY, metadata=[(b"grpc-timeout", b"50m")])) == 4
     await until(lambda: len(told) > 1)
     assert told == ["begin", Code.DEADLINE_EXCEEDED]
+
+
+@pytest.mark.parametrize("error", [CallError(Code.INTERNAL, "broken"), KeyError()])
+async def test_a_call_that_cannot_be_sent_on_is_told_as_failed(caller, told, monkeypatch, error):
+    """An upgrade rolls itself back by what is told."""
+    monkeypatch.setattr(Upstream, "try_open", Mock(side_effect=error))
+    asyncio.get_running_loop().set_exception_handler(lambda *_: None)
+    assert status(await caller.ask(UNARY)) in (13, 14)
+    await until(lambda: len(told) > 1)
+    assert told in (["begin", code] for code in (Code.INTERNAL, Code.UNKNOWN, Code.UNAVAILABLE))
 
 
 async def test_a_request_may_come_in_pieces_long_after_its_headers(raw, raw_proxy, caller):
