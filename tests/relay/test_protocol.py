@@ -207,13 +207,23 @@ async def test_calls_beyond_the_runtimes_limit_wait_and_can_be_given_up(raw, cal
     assert ([stream.got.data for stream in raw.streams], len(raw.peers)) == (expected, 1)
 
 
+def streams_alive():
+    """This test's, since an exception that pytest keeps can hold another's."""
+    gc.collect()
+    loop = asyncio.get_running_loop()
+    return sum(type(each) is http2.Stream and each.connection.loop is loop for each in gc.get_objects())
+
+
 async def test_thousands_of_cancellations_cost_nobody_the_connection_and_leave_nothing(raw, caller):
     raw.script = hold
     for _ in range(3000):
         (await caller.call(UNARY)).cancel()
+    last = await caller.call(UNARY)
+    await until(streams_alive)
+    last.cancel()
     raw.script = echo
     assert status(await caller.ask(UNARY)) == 0
-    await until(lambda: not any(type(each) is http2.Stream for each in (gc.collect(), gc.get_objects())[1]))
+    await until(lambda: not streams_alive())
 
 
 async def test_a_caller_that_vanishes_just_as_its_answers_come_harms_nobody(folder, raw, raw_proxy, caller):
