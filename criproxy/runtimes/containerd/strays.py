@@ -199,8 +199,22 @@ class Strays:
                 for each in (watch, *self._beside(watch)):
                     each.stored = record if each.name == watch.name else each.stored
                 return [*await self._added_with(watch, record), watch.name]
+        if record:
+            return await self._left_behind(watch, record)
         # containerd may have gone on naming it after its first name was removed.
-        return await self._added_with(watch, watch.stored) if watch.stored and not record else []
+        return await self._added_with(watch, watch.stored) if watch.stored else []
+
+    async def _left_behind(self, watch: Watch, record: ImageRecord) -> list[str]:
+        """Its other names, where the tag has moved and a later pull has taken that over."""
+        if watch.unwanted_from_ns is None or not watch.user or record.target.digest in watch.blobs:
+            return []
+        watch.blobs |= await self._containerd.blobs(watch.lease_id) if watch.lease_id else set()
+        for each in await self._containerd.names():
+            if each.target.digest in watch.blobs - {record.target.digest}:
+                before = ImageRecord(name=watch.name, target=each.target)
+                before.created_at.FromNanoseconds(watch.began_ns)
+                return await self._added_with(watch, before)
+        return []
 
     async def _is_unwanted(self, watch: Watch, record: ImageRecord, image: cri.Image) -> bool:
         if watch.unwanted_from_ns is None or record.created_at.ToNanoseconds() < watch.unwanted_from_ns:

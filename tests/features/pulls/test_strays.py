@@ -150,6 +150,32 @@ async def test_a_pull_that_took_over_is_not_repeated_because_somebody_looked_bef
         assert ((await call).startswith("sha256:"), len(node.requests)) == (True, 2)
 
 
+@pytest.mark.parametrize("multi_arch", [False, True])
+@pytest.mark.parametrize("wanted", [None, "by tag", "by digest", "by another tag", "before"])
+@virtual
+async def test_when_a_pods_pull_moves_the_tag_on_the_image_before_stays_only_if_it_was_pulled(
+    folder, wanted, multi_arch
+):
+    async with AheadNode(folder) as node:
+        node.define("app", multi_arch=multi_arch)
+        old = all_names(node, APP) - {APP}
+        other = {"by digest": min(old), "by another tag": alias(node, "r.example/app:same")}.get(wanted, APP)
+        if wanted == "before":
+            await node.pull(min(old), "db")
+        pulls = iter([5, 0, 0])
+        delay(node, "PullImage", lambda: next(pulls))
+        delay(node, "Images/Get", 0.01)
+        node.pods.bind("web", APP)
+        await asyncio.sleep(3)
+        assert APP in names(node)
+        if wanted not in (None, "before"):
+            await node.pull(other, "db")
+        node.define("app", 2)
+        await node.pull(APP)
+        await asyncio.sleep(20)
+        assert names(node) == all_names(node, APP) | ({*old, other} if wanted else set())
+
+
 @virtual
 async def test_an_image_that_is_stored_after_the_cancel_goes_too(folder):
     async def store_anyway(answer):
