@@ -90,11 +90,13 @@ def kubelet_pulls(node, repository="app", spec=None):
     def outcome():
         """By the kubelet's word: in the runtime, a prefetch's image shows for a moment too."""
         reasons = {event["reason"] for event in node.pod_events(name)}
-        return reasons & {"Pulled"} or reasons & {"Failed"}
+        return reasons & {"Pulled", "FailedToRetrieveImagePullSecret"} or reasons & {"Failed"}
 
-    has_pulled = wait_for(outcome, f"the pull of {name}", 90) == {"Pulled"}
+    reasons = wait_for(outcome, f"the pull of {name}", 90)
     node.delete_pod(name, wait=False)
-    return has_pulled
+    if "FailedToRetrieveImagePullSecret" in reasons:  # it gives its watch of a new Secret only a second
+        return kubelet_pulls(node, repository, spec)
+    return "Pulled" in reasons
 
 
 @pytest.mark.parametrize(

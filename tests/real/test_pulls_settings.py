@@ -19,6 +19,9 @@ runtime_type = "io.containerd.runc.v2"
 [{CRI}.runtimes.copying]
 runtime_type = "io.containerd.runc.v2"
 snapshotter = "native"
+# Or the pull unpacks for the default one, and the container's creation races the collection of the blobs.
+[plugins."io.containerd.cri.v1.images".runtime_platforms.copying]
+snapshotter = "native"
 """
 #: From 2.2 on, layers are then unpacked side by side, and a cancel can leave an image without them.
 PARALLEL_UNPACKS = """

@@ -114,6 +114,14 @@ def hooked(node, proxy):
     return {}
 
 
+@pytest.fixture
+def node(node):
+    """An earlier test's daemon would prefetch for this one's pods, and take back the image that they pull."""
+    yield node
+    for proxy in node.proxies:
+        proxy.kill()
+
+
 def test_starts_are_explained_to_within_a_second(node, cli):
     proxy = node.start_proxy("--enable-faults", "--slow-start=10s", policies=SLOW_SANDBOX, kube=True)
     node.start_kubelet(proxy.endpoint)
