@@ -208,9 +208,9 @@ class Strays:
         """Its other names, where the tag has moved and a later pull has taken that over."""
         if watch.unwanted_from_ns is None or not watch.user or record.target.digest in watch.blobs:
             return []
-        watch.blobs |= await self._containerd.blobs(watch.lease_id) if watch.lease_id else set()
+        ours = await self._blobs(watch) - {record.target.digest}
         for each in await self._containerd.names():
-            if each.target.digest in watch.blobs - {record.target.digest}:
+            if each.target.digest in ours:
                 before = ImageRecord(name=watch.name, target=each.target)
                 before.created_at.FromNanoseconds(watch.began_ns)
                 return await self._added_with(watch, before)
@@ -219,14 +219,17 @@ class Strays:
     async def _is_unwanted(self, watch: Watch, record: ImageRecord, image: cri.Image) -> bool:
         if watch.unwanted_from_ns is None or record.created_at.ToNanoseconds() < watch.unwanted_from_ns:
             return False
-        watch.blobs |= await self._containerd.blobs(watch.lease_id) if watch.lease_id else set()
-        if image.pinned or record.target.digest not in watch.blobs:
+        if record.target.digest not in await self._blobs(watch) or image.pinned:
             return False
         if watch.user:
             return True
         # With no daemon running, the kubelet may have pulled it by itself.
         since = [each for each in await self._client.containers() if each.created_at > watch.began_ns]
         return bool(not_in_use([image], since))
+
+    async def _blobs(self, watch: Watch) -> set[str]:
+        watch.blobs |= await self._containerd.blobs(watch.lease_id) if watch.lease_id else set()
+        return watch.blobs
 
     async def _added_with(self, watch: Watch, record: ImageRecord) -> list[str]:
         """Its ID and its digest, if they are as new as it is, and no other name has brought them too."""
