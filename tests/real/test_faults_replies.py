@@ -72,6 +72,8 @@ def test_a_container_that_looks_dead_gets_a_second_copy_and_then_a_back_off(node
         assert (second.request.attempt, second.request.memory_limit_bytes) == (1, 128 * 2**20)
         wait_for_event(node, "looks-dead", "BackOff", "restarting failed container")
         assert true_states(node, "looks-dead")[1] == cri.CONTAINER_RUNNING
+        # The first copy shows as exited while it is being removed.
+        wait_for(lambda: set(true_states(node, "looks-dead").values()) == {cri.CONTAINER_RUNNING})
         # The first copy was never stopped, and ran on until it was cleared away as a dead one.
         changes = proxy.wait_calls(
             "StartContainer", "StopContainer", "RemoveContainer", pod="looks-dead", count=2
