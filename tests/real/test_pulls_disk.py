@@ -16,8 +16,9 @@ from tests.waiting import wait_for
 DISK_MIB, DISK_INODES = 500, 12_000
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def node(make_node):
+    """One for each test: what is borrowed stays for minutes, and would change the next test's sums."""
     with make_node(image_disk_mib=DISK_MIB, image_disk_inodes=DISK_INODES) as node:
         proxy = node.start_proxy(kube=True)
         node.start_kubelet(
@@ -31,10 +32,7 @@ def node(make_node):
 
 @pytest.fixture
 def proxy(node):
-    node.link.reset()
     yield (proxy := node.proxies[0])
-    configure(proxy, "")
-    wait_for(lambda: not prepulled(node), "the condition to go, or the next test would take it for its own")
     assert node.get_pod("bystander")["status"]["phase"] == "Running"
     assert proxy.logs("feature.crashed") == []
 
@@ -102,22 +100,23 @@ def has_had_pressure(node):
     return any(each["reason"] in ("EvictionThresholdMet", "NodeHasDiskPressure") for each in events)
 
 
-def remove(node, *images):
-    for image in images:
-        node.ctr("images", "remove", "--sync", str(image), image.by_digest, image.config.digest)
-
-
 def test_a_pod_that_cannot_start_gives_its_room_to_one_that_can(node, proxy):
     unused = [node.push_image(f"stuck-{n}", [30]) for n in range(6)]
+
+    def are_held():
+        """Of the first two. Later ones may borrow what is left after the ordinary pod's download."""
+        content = node.ctr("content", "ls", "--quiet")
+        return [image.layers[-1].digest in content for image in unused[:2]]
+
     node.link.rate = 50
     with peak_share(node) as shares:
         create_waiting_pod(node, "stuck", *unused)
         wait_for(lambda: is_fetched(proxy, unused[1]), "the second prefetch")
-        node.run_pod("ordinary", image := node.push_image("ordinary", [110]))
-    assert (max(shares) < 0.85, used_share(node) < 0.5, has_had_pressure(node)) == (True, True, False)
-    node.delete_pod("stuck", wait=False)
-    node.delete_pod("ordinary")
-    remove(node, image)
+        assert are_held() == [True, True]
+        node.run_pod("ordinary", node.push_image("ordinary", [110]))
+    assert max(shares) < 0.85
+    assert are_held() == [False, False]
+    assert not has_had_pressure(node)
 
 
 def test_a_kept_image_of_very_many_files_does_not_stay(node, proxy):
@@ -138,15 +137,12 @@ def test_on_a_disk_full_of_unused_images_a_prepull_takes_the_place_of_one(node, 
     old = [node.push_image(f"old-{n}", [mib]) for n, mib in enumerate((100, 95))]
     for image in old:
         node.pull_directly(image)
-    (filler := node.path(settings.CONTAINERD_ROOT) / "filler").write_bytes(
+    (node.path(settings.CONTAINERD_ROOT) / "filler").write_bytes(
         bytes(int((0.81 - used_share(node)) * DISK_MIB * MIB))
     )
     configure(proxy, prepull(small := node.push_image("small", [7])))
     wait_for(lambda: prepulled(node).get("status") == "True", "the Prepull")
     assert [is_present(node, image) for image in (*old, small)] == [False, True, True]
-    configure(proxy, "")
-    filler.unlink()
-    remove(node, old[1], small)
 
 
 def test_collection_makes_room_for_a_pull_and_spares_a_kept_image_until_its_policy_goes(node, proxy, cli):
@@ -167,7 +163,7 @@ def test_collection_makes_room_for_a_pull_and_spares_a_kept_image_until_its_poli
         wait_for(lambda: not is_present(node, unused), "the kubelet to collect")
         node.link.rate = None
         wait_state(proxy, wanted, "done")
-        remove(node, wanted)
+        node.ctr("images", "remove", "--sync", str(wanted), wanted.by_digest, wanted.config.digest)
 
     arrives_after_collection("first")
     assert is_present(node, kept)
