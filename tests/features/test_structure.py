@@ -108,7 +108,8 @@ def test_a_feature_that_is_off_leaves_calls_alone_and_says_so(runtime, start_dae
     status = cli("status", daemon=daemon).stdout
     for line, name in ((1, "pulls"), (3, "resize"), (6, "faults")):
         assert re.search(rf"policy.yaml:{line}: .*the feature {name} is off, so add it to --features", status)
-    assert len(daemon.client.status().policies.in_force) == len(daemon.logs("policies.warning")) == 3
+    assert len(daemon.client.status().policies.in_force) == 3
+    wait_for(lambda: len(daemon.logs("policies.warning")) == 3, "a warning for each")
     assert status.count("off; --features leaves it out") == len(features.FEATURES)
     assert not re.search("criproxy_(pull|resize|event|fault|start_)", get(daemon, "/metrics")[1])
     for command in (

@@ -31,7 +31,7 @@ def test_edits_and_sighup_reload_and_a_restart_survives_a_bad_file(runtime, star
 
     daemon.restart()
     wait_for(lambda: digests(daemon) == [first, first, second, second])
-    (warning,) = daemon.logs("policies.last_good_used")
+    (warning,) = wait_for(lambda: daemon.logs("policies.last_good_used"))
     assert warning["level"] == "error"
     assert "write 4Gi" in warning["error"]
 

@@ -93,7 +93,9 @@ class Pod:
         return self.proxy.client.resizes.list(pod=self.name)
 
     def logs(self, event):
-        return [line for line in self.proxy.logs(event) if line["pod"] == f"default/{self.name}"]
+        """Waits for the first, since the daemon writes its log behind its work."""
+        name = f"default/{self.name}"
+        return wait_for(lambda: [line for line in self.proxy.logs(event) if line["pod"] == name], event)
 
     def events(self, reason):
         return [event for event in self.node.pod_events(self.name) if event["reason"] == reason]

@@ -36,5 +36,5 @@ def test_the_proxy_follows_a_configmap_volume_and_outlives_a_bad_one(node):
     wait_for(lambda: any("write 4Gi" in line["error"] for line in proxy.logs("policies.rejected")))
     proxy.restart()
     node.run_pod("after")
-    assert proxy.logs("policies.last_good_used")
+    wait_for(lambda: proxy.logs("policies.last_good_used"), "the last good policies")
     assert in_force(resize())

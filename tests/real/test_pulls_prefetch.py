@@ -59,10 +59,12 @@ def proxy(node):
 def test_private_images_come_in_order_while_the_init_container_runs(node, proxy):
     images = [node.push_image(name, [4], registry=PRIVATE_REGISTRY) for name in ("first", "second")]
     create_waiting_pod(node, "private", *images, spec=node.create_pull_secret())
-    wait_for(lambda: ended(proxy, images[1]), "the second image")
-    assert [each["image"] for each in proxy.logs("pull.finished") if "background" in each][-2:] == [
-        *map(str, images)
-    ]
+
+    def prefetched():
+        return [each["image"] for each in proxy.logs("pull.finished") if "background" in each]
+
+    wait_for(lambda: str(images[1]) in prefetched(), "the second image")
+    assert prefetched()[-2:] == [*map(str, images)]
     assert "first" not in node.ctr("images", "list")
     assert images[0].config.digest not in node.ctr("images", "list")
     wait_for(lambda: "layers-only" not in str(node.leases()), "the layers to move to leases that soon expire")

@@ -134,6 +134,8 @@ def test_a_daemon_that_the_fixture_started_stops_when_pytest_is_killed(pytester,
 def test_it_starts_before_a_given_runtime_serves_async_tests_and_shows_its_log(run, runtime):
     result = run(
         """
+        import time
+
         import grpc
         import pytest
 
@@ -149,6 +151,8 @@ def test_it_starts_before_a_given_runtime_serves_async_tests_and_shows_its_log(r
                     await call
 
         def test_the_fixture_is_not_the_package(criproxy):
+            while not criproxy.daemon.logs():
+                time.sleep(0.01)
             criproxy.testing
         """,
         f"--criproxy-runtime-endpoint={runtime.endpoint}",
