@@ -168,9 +168,9 @@ def _reported_at(start: Start) -> float:
 def _probed_from(start: Start, all_started: float) -> float:
     """The pod stays Pending until its last postStart hook has ended, and no probe runs before that."""
     reported_at = _reported_at(start)
-    was_ready_at_once = start.ended is not None and start.ended < reported_at + _MOMENT_SECONDS
-    is_held_up = was_ready_at_once or reported_at > all_started + _REPORT_SECONDS
-    return max(reported_at, all_started) if is_held_up else all_started
+    if start.ended is not None and start.ended < reported_at + _MOMENT_SECONDS:  # it waited for no probe
+        return math.inf
+    return reported_at if reported_at > all_started + _REPORT_SECONDS else all_started
 
 
 def _guess_role(step: Step, next_container: float) -> str:

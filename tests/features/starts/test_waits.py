@@ -92,6 +92,20 @@ def test_readiness_begins_when_the_last_hook_has_ended(on_node, hook, probe, pha
     on_node(scenario)
 
 
+@pytest.mark.parametrize("hook", [0.5, 20])
+def test_a_pod_that_is_ready_as_soon_as_it_runs_has_no_sliver_of_readiness(on_node, hook):
+    async def scenario(node):
+        node.show(phase="Pending")
+        await node.container(await node.sandbox())
+        await sleep(hook)
+        node.show(phase="Running")
+        await sleep(0.005)
+        node.show(phase="Running", ready=stamp())
+        assert "readiness" not in [each.name for each in (await node.explain()).phases]
+
+    on_node(scenario)
+
+
 def test_a_hook_before_the_next_container_is_named_too(on_node):
     async def scenario(node):
         node.show(phase="Pending")
