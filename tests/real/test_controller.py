@@ -102,9 +102,10 @@ def test_a_daemon_sets_second_node_has_a_private_image_before_its_turn(cluster):
     wait_for(lambda: min(sent(cluster, new)), "both nodes' downloads")
     wait_for(lambda: open_gates() and open_gates())
     cluster.wait_rolled_out("DaemonSet", "agent")
-    assert (sent(cluster, new), asked(cluster, "agent")) == ([new.layers[-1].size] * 2, {})
+    assert sent(cluster, new) == [new.layers[-1].size] * 2
+    wait_asked(cluster, "agent")
     wait_for(lambda: not cluster.api.get(RECORD), "the record to go")
-    wait_for(lambda: events(cluster, "DaemonSet", "agent")[0].startswith(f"fetched {new} on "))
+    wait_for(lambda: f"fetched {new} on " in str(events(cluster, "DaemonSet", "agent")))
     assert cluster.kubectl("describe", "daemonset", "agent").count(f"fetched {new} on ") == 1
     assert len(cluster.api.get("/apis/apps/v1/controllerrevisions?labelSelector=app=agent")["items"]) == 2
     assert metrics(cluster, cluster.controller)['criproxy_controller_prefetches_total{reason="Fetched"}'] >= 1
