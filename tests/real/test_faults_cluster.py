@@ -48,7 +48,7 @@ def test_a_killed_test_lets_go_of_the_pulls_that_it_forced_and_no_other_pod_noti
     wait_for(lambda: sum(fault.held for fault in faults()) == 2, "each replica's pull")
     theirs.kill()
     cluster.wait_rolled_out("Deployment", "web")
-    assert faults() == []
+    wait_for(lambda: not faults(), "the fault to go, also where no replica is")
     assert [(call.pod[:4], call.code) for call in pulls(cluster)] == [("web-", "OK")] * 2
 
 

@@ -89,6 +89,6 @@ def test_a_killed_plugin_leaves_nothing_on_the_nodes(cluster):
 
     plugin = cluster.spawn("plugin", ["kubectl", "criproxy", "events", "-A"], cluster.environment())
     wait_for(lambda: "NODE" in plugin.log_path.read_text(), "the header")
-    assert connections() == [2, 1, 1]
+    wait_for(lambda: connections() == [2, 1, 1], "its connections, and no earlier command's")
     plugin.kill()
     wait_for(lambda: connections() == [0, 0, 0], "the end of input, well before a silence would do", 20)
