@@ -181,8 +181,8 @@ def test_a_typo_stops_only_its_own_workload_and_a_rate_limit_its_registry(cluste
         node.link.rate_limited = {OTHER_REGISTRY}
     cluster.set_image("DaemonSet", "fine", third)
     wait_asked(cluster, "fine", (third, "RateLimited"))
-    cluster.set_image("DaemonSet", "typo", typo, namespace="shop")
     wait_for(lambda: "RateLimited on 1; stopped" in str(events(cluster, "DaemonSet", "fine")))
+    cluster.set_image("DaemonSet", "typo", typo, namespace="shop")
     wait_asked(cluster, "typo", namespace="shop")
     assert len(asked(cluster, "fine")) == 1
     cluster.api.delete(workload_path("DaemonSet", "typo", "shop"))

@@ -112,7 +112,8 @@ def test_a_frozen_link_shows_what_waits_and_a_slow_one_is_shared(node, link):
     with ThreadPoolExecutor() as threads:
         pulls = [threads.submit(pull, node, image) for image in images]
         wait_for(lambda: link.in_flight == {"left": 2, "right": 1}, "three downloads")
-        assert link.bytes_sent() == sum(image.config.size for image in images)
+        configs = sum(image.config.size for image in images)
+        wait_for(lambda: link.bytes_sent() == configs, "both configs, which come beside the layers")
         thawed_at = time.monotonic()
         link.rate = 8
         for finished in pulls:
