@@ -105,7 +105,7 @@ def test_a_daemon_sets_second_node_has_a_private_image_before_its_turn(cluster):
     assert sent(cluster, new) == [new.layers[-1].size] * 2
     wait_asked(cluster, "agent")
     wait_for(lambda: not cluster.api.get(RECORD), "the record to go")
-    wait_for(lambda: f"fetched {new} on " in str(events(cluster, "DaemonSet", "agent")))
+    wait_for(lambda: next(iter(events(cluster, "DaemonSet", "agent")), "").startswith(f"fetched {new} on "))
     assert cluster.kubectl("describe", "daemonset", "agent").count(f"fetched {new} on ") == 1
     assert len(cluster.api.get("/apis/apps/v1/controllerrevisions?labelSelector=app=agent")["items"]) == 2
     assert metrics(cluster, cluster.controller)['criproxy_controller_prefetches_total{reason="Fetched"}'] >= 1

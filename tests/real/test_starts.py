@@ -152,7 +152,8 @@ def test_starts_are_explained_to_within_a_second(node, cli):
         assert (found["since"], found["until"], "unknown" in phases) == ("binding", "ready", False)
         assert sum(phases.values()) == pytest.approx(found["totalSeconds"])
         phases["total"] = found["totalSeconds"]
-        assert {name: phases.get(name, 0) for name in seconds} == pytest.approx(seconds, abs=1)
+        phases.setdefault("beforeSandbox", 0)  # the sandbox's call may come before the news of the binding
+        assert {name: phases[name] for name in seconds} == pytest.approx(seconds, abs=1)
 
 
 def test_a_replica_that_waits_for_its_siblings_pull_is_downloading(node):
