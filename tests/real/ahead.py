@@ -54,6 +54,10 @@ def is_present(node, image):
     return str(image) in node.image_names()
 
 
+def has_layers(node, image):
+    return image.layers[-1].digest in node.ctr("content", "ls", "--quiet")
+
+
 def ended(proxy, image):
     """The kind and result of each of the image's pulls that has ended."""
     pulls = proxy.client.pulls.list(recent=True)

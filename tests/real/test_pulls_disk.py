@@ -9,7 +9,16 @@ import pytest
 
 from criproxy.testing import FakeKubelet
 from tests.features.pulls.support import MIB, policy, prepull, wait_state
-from tests.real.ahead import CRAWL, configure, create_waiting_pod, ended, is_fetched, is_present, prepulled
+from tests.real.ahead import (
+    CRAWL,
+    configure,
+    create_waiting_pod,
+    ended,
+    has_layers,
+    is_fetched,
+    is_present,
+    prepulled,
+)
 from tests.real.harness import NODE_NAME, REGISTRY, images, settings
 from tests.waiting import wait_for
 
@@ -105,8 +114,7 @@ def test_a_pod_that_cannot_start_gives_its_room_to_one_that_can(node, proxy):
 
     def are_held():
         """Of the first two. Later ones may borrow what is left after the ordinary pod's download."""
-        content = node.ctr("content", "ls", "--quiet")
-        return [image.layers[-1].digest in content for image in unused[:2]]
+        return [has_layers(node, image) for image in unused[:2]]
 
     node.link.rate = 50
     with peak_share(node) as shares:

@@ -4,7 +4,7 @@ import pytest
 
 from criproxy.core.staging import ANNOTATION, CONDITION, is_about
 from tests.features.pulls.support import MIB
-from tests.real.ahead import CRAWL, GATE_ON, assert_cannot_use, ended, is_present, runs
+from tests.real.ahead import CRAWL, GATE_ON, assert_cannot_use, ended, has_layers, is_present, runs
 from tests.real.harness import BUSYBOX, PASSWORD, PRIVATE_REGISTRY
 from tests.scraping import total
 from tests.waiting import wait_for
@@ -67,15 +67,12 @@ def test_the_condition_follows_the_annotation_through_a_restart(node, proxy):
     stage(node, "web", new, "Fetched")
     node.kubectl("wait", "pod/web", f"--for=condition={CONDITION}")
 
-    def has_layers():
-        return new.layers[-1].digest in node.ctr("content", "ls", "-q")
-
-    assert (has_layers(), is_present(node, new), node.link.bytes_sent("other")) == (True, False, 0)
+    assert (has_layers(node, new), is_present(node, new), node.link.bytes_sent("other")) == (True, False, 0)
     proxy.stop()
     annotate(node, "web")
     proxy.start()
     wait_for(
-        lambda: not (node.pod_condition("web", CONDITION) or has_layers()),
+        lambda: not (node.pod_condition("web", CONDITION) or has_layers(node, new)),
         "the condition and the layers to go",
     )
     wait_for(lambda: total(node.proxy_get(proxy), UNUSED) >= 2 * MIB, "the bytes to be counted")
