@@ -51,6 +51,7 @@ class Watch:
     stored: ImageRecord | None = None
     #: What other calls have pulled meanwhile, for callers who want it: each name's target, if known.
     spared: dict[str, str | None] = field(default_factory=dict)
+    #: In its repository, whichever watch they were for.
     removals: int = 0
 
     @property
@@ -95,14 +96,14 @@ class Strays:
 
     async def keep(self, watch: Watch) -> bool:
         """Its caller gets the image. False if that was just taken for another call's stray."""
-        self.watches.discard(watch)
-        if not (others := self._beside(watch)):
-            return True
         async with self._lock(watch):
+            self.watches.discard(watch)
+            if not ((others := self._beside(watch)) or watch.removals):
+                return True
             record = None
             with suppress(LookupFailed):
                 record = await self._containerd.name(watch.name)
-                if any(other.removals for other in others) and not (
+                if any(each.removals for each in (watch, *others)) and not (
                     record and await self._has_all_names(record)
                 ):
                     return False
@@ -151,6 +152,8 @@ class Strays:
         with suppress(LookupFailed):
             await self._let_others_finish(watch)
         async with self._lock(watch):
+            if watch not in self.watches:  # its image was kept meanwhile
+                return
             watch.is_clear = False
             try:
                 names = await self._strays(watch)
@@ -266,7 +269,8 @@ class Strays:
                 await self._containerd.delete_name(name)
             await _until(are_gone)
         finally:
-            watch.removals += 1
+            for each in (watch, *self._beside(watch)):
+                each.removals += 1
 
     def _beside(self, watch: Watch) -> list[Watch]:
         repository = watch.repository
