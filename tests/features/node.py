@@ -29,6 +29,7 @@ SETTINGS = {
     "event_source": "auto",
     "enable_faults": True,
     "kubeconfig": "given",
+    "listen": Path("/absent/criproxy.sock"),
     "node_name": "node",
     "slow_start_seconds": 30,
     "take_over": None,

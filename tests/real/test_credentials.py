@@ -9,7 +9,7 @@ from itertools import count
 import pytest
 
 from tests.features.pulls.docker_configs import CONFIGS, filled
-from tests.features.pulls.support import prepull
+from tests.features.pulls.support import policy, prepull
 from tests.real.harness import PASSWORD, PRIVATE_REGISTRY, USERNAME, ApiError
 from tests.real.harness.tap import Tap
 from tests.waiting import wait_for
@@ -88,7 +88,6 @@ def kubelet_pulls(node, repository="app", spec=None):
     node.create_pod(name, image, spec={"hostNetwork": True, **(spec or {})})
 
     def outcome():
-        """By the kubelet's word: in the runtime, a prefetch's image shows for a moment too."""
         reasons = {event["reason"] for event in node.pod_events(name)}
         return reasons & {"Pulled", "FailedToRetrieveImagePullSecret"} or reasons & {"Failed"}
 
@@ -209,10 +208,12 @@ def test_credentials_are_tried_in_the_same_order(node, write, start_kubelet):
             f"--image-credential-provider-config={config}",
             f"--image-credential-provider-bin-dir={programs}",
         )
-        start_kubelet(*flags, image_endpoint=tap.endpoint)
+        other = node.start_proxy(
+            f"--runtime-endpoint={tap.endpoint}", policies=policy(prefetch=False), kube=True
+        )
+        start_kubelet(*flags, image_endpoint=other.endpoint)
         node.create_pod("order", images[0], spec={"imagePullSecrets": [{"name": name} for name in secrets]})
         assert wait_for(lambda: tried(images[0]), "the kubelet's pulls", 90) == expected
-        other = node.start_proxy(f"--runtime-endpoint={tap.endpoint}", kube=True)
         wait_for(lambda: other.client.status().features["kube"]["watchingPods"])
         other.write_policy(prepull(images[1], pullSecrets=[f"default/{name}" for name in secrets]))
         assert wait_for(lambda: tried(images[1]), "the Prepull's pulls", 90) == expected

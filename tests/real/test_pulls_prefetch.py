@@ -210,3 +210,15 @@ def test_an_image_volume_that_cannot_be_pulled_fails_the_condition(node, proxy):
     condition = wait_for(lambda: node.pod_condition("mounting", "criproxy/ImagesPulled"))
     assert (condition["status"], condition["reason"]) == ("False", "Failed")
     assert "missing:1: failed" in condition["message"]
+
+
+def test_a_daemon_that_the_kubelet_goes_past_fetches_nothing_to_take_back(node, proxy, request):
+    aside = node.start_proxy(kube=True)
+    request.addfinalizer(aside.kill)
+    wait_for(lambda: aside.client.status().features["kube"]["watchingPods"])
+    node.link.rate = 4
+    create_waiting_pod(node, "past", image := node.push_image("past", [8]))
+    wait_for(lambda: is_fetched(proxy, image), "the prefetch")
+    let_start(node, "past")
+    node.wait_ready("past")
+    assert (list(aside.client.pulls.list(recent=True)), is_present(node, image)) == ([], True)

@@ -8,6 +8,7 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
 
@@ -115,15 +116,15 @@ def hooked(node, proxy):
 
 
 @pytest.fixture
-def node(node):
-    """An earlier test's daemon would prefetch for this one's pods, and take back the image that they pull."""
-    yield node
+def start_proxy(node):
+    """It ends with its test, or it would write Events for the next one's pods."""
+    yield partial(node.start_proxy, kube=True)
     for proxy in node.proxies:
         proxy.kill()
 
 
-def test_starts_are_explained_to_within_a_second(node, cli):
-    proxy = node.start_proxy("--enable-faults", "--slow-start=10s", policies=SLOW_SANDBOX, kube=True)
+def test_starts_are_explained_to_within_a_second(node, start_proxy, cli):
+    proxy = start_proxy("--enable-faults", "--slow-start=10s", policies=SLOW_SANDBOX)
     node.start_kubelet(proxy.endpoint)
     node.create_pod("stuck", containers=[{"readinessProbe": PROBE}])
     with ThreadPoolExecutor() as pool:
@@ -156,8 +157,8 @@ def test_starts_are_explained_to_within_a_second(node, cli):
         assert {name: phases[name] for name in seconds} == pytest.approx(seconds, abs=1)
 
 
-def test_a_replica_that_waits_for_its_siblings_pull_is_downloading(node):
-    proxy = node.start_proxy(kube=True)
+def test_a_replica_that_waits_for_its_siblings_pull_is_downloading(node, start_proxy):
+    proxy = start_proxy()
     node.start_kubelet(proxy.endpoint)
     image = node.push_image("replica", [8])
     node.link.rate = 0
@@ -174,8 +175,8 @@ def test_a_replica_that_waits_for_its_siblings_pull_is_downloading(node):
     node.delete_all_pods()
 
 
-def test_a_start_that_goes_past_the_daemon_is_called_unknown(node):
-    proxy = node.start_proxy("--slow-start=6s", kube=True)
+def test_a_start_that_goes_past_the_daemon_is_called_unknown(node, start_proxy):
+    proxy = start_proxy("--slow-start=6s")
     node.start_kubelet()
     node.create_pod("past", f"{REGISTRY}/absent:1")
     wait_for(lambda: slow_start(node, "past"), timeout=60)

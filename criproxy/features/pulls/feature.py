@@ -29,7 +29,7 @@ from criproxy.features.pulls.room import Room
 from criproxy.features.pulls.sandboxes import Sandboxes
 from criproxy.features.pulls.scheduling.ticket import Need
 from criproxy.features.pulls.size_check import SizeCheck
-from criproxy.features.pulls.transfer import image_id
+from criproxy.features.pulls.transfer import LAYERS_ONLY, image_id
 from criproxy.features.pulls.view import PullView
 from criproxy.features.pulls.watchers import Watchers, frame_seconds
 from criproxy.node import pressure
@@ -49,9 +49,11 @@ class PullFeature(Feature):
         self._gate = gate = Gate(context, self._reports)
         self._held = HeldPulls(context.notices)
         self._access = access = Access(context)
-        self._limits = KubeletLimits(gate.scheduler)
+        self._limits = KubeletLimits(gate.scheduler, context.settings.listen)
         self._room = room = Room(context, gate, self._limits)
-        self._layers = Layers(context, access, room, gate, partial(self._in_background, Need.PREFETCH))
+        self._layers = Layers(
+            context, access, room, self._limits, gate, partial(self._in_background, Need.PREFETCH)
+        )
         self._prefetcher = Prefetcher(context, self._layers)
         self._stager = Stager(context, self._layers)
         self.prepuller = Prepuller(context, access, room, partial(self._in_background, Need.PREPULL))
@@ -87,7 +89,8 @@ class PullFeature(Feature):
         """Past the chain: it is no call of the kubelet's, to be journalled, explained or hit by a fault."""
         request = read_request(call, await self._context.runtimes.current())
         assert request
-        await self._limits.read()
+        if (await self._limits.read()).goes_past and LAYERS_ONLY in call.notes:
+            raise verdicts.kubelet_goes_past()
         return await self._gate.pull(request, call, self._context.runtime.route(call.method).unary, need)
 
     async def run(self) -> None:

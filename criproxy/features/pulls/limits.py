@@ -4,8 +4,11 @@ import asyncio
 import math
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from criproxy.core.endpoints import socket_path
+from criproxy.core.errors import UserError
 from criproxy.features.pulls.scheduling.scheduler import Scheduler
 from criproxy.policy.units import parse_quantity
 
@@ -38,11 +41,14 @@ class Limits(NamedTuple):
     eviction: Thresholds
     inodes: Thresholds
     collection: Thresholds
+    #: Its pulls don't pass through us. Taking back an image could then take it from a pod.
+    goes_past: bool
 
 
 class KubeletLimits:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, listen: Path) -> None:
         self._scheduler = scheduler
+        self._listen = listen
         self._limits: Limits | None = None
         self._read_at = -math.inf
 
@@ -50,12 +56,12 @@ class KubeletLimits:
         """The scheduler learns of them too."""
         if self._limits is None or time.monotonic() > self._read_at + fresh_seconds:
             self._read_at = time.monotonic()
-            self._limits = await asyncio.to_thread(_read)
+            self._limits = await asyncio.to_thread(_read, self._listen)
             self._scheduler.kubelet_limit = self._limits.parallel_pulls
         return self._limits
 
 
-def _read() -> Limits:
+def _read(listen: Path) -> Limits:
     """Its libraries are loaded when they are first needed. With no kubelet, the disk has the usual limits."""
     from criproxy.node.kubelet import Kubelet
     from criproxy.node.running import running_kubelet
@@ -70,7 +76,16 @@ def _read() -> Limits:
         Thresholds(eviction),
         Thresholds(_signals(kubelet, "inodesFree")),
         Thresholds((*eviction, f"{share}%") if share else eviction),
+        running is not None and _pulls_elsewhere(running, listen),
     )
+
+
+def _pulls_elsewhere(kubelet: "Kubelet", listen: Path) -> bool:
+    """Only if that is known: a kubelet in a container may have another path for our socket."""
+    if kubelet.knows(kubelet.image_endpoint.name, "imageServiceEndpoint"):
+        with suppress(OSError, UserError):
+            return not socket_path(kubelet.image_endpoint.value).samefile(listen)
+    return False
 
 
 def _signals(kubelet: "Kubelet", measure: str) -> tuple[str, ...]:

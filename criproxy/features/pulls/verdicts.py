@@ -77,6 +77,14 @@ def cannot_be_taken_over() -> CallError:
     return CallError(Code.CANCELLED, "criproxy: the kubelet's pull couldn't go on from this one's bytes")
 
 
+def kubelet_goes_past() -> CallError:
+    return CallError(
+        Code.FAILED_PRECONDITION,
+        "criproxy: layers aren't fetched ahead while the kubelet's pulls go past criproxy; "
+        "`criproxy doctor` says how to mend that",
+    )
+
+
 def is_ours(error: CallError) -> bool:
     return error.message.startswith("criproxy: ")
 

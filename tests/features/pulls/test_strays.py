@@ -12,8 +12,9 @@ from criproxy.relay.call import Call, CallError, Code
 from criproxy.runtimes.detect import Runtimes
 from tests.features.node import LocalRuntime, Recorder
 from tests.features.pulls.ahead import AheadNode
+from tests.features.pulls.annotated import AnnotatedNode
 from tests.features.pulls.node import policies, virtual
-from tests.features.pulls.support import MIB
+from tests.features.pulls.support import MIB, prepull
 
 APP = "r.example/app:1"
 
@@ -148,6 +149,59 @@ async def test_a_pull_that_took_over_is_not_repeated_because_somebody_looked_bef
             await asyncio.sleep(0.01)
         assert await node.sees(APP)
         assert ((await call).startswith("sha256:"), len(node.requests)) == (True, 2)
+
+
+@pytest.mark.parametrize("answer_seconds", [0.5, 3, 20])
+@pytest.mark.parametrize("mib", [20, 60, 100])
+@virtual
+async def test_a_pull_that_took_over_has_its_image_however_late_it_is_answered(folder, mib, answer_seconds):
+    async with AheadNode(folder) as node:
+        delay(node, "PullImage", answer_seconds)
+        node.pods.bind("web", node.define("app", mib))
+        await asyncio.sleep(1.5)
+        assert (await node.pull(APP)).startswith("sha256:")
+        assert names(node) == all_names(node, APP)
+
+
+@pytest.mark.parametrize("way", ["new pod", "annotation", "Prepull"])
+@pytest.mark.parametrize(
+    ("runtime", "images", "is_fetched"),
+    [
+        ("ours", "", True),
+        ("link", "", True),
+        ("other", "ours", True),
+        ("unseen", "", True),
+        ("other", "", False),
+        ("ours", "other", False),
+    ],
+)
+@virtual
+async def test_nothing_is_fetched_that_would_be_taken_from_a_kubelet_which_goes_past(
+    folder, way, runtime, images, is_fetched
+):
+    for name in ("ours", "other"):
+        (folder / name).touch()
+    (folder / "link").symlink_to("ours")
+    async with AnnotatedNode(folder, settings={"listen": folder / "ours"}) as node:
+        node.run_kubelet(
+            f"--container-runtime-endpoint=unix://{folder / runtime}",
+            imageServiceEndpoint=images and str(folder / images),
+        )
+        node.define("app")
+        if way == "new pod":
+            node.pods.bind("web", APP)
+        elif way == "annotation":
+            node.annotate(APP)
+        else:
+            node.configure(prepull(APP, pullSecrets=["default/registry"]))
+        await asyncio.sleep(5)
+        assert (len(node.requests), node.has_layers(APP)) == (is_fetched, is_fetched)
+        if way != "new pod":
+            said = node.condition() if way == "annotation" else node.conditions[-1]
+            assert ("go past criproxy" in said.message) != is_fetched
+            node.run_kubelet(f"--container-runtime-endpoint={folder}/ours")
+            await asyncio.sleep(60)
+            assert node.has_layers(APP)
 
 
 @pytest.mark.parametrize("multi_arch", [False, True])

@@ -20,6 +20,7 @@ from criproxy.features.pulls import verdicts
 from criproxy.features.pulls.ahead.access import Access
 from criproxy.features.pulls.ahead.fetch import fetch
 from criproxy.features.pulls.gate import Gate
+from criproxy.features.pulls.limits import KubeletLimits
 from criproxy.features.pulls.pull import Pull
 from criproxy.features.pulls.room import Room
 from criproxy.features.pulls.transfer import LAYERS_ONLY, image_id
@@ -52,7 +53,15 @@ _CANNOT_KEEP = Outcome(Reason.UNSUPPORTED, "this node's runtime can't keep layer
 
 
 class Layers:
-    def __init__(self, context: Context, access: Access, room: Room, gate: Gate, forward: Forward) -> None:
+    def __init__(
+        self,
+        context: Context,
+        access: Access,
+        room: Room,
+        limits: KubeletLimits,
+        gate: Gate,
+        forward: Forward,
+    ) -> None:
         #: Each gives the images whose layers it wants kept.
         self.claimants: list[Callable[[], Iterable[str]]] = []
         #: Each hears when `obstacle` has changed.
@@ -62,6 +71,7 @@ class Layers:
         self._context = context
         self._access = access
         self._room = room
+        self._limits = limits
         self._gate = gate
         self._forward = forward
         self._is_on = True
@@ -124,6 +134,8 @@ class Layers:
             return Outcome(Reason.UNSUPPORTED, self.obstacle)
         if not (await self._context.runtimes.current()).resumes_pulls:
             return _CANNOT_KEEP
+        if (await self._limits.read()).goes_past:
+            return Outcome(Reason.UNSUPPORTED, verdicts.kubelet_goes_past().message)
         if not await self._room.allows_prefetch():
             return Outcome(Reason.NO_ROOM, "the disk has no room to spare before the kubelet collects images")
         return None
