@@ -35,6 +35,7 @@ def proxy(node, request):
     proxy.judged_as, proxy.suffix = request.param, f"-{request.param.lower()}"
     node.start_kubelet(proxy.endpoint)
     yield proxy
+    proxy.kill()
     assert proxy.logs("feature.crashed") == []
 
 
