@@ -60,6 +60,8 @@ class Tracker(Observer):
         self._blobs: set[str] = set()
         self._ingests: set[str] = set()
         self._downloads: dict[str, int] | None = None
+        #: The downloads that were ever seen outside the lease.
+        self._foreign: set[str] = set()
         self._samples = 0
 
     async def prepare(self, reference: str) -> Metadata | None:
@@ -124,6 +126,8 @@ class Tracker(Observer):
             progress and moved & self._ingests and begun_or_ended.isdisjoint(progress.layers)
         ):
             await self._read_lease(self._lease)
+            # The lease was read after the downloads, so one that isn't in it is another's.
+            self._foreign |= downloads.keys() - self._ingests - self._blobs
             progress = await self._size(downloads.keys()) or progress
         self._samples += 1
         opened = {digest: downloads.get(digest, 0) for digest in self._ingests}
@@ -174,22 +178,21 @@ class Tracker(Observer):
         thorough = thorough or is_new
         pending = {layer.digest for layer in progress.pending()}
         unsure = pending - blobs - downloads.keys()
-        whole = pending & blobs | await self._on_node(
-            unsure if thorough else unsure & before.keys(), thorough
-        )
+        found = await self._on_node(unsure if thorough else unsure & before.keys(), thorough)
+        if found and self._lease:  # this pull may have fetched them since its lease was read
+            blobs = blobs | found & await self._containerd.blobs(self._lease.id)
+        whole = pending & blobs | found
         offsets = {
             digest: downloads[digest]
             for digest in pending & downloads.keys()
             if is_new or downloads[digest] != before.get(digest, 0)
         }
         offsets |= {digest: progress.layers[digest].bytes_total for digest in whole}
-        # The lease was read after the downloads, so one that isn't in it is another's.
-        foreign = (before.keys() | downloads.keys()) - ingests
-        for digest in pending & (ingests | blobs - (foreign & before.keys())):
+        for digest in pending & (ingests | blobs - self._foreign):
             progress.layers[digest].own = True
         progress.advance(offsets, sampled=True)
         missing = pending - whole
-        return offsets, missing.isdisjoint(ingests) and not missing.isdisjoint(foreign)
+        return offsets, missing.isdisjoint(ingests) and not missing.isdisjoint(before | downloads)
 
     async def _size(self, downloading: Collection[str]) -> Progress | None:
         """A new Progress, if the runtime has turned to a manifest that isn't followed yet."""

@@ -1,9 +1,11 @@
 """How a pull ends, and what it leaves, where the real node can't be made to show it."""
 
 import asyncio
+import random
 
 import pytest
 
+from criproxy.features.pulls.notices import BytesFetched
 from criproxy.relay.call import CallError, Code
 from criproxy.runtimes.containerd import leases, manifest
 from tests.features.pulls.node import PullNode, policies, virtual
@@ -197,3 +199,29 @@ async def test_lookups_that_hang_stall_no_pull():
         node.intercept("ListStatuses", time_out)
         calls = [node.pull(f"app{n}", resolve_seconds=20) for n in range(6)]
         assert all(answer.startswith("sha256:") for answer in await asyncio.gather(*calls))
+
+
+@pytest.mark.parametrize("seed", [*range(20), 399])
+@virtual
+async def test_a_layer_that_comes_in_the_middle_of_a_look_counts_as_fetched(seed):
+    chance = random.Random(seed)
+
+    async def late(answer):
+        reply = await answer()
+        await asyncio.sleep(chance.random() / 40)
+        return reply
+
+    async def fetch_late(*arguments, **options):
+        await asyncio.sleep(chance.random() / 10)
+        await fetch(*arguments, **options)
+
+    async with PullNode() as node:
+        images = node.simulator._images
+        fetch, images._fetch = images._fetch, fetch_late
+        for method in ("Leases/ListResources", "Content/ListStatuses", "Content/Read", "Content/Info"):
+            node.intercept(method, late)
+        counts = []
+        node.notices.subscribe(BytesFetched, lambda notice: counts.append(notice.count))
+        node.simulator.define_image("base", [], shared={"os": MIB}, present=True)
+        await node.pull("app", layers=[1000, 2000, 4000], shared={"os": MIB}, unpack_seconds=1)
+        assert sum(counts) == 7000
