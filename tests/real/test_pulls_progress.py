@@ -270,10 +270,10 @@ def test_a_prepull_fetches_a_layer_at_most_twice_from_a_registry_that_ignores_ra
             node.link.held.add(f"brief-{n}")
             call = kubelet.start_pull(str(brief := node.push_image(f"brief-{n}", [2], busybox=False)))
             wait_state(new_proxy, brief, "downloading")
-            if n == 0:
-                wait_state(new_proxy, image, "paused")
+            if n == 0:  # it yields, unless a probe that took hold late has cost it a fetch already
+                wait_for(lambda: find(new_proxy, image).state in ("paused", "done"))
             release(node, call)
     wait_for(lambda: str(image) in node.image_names())
     sent = [each.bytes_sent for each in node.link.requests if each.reference == image.layers[0].digest]
-    assert len(sent) <= 3  # the first may be the probe, of a few MiB
+    assert 2 <= len(sent) <= 3  # the first may be the probe, of a few MiB
     assert sum(sent) <= 2 * image.layers[0].size
