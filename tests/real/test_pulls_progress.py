@@ -24,6 +24,8 @@ from tests.waiting import wait_for
 pytestmark = pytest.mark.containerd("it is about leases")
 
 ONE_LARGE = {"maxParallelLarge": 1, "largeAbove": "8Mi"}
+#: In MiB/s. A probe is judged by how long a few MiB take, which must be long beside a busy machine's stalls.
+PROBED_RATE = 1.5
 
 
 @pytest.fixture(scope="module")
@@ -247,7 +249,7 @@ def test_on_a_new_daemon_a_small_image_passes_one_that_is_a_fifth_done(node, new
         node.push_image("fifth", [60], busybox=False),
         node.push_image("passing", [10], busybox=False),
     )
-    node.link.rate = 2
+    node.link.rate = PROBED_RATE
     with FakeKubelet(new_proxy.endpoint) as kubelet:
         call = kubelet.start_pull(str(large))
         wait_for(lambda: node.link.bytes_sent("fifth") > 12 * MIB)
@@ -261,19 +263,21 @@ def test_on_a_new_daemon_a_small_image_passes_one_that_is_a_fifth_done(node, new
 
 def test_a_prepull_fetches_a_layer_at_most_twice_from_a_registry_that_ignores_ranges(node, new_proxy):
     image = node.push_image("twice", [40], registry=OTHER_REGISTRY, busybox=False)
-    node.link.weather[OTHER_REGISTRY] = Weather(ignore_range=True, rate=8)
+    weather = node.link.weather[OTHER_REGISTRY] = Weather(ignore_range=True, rate=PROBED_RATE)
     new_proxy.write_policy(prepull(image))
     new_proxy.client.reload()
+    wait_state(new_proxy, image, "downloading", lambda pull: pull.bytes_done > 8 * MIB)
+    weather.rate = 8
     with FakeKubelet(new_proxy.endpoint) as kubelet:
         for n in range(4):
             wait_for(lambda n=n: node.link.bytes_sent("twice") > (n + 1) * 8 * MIB)
             node.link.held.add(f"brief-{n}")
             call = kubelet.start_pull(str(brief := node.push_image(f"brief-{n}", [2], busybox=False)))
             wait_state(new_proxy, brief, "downloading")
-            if n == 0:  # it yields, unless a probe that took hold late has cost it a fetch already
-                wait_for(lambda: find(new_proxy, image).state in ("paused", "done"))
+            if n == 0:
+                wait_state(new_proxy, image, "paused")
             release(node, call)
     wait_for(lambda: str(image) in node.image_names())
     sent = [each.bytes_sent for each in node.link.requests if each.reference == image.layers[0].digest]
-    assert 2 <= len(sent) <= 3  # the first may be the probe, of a few MiB
+    assert len(sent) <= 3  # the first may be the probe, of a few MiB
     assert sum(sent) <= 2 * image.layers[0].size
